@@ -1,0 +1,45 @@
+"""One sampled response, as it travels from the sampler to the trainer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(kw_only=True)
+class Trajectory:
+    """The token ids of a prompt and its response, with what training needs to know about each response token."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    loss_mask: list[bool]
+    """Per response token: whether it is trained on."""
+    logprobs: list[float]
+    """Per response token: its log-probability under the sampler."""
+    versions: list[tuple[int, int]]
+    """Per span of the response: its start offset and the version of the policy that sampled it."""
+    finish_reason: Literal["stop", "length"]
+    group_id: int
+    """Shared by the samples whose rewards are compared with each other."""
+    episode_id: int
+    """Shared by the trajectories of one episode."""
+    row: Mapping[str, Any] = field(default_factory=dict)
+    """The data set row that the prompt came from."""
+    columns: dict[str, Sequence[Any]] = field(default_factory=dict)
+    """Further values per response token, such as expert routes or a teacher's log-probabilities."""
+
+    def __post_init__(self) -> None:
+        tokens = len(self.response_ids)
+        for name, values in [("loss_mask", self.loss_mask), ("logprobs", self.logprobs), *self.columns.items()]:
+            if len(values) != tokens:
+                raise ValueError(f"{name!r} has {len(values)} values for {tokens} response tokens")
+        # A span may be empty: a request can be interrupted before it yields a token.
+        starts = [start for start, _ in self.versions]
+        if starts != sorted(starts) or not all(0 <= start <= tokens for start in starts):
+            raise ValueError(f"'versions' must start in order within the {tokens} response tokens, not at {starts}")
+        if self.finish_reason not in ("stop", "length"):
+            raise ValueError(f"'finish_reason' must be 'stop' or 'length', not {self.finish_reason!r}")
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the response was cut off by a token limit."""
+        return self.finish_reason == "length"
