@@ -1,6 +1,8 @@
 """Typed settings for rl-stack. Importing this package loads nothing heavy."""
 
+from rl_config.checks import require
 from rl_config.errors import ConfigError
+from rl_config.loading import load_config
 from rl_config.schema import (
     AlgorithmConfig,
     ClusterConfig,
@@ -19,6 +21,8 @@ from rl_config.schema import (
     RolloutConfig,
     TrainerConfig,
 )
+from rl_config.syntax import to_yaml
+from rl_config.values import parse_options
 
 __all__ = [
     "AlgorithmConfig",
@@ -38,4 +42,8 @@ __all__ = [
     "RewardFunctionConfig",
     "RolloutConfig",
     "TrainerConfig",
+    "load_config",
+    "parse_options",
+    "require",
+    "to_yaml",
 ]

@@ -1,0 +1,84 @@
+"""`key=value` overrides."""
+
+import contextlib
+import re
+import typing
+from typing import Any, Literal
+
+from rl_config.errors import ConfigError
+from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
+from rl_config.schema import Config, RewardFunctionConfig
+from rl_config.syntax import read_value
+from rl_config.trees import expand
+from rl_config.values import alternatives, describe, show
+
+
+def apply_override(tree: dict[str, Any], override: str) -> list[str]:
+    """Changes an expanded tree in place, and returns the keys that were set."""
+    key, equals, text = override.partition("=")
+    key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
+    if not equals or not all(key.split(".")):
+        raise ConfigError(f"The override {show(override)} is not of the form key=value, as in trainer.steps=10.")
+    return _assign(tree, key, _read(_hint_of(key), text, key))
+
+
+def _hint_of(key: str) -> Any:
+    hint: Any = Config
+    parent = ""
+    for name in key.split("."):
+        if is_section(hint):
+            if name not in settings_of(hint):
+                raise unknown_key(key, hint, parent)
+            hint = settings_of(hint)[name].hint
+        elif item_hint(hint):
+            if not name.isdecimal():
+                raise ConfigError(f"Unknown key {key}: {parent} is a list. Name an item by number, as in {parent}.0.")
+            hint = item_hint(hint)
+        elif is_open(hint):
+            hint = Any
+        else:
+            raise ConfigError(f"Unknown key {key}: {parent} is {describe(hint)} and has no keys of its own.")
+        parent = join(parent, name)
+    return hint
+
+
+def _read(hint: Any, text: str, key: str) -> Any:
+    """YAML has a say only where its syntax is clearly meant: it would take `a: b` for a mapping and drop `# c`."""
+    bare = text.strip()
+    is_text = str in alternatives(hint) or typing.get_origin(hint) is Literal
+    takes_text = is_text or (item_hint(hint) or hint) in (str, RewardFunctionConfig)
+    if bare == "null" or not (bare or is_text or hint is Any):
+        return None
+    if bare.startswith(("[", "{")) and not is_text:
+        return read_value(bare, key)
+    if not takes_text and re.fullmatch(r"[-+]?[0-9]+", bare):
+        return int(bare)  # YAML would read 010 as 8.
+    if re.fullmatch(r"""'.*'|".*\"""", bare, re.DOTALL) or (
+        not takes_text and re.fullmatch(r"[-+]?[\w.][\w.+-]*", bare)
+    ):
+        with contextlib.suppress(ConfigError):  # "Yes" or "no" only looks like one quoted text.
+            if not isinstance(value := read_value(bare, key), dict):
+                return value
+    return text
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> list[str]:
+    hint = _hint_of(key)
+    if is_section(hint) and hint is not RewardFunctionConfig and isinstance(value, dict):
+        return [done for name, item in value.items() for done in _assign(tree, join(key, name), item)]
+    node: Any = tree
+    names = key.split(".")
+    for depth, name in enumerate(names):
+        parent = ".".join(names[:depth])
+        slot: Any = name
+        if isinstance(node, list):
+            if not name.isdecimal() or int(name) >= len(node):
+                raise ConfigError(f"Can't set {key}: {parent} has {len(node)} item(s), numbered from 0.")
+            slot = int(name)
+        elif not isinstance(node, dict):
+            raise ConfigError(f"Can't set {key}: {parent} is {show(node)}. Set {parent} as a whole.")
+        if depth == len(names) - 1:
+            node[slot] = expand(hint, value, key)
+        else:
+            node = node[slot] if isinstance(node, list) else node.setdefault(slot, {})
+    return [key]

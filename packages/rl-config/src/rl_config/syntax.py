@@ -1,0 +1,133 @@
+"""YAML and `${...}` interpolation, read by omegaconf, and the writer that matches them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rl_config.errors import ConfigError
+from rl_config.keys import join
+from rl_config.schema import Config
+from rl_config.trees import to_tree
+
+
+def read_file(file: Path) -> Any:
+    """The settings in a YAML file, with interpolations unresolved."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Can't read the config file {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"The config file {file} is not UTF-8 text.") from None
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+        if node is None or node.tag.endswith(":null"):
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            raise ConfigError(f"{file} must hold sections, such as `model:` and `data:`.")
+        _refuse_misreadings(node, "", file, set())
+        return OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
+        context = f" ({error.context}{start})" if error.context else ""
+        raise ConfigError(f"{file}{line}: not valid YAML: {error.problem}{context}.") from None
+    except OmegaConfBaseException as error:
+        raise _explain(error, str(error.full_key)) from None
+    except ConfigError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{file} is not valid YAML: {_first_line(error)}.") from None
+
+
+def read_value(text: str, key: str) -> Any:
+    """One YAML value, with interpolations unresolved."""
+    try:
+        tree: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    except OmegaConfBaseException as error:
+        raise _explain(error, key) from None
+    except (yaml.YAMLError, ValueError) as error:
+        problem = getattr(error, "problem", None) or _first_line(error)
+        raise ConfigError(
+            f"{key}={text} is not valid YAML: {problem}. Text that holds brackets or commas needs quotes of its own."
+        ) from None
+    return tree["value"]
+
+
+def interpolate(tree: dict[str, Any]) -> Any:
+    """Resolves `${...}`. Other text is not read back from omegaconf, which gives `???` a meaning of its own."""
+
+    def resolve(parent: Any, name: Any, value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {inner: resolve(parent[name], inner, item, join(key, inner)) for inner, item in value.items()}
+        if isinstance(value, list):
+            return [resolve(parent[name], index, item, join(key, index)) for index, item in enumerate(value)]
+        try:
+            return to_tree(parent[name], key) if isinstance(value, str) and "${" in value else value
+        except (OmegaConfBaseException, RecursionError) as error:
+            raise _explain(error, key) from None
+
+    try:
+        root = OmegaConf.create(tree)
+    except OmegaConfBaseException as error:
+        raise _explain(error, str(error.full_key)) from None
+    return {name: resolve(root, name, value, name) for name, value in tree.items()}
+
+
+def escape(tree: Any) -> Any:
+    """The tree that `interpolate` turns into this one."""
+    if isinstance(tree, dict):
+        return {name: escape(value) for name, value in tree.items()}
+    if isinstance(tree, list):
+        return [escape(value) for value in tree]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree
+
+
+def to_yaml(config: Config) -> str:
+    """Every setting, as YAML that `load_config` reads back to an equal `Config`."""
+    return yaml.dump(escape(to_tree(config)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # PyYAML would leave "1e-6" bare, which omegaconf reads as a number.
+        bare = re.fullmatch(r"[A-Za-z/][\w./:-]*", data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if bare else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _refuse_misreadings(node: yaml.Node, key: str, file: Path, seen: set[yaml.Node]) -> None:
+    """Refuses a key given twice, and digits that YAML takes for another base: 010 for 8, 1:30 for 90."""
+    if node in seen:
+        return
+    seen.add(node)
+    if isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for name, value in node.value:
+            inner, line = join(key, name.value), name.start_mark.line + 1
+            if inner in lines:
+                raise ConfigError(f"{file}, line {line}: {inner} is given twice, first on line {lines[inner]}.")
+            lines[inner] = line
+            _refuse_misreadings(value, inner, file, seen)
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            _refuse_misreadings(item, join(key, index), file, seen)
+    elif node.tag.endswith(":int") and re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
+        raise ConfigError(
+            f"{file}, line {node.start_mark.line + 1}: YAML doesn't read {key}: {node.value} as a decimal number. "
+            "Write a plain number, or put it in quotes if it is meant as text."
+        )
+
+
+def _explain(error: Exception, key: str) -> ConfigError:
+    advice = r" Write \${ for a literal ${." if re.search("Interpolation|Grammar", type(error).__name__) else ""
+    return ConfigError(f"{key} can't be resolved: {_first_line(error)}.{advice}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
