@@ -1,0 +1,241 @@
+"""Hand calls to workers, and replace the workers that get stuck or die.
+
+This runs on a thread of its own, because the caller's event loop is blocked whenever the model computes.
+"""
+
+import asyncio
+import itertools
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from rl_config import ConfigError
+from rl_reward.conventions import Convention
+from rl_reward.process import WorkerProcess
+from rl_reward.protocol import Outcome, Request, over_limit
+from rl_reward.sources import Source
+from rl_reward.tracebacks import located
+
+# A reward's file may import torch, or load a model, from a slow disk.
+IMPORT_SECONDS = 300.0
+_POLL_SECONDS = 0.1
+_ASYNC_CALLS_PER_WORKER = 256
+
+
+@dataclass
+class _Call:
+    request: Request
+    future: Future[Outcome]
+    shares: bool
+    # It was in a worker that was lost, perhaps through its fault. Running it alone settles that.
+    suspect: bool = False
+
+
+@dataclass
+class _Worker:
+    process: WorkerProcess
+    calls: dict[int, _Call] = field(default_factory=dict)
+    busy: asyncio.Event = field(default_factory=asyncio.Event)
+    busy_since: float | None = None
+    retiring: bool = False
+
+    def has_room(self, call: _Call) -> bool:
+        if self.retiring or len(self.calls) >= _ASYNC_CALLS_PER_WORKER:
+            return False
+        return not self.calls or (call.shares and next(iter(self.calls.values())).shares)
+
+
+class Pool:
+    def __init__(self, sources: Sequence[Source], size: int, limit_seconds: float) -> None:
+        self._sources = sources
+        self._limit = limit_seconds
+        self._import_path = [str(entry) for entry in sys.path]
+        self._ids = itertools.count(1)
+        self._workers: list[_Worker] = []
+        self._exclusive: deque[_Call] = deque()
+        self._shared: deque[_Call] = deque()
+        self._demand = asyncio.Event()
+        self._stop = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.RLock()
+        self._closed = False
+        started: list[Future[list[Convention]]] = [Future() for _ in range(size)]
+        self._unfinished: set[Future[Any]] = set(started)
+        self._thread = threading.Thread(target=self._run, args=(started,), name="rl-reward", daemon=True)
+        self._thread.start()
+        try:
+            for future in started:
+                self.conventions = future.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, function: int, arguments: dict[str, Any], samples: int) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        try:
+            request = Request(next(self._ids), function, samples, cloudpickle.dumps(arguments))
+        except Exception as error:
+            future.set_result(f"needs a value that can't be sent to a worker process: {error}")
+            return future
+        with self._lock:
+            if self._closed or not self._thread.is_alive():
+                raise RuntimeError("The reward loop is closed.")
+            self._unfinished.add(future)
+            future.add_done_callback(self._unfinished.discard)
+            self._loop.call_soon_threadsafe(self._enqueue, _Call(request, future, self.conventions[function].is_async))
+        return future
+
+    def close(self) -> None:
+        with self._lock, suppress(RuntimeError):
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        # The garbage collector may call this on any thread.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self, started: Sequence[Future[list[Convention]]]) -> None:
+        async def supervise() -> None:
+            async with asyncio.TaskGroup() as group:
+                keepers = [group.create_task(self._keep_worker(future)) for future in started]
+                await self._stop.wait()
+                for keeper in keepers:
+                    keeper.cancel()
+
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(supervise())
+        finally:
+            with self._lock:
+                self._closed = True
+            for future in self._unfinished.copy():
+                with suppress(InvalidStateError):
+                    future.set_exception(RuntimeError("The reward loop is closed."))
+
+    async def _keep_worker(self, started: Future[list[Convention]]) -> None:
+        while True:
+            try:
+                was_used = await self._run_worker(started)
+            except (ConfigError, OSError) as error:
+                if not started.done():
+                    started.set_exception(error)
+                    return
+                was_used = False
+                for queue in (self._exclusive, self._shared):
+                    while queue and not self._workers:
+                        _settle(queue.popleft(), f"has no worker, because a new one didn't start: {error}")
+            # Workers that fail without being given work would otherwise be restarted in a busy loop.
+            if not was_used:
+                self._demand.clear()
+                await self._demand.wait()
+
+    async def _run_worker(self, started: Future[list[Convention]]) -> bool:
+        """One worker's whole life. Returns whether it was given any call."""
+        worker = _Worker(WorkerProcess(self._import_path))
+        try:
+            conventions = await self._load(worker.process)
+            if not started.done():
+                started.set_result(conventions)
+            await self._recover(worker, stuck=await self._serve(worker))
+            return worker.busy_since is not None
+        finally:
+            worker.process.kill()
+            worker.process.release()
+
+    async def _load(self, process: WorkerProcess) -> list[Convention]:
+        await process.connect()
+        process.send((self._sources, self._limit))
+        try:
+            async with asyncio.timeout(IMPORT_SECONDS):
+                loaded: list[Convention] | str | None = await process.receive()
+        except TimeoutError:
+            problem = f"took more than {IMPORT_SECONDS:g} s"
+        else:
+            if isinstance(loaded, str):
+                raise ConfigError(loaded)
+            if loaded is not None:
+                return loaded
+            problem = f"ended the worker process ({process.kill()})"
+        labels = ", ".join(f"`{source.label}`" for source in self._sources)
+        raise ConfigError(located(f"Importing the rewards ({labels}) {problem}", await process.stack()))
+
+    async def _serve(self, worker: _Worker) -> bool:
+        """Give the worker calls for as long as it is of use. Returns whether it got stuck."""
+        self._workers.append(worker)
+        self._dispatch()
+        tasks = [asyncio.create_task(self._collect(worker)), asyncio.create_task(self._watch(worker))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return any(task.result() for task in done)
+        finally:
+            self._workers.remove(worker)
+            for task in tasks:
+                task.cancel()
+
+    async def _collect(self, worker: _Worker) -> bool:
+        while (worker.calls or not worker.retiring) and (reply := await worker.process.receive()):
+            _settle(worker.calls.pop(reply.id), reply.outcome)
+            worker.retiring |= reply.abandoned
+            if not worker.calls:
+                worker.busy.clear()
+            self._dispatch()
+        return False
+
+    async def _watch(self, worker: _Worker) -> bool:
+        overdue_since = None
+        # The socket stays open after a crash if a reward has forked, so the process is checked too.
+        while not worker.process.has_exited():
+            await worker.busy.wait()
+            since = max(worker.process.status()[1], worker.busy_since or 0)
+            # The second look leaves time to read a reply that arrived while this thread was kept from running.
+            if since == overdue_since:
+                return True
+            overdue_since = since if time.monotonic() - since > self._limit else None
+            await asyncio.sleep(_POLL_SECONDS)
+        return False
+
+    async def _recover(self, worker: _Worker, *, stuck: bool) -> None:
+        """Fail the call that cost us the worker, and run the others again."""
+        culprit = worker.calls.get(worker.process.status()[0])
+        problem = over_limit(self._limit) if stuck else f"ended its worker process ({worker.process.kill()})"
+        problem = located(problem, await worker.process.stack())
+        # A crash can come from another call's thread, so holding the main thread proves nothing in a shared worker.
+        proven = stuck or len(worker.calls) == 1
+        for call in worker.calls.values():
+            if call.suspect or (call is culprit and proven):
+                _settle(call, problem)
+                continue
+            if culprit is None or call is culprit:
+                call.suspect, call.shares = True, False
+            self._enqueue(call)
+
+    def _enqueue(self, call: _Call) -> None:
+        (self._shared if call.shares else self._exclusive).append(call)
+        self._demand.set()
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        for queue in (self._exclusive, self._shared):
+            while queue and (free := [worker for worker in self._workers if worker.has_room(queue[0])]):
+                call = queue.popleft()
+                if call.future.cancelled():
+                    continue
+                worker = min(free, key=lambda worker: len(worker.calls))
+                if not worker.calls:
+                    worker.busy_since = time.monotonic()
+                    worker.busy.set()
+                worker.calls[call.request.id] = call
+                worker.process.send(call.request)
+
+
+def _settle(call: _Call, outcome: Outcome) -> None:
+    # The caller may cancel at any moment.
+    with suppress(InvalidStateError):
+        call.future.set_result(outcome)

@@ -1,0 +1,180 @@
+"""The program that a worker process runs: load the functions, then call them on the main thread."""
+
+import asyncio
+import faulthandler
+import inspect
+import os
+import pickle
+import select
+import signal
+import socket
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_config import ConfigError
+from rl_reward.conventions import Convention, Trl, recognise
+from rl_reward.protocol import DUMP_STACK, LENGTH, STATUS, Outcome, Reply, Request, frame, over_limit
+from rl_reward.results import read_many, read_one
+from rl_reward.tracebacks import located, own_traceback, waiting_at
+
+
+@dataclass
+class _Call:
+    request: Request
+    started: float
+    held_seconds: float = 0.0
+    logged: dict[str, list[Any]] = field(default_factory=dict)
+
+
+_CURRENT: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """An event loop that knows which call holds the main thread, so that no call is blamed for another's blocking."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__()
+        self._status = status
+        self._held_seconds = 0.0
+
+    def free_time(self) -> float:
+        """A clock that stands still while any call holds the thread."""
+        return time.monotonic() - self._held_seconds
+
+    @contextmanager
+    def held_by(self, call: _Call | None) -> Iterator[None]:
+        start = time.monotonic()
+        os.pwrite(self._status, STATUS.pack(call.request.id if call else 0, start), 0)
+        try:
+            yield
+        finally:
+            end = time.monotonic()
+            os.pwrite(self._status, STATUS.pack(0, end), 0)
+            if call:
+                call.held_seconds += end - start
+                self._held_seconds += end - start
+
+    def call_soon[*Ts](
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> asyncio.Handle:
+        # Every step of a task passes through here, and the tasks that a reward starts inherit its context.
+        def step() -> None:
+            with self.held_by(_CURRENT.get()):
+                callback(*args)
+
+        return super().call_soon(step, context=context)
+
+
+class _Server:
+    def __init__(self, channel: socket.socket, status: int) -> None:
+        self._channel = channel
+        self._pid = os.getpid()
+        self._loop = _Loop(status)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._functions: list[tuple[Callable[..., Any], dict[str, Any], Convention]] = []
+        self._sources, self._limit = self._receive()
+
+    def run(self) -> None:
+        try:
+            for source in self._sources:
+                function = source.load()
+                self._functions.append((function, source.kwargs, recognise(function, source.label, source.kwargs)))
+        except ConfigError as error:
+            self._send(str(error))
+            return
+        self._send([convention for _, _, convention in self._functions])
+        # The default has so few threads that `asyncio.to_thread` would queue, on the call's own time.
+        self._loop.set_default_executor(ThreadPoolExecutor(256))
+        # Functions are called with the loop stopped, so that a sync one may use `asyncio.run`.
+        self._loop.add_reader(self._channel, self._loop.stop)
+        while True:
+            # When a task raises one of these, asyncio also raises it here.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+            if select.select([self._channel], [], [], 0)[0]:
+                self._start(_Call(self._receive(), self._loop.free_time()))
+
+    def _start(self, call: _Call) -> None:
+        function, kwargs, convention = self._functions[call.request.function]
+        loggers = convention.loggers(call.logged) if isinstance(convention, Trl) else {}
+        with self._loop.held_by(call):
+            try:
+                result = function(**(pickle.loads(call.request.arguments) | loggers | kwargs))
+                pending = inspect.isawaitable(result)
+                outcome = None if pending else self._read(call, result)
+            except BaseException as error:
+                outcome = _raised(error)
+        if outcome is None:
+            task = self._loop.create_task(self._supervise(call, result))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        else:
+            self._finish(call, outcome)
+
+    async def _supervise(self, call: _Call, result: Awaitable[Any]) -> None:
+        async def outcome() -> Outcome:
+            try:
+                return self._read(call, await result)
+            except BaseException as error:
+                return _raised(error)
+
+        context = copy_context()
+        context.run(_CURRENT.set, call)
+        task = self._loop.create_task(outcome(), context=context)
+        while True:
+            # Waking at least twice within the limit shows the parent that the loop still turns.
+            await asyncio.wait([task], timeout=min(self._seconds_left(call), self._limit / 2))
+            if task.done():
+                return self._finish(call, "was cancelled" if task.cancelled() else task.result())
+            if self._seconds_left(call) <= 0:
+                self._send(Reply(call.request.id, located(over_limit(self._limit), waiting_at(result)), True))
+                task.cancel()
+                return None
+
+    def _seconds_left(self, call: _Call) -> float:
+        return float(self._limit - (self._loop.free_time() - call.started) - call.held_seconds)
+
+    def _read(self, call: _Call, result: Any) -> Outcome:
+        if isinstance(self._functions[call.request.function][2], Trl):
+            return read_many(result, call.request.samples, call.logged)
+        return [read_one(result)]
+
+    def _finish(self, call: _Call, outcome: Outcome) -> None:
+        # The parent only looks now and then, and whether a late result counts shouldn't depend on that.
+        self._send(Reply(call.request.id, outcome if self._seconds_left(call) > 0 else over_limit(self._limit), False))
+
+    def _send(self, message: Any) -> None:
+        if os.getpid() != self._pid:
+            # A reward forked, and its child came back here.
+            os._exit(1)
+        self._channel.sendall(frame(message))
+
+    def _receive(self) -> Any:
+        return pickle.loads(self._exactly(*LENGTH.unpack(self._exactly(LENGTH.size))))
+
+    def _exactly(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := self._channel.recv(min(size - len(data), 1 << 20))):
+                os._exit(0)
+            data += chunk
+        return data
+
+
+def _raised(error: BaseException) -> str:
+    return f"raised an exception:\n{own_traceback(error)}"
+
+
+def main(channel: int, status: int, lifeline: int) -> None:
+    for descriptor in (channel, status, lifeline):
+        os.set_inheritable(descriptor, False)
+    # A handler, because a reward's subprocesses would inherit SIG_IGN.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    faulthandler.enable(status, all_threads=False)
+    faulthandler.register(DUMP_STACK, status, all_threads=False)
+    _Server(socket.socket(fileno=channel), status).run()
