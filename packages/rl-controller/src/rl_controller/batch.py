@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from tensordict import TensorDict
@@ -117,7 +117,7 @@ class Batch:
 
     @property
     def _tensors(self) -> dict[str, Tensor]:
-        return dict(self.batch.items())
+        return cast(dict[str, Tensor], dict(self.batch.items()))
 
     def __len__(self) -> int:
         return self.batch.batch_size[0]

@@ -29,7 +29,8 @@ class Trajectory:
 
     def __post_init__(self) -> None:
         tokens = len(self.response_ids)
-        for name, values in [("loss_mask", self.loss_mask), ("logprobs", self.logprobs), *self.columns.items()]:
+        built_in: list[tuple[str, Sequence[Any]]] = [("loss_mask", self.loss_mask), ("logprobs", self.logprobs)]
+        for name, values in built_in + list(self.columns.items()):
             if len(values) != tokens:
                 raise ValueError(f"{name!r} has {len(values)} values for {tokens} response tokens")
         # A span may be empty: a request can be interrupted before it yields a token.

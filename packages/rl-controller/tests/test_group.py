@@ -1,0 +1,231 @@
+import asyncio
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+
+from rl_controller import Batch, ClassWithInitArgs, Dispatch, Execute, ResourcePool, Worker, WorkerGroup, register
+
+
+class Base(Worker):
+    @register(Dispatch.ONE_TO_ALL)
+    def place(self):
+        return self.built_as, threading.get_ident()
+
+
+class Example(Base):
+    def __init__(self, log, *, step=1):
+        self.log, self.step = log, step
+        self.built_as = self.rank, self.world_size
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    def run(self, action):
+        return action(self)
+
+    @register(Dispatch.DP_COMPUTE)
+    def echo(self, name):
+        return name
+
+    @register(Dispatch.DP_COMPUTE_PROTO, blocking=False)
+    def add(self, data):
+        self.log.append("add")
+        data["x"].add_(self.step)
+        data.meta_info["seen"] = True
+        return data
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def wait(self, action):
+        return await action()
+
+    @register(Dispatch.ONE_TO_ALL)
+    async def task(self):
+        return asyncio.current_task()
+
+    def close(self):
+        self.log.append("close")
+
+
+def start(log=None, **kwargs):
+    return WorkerGroup(cls_with_init=ClassWithInitArgs(Example, [] if log is None else log, **kwargs))
+
+
+def test_the_worker_runs_on_the_callers_thread():
+    group = start()
+    assert group.world_size == 1
+    assert group.place() == [((0, 1), threading.get_ident())]
+
+
+def test_rank_is_known_inside_the_constructor():
+    class CallsSuper(Example):
+        def __init__(self):
+            Worker.__init__(self)
+            super().__init__([])
+
+    assert ClassWithInitArgs(Example, []).build(rank=2, world_size=3).built_as == (2, 3)
+    assert ClassWithInitArgs(cls=CallsSuper).build(rank=1, world_size=4).built_as == (1, 4)
+
+
+def test_rank_zero_returns_the_single_result():
+    assert start(step=5).run(lambda worker: worker.step) == 5
+
+
+def test_only_registered_methods_are_offered():
+    with pytest.raises(AttributeError, match=r"'close'.*'echo'"):
+        start().close()
+
+
+def test_futures_chain_across_groups_and_leave_the_callers_batch_alone():
+    log = []
+    batch = Batch.from_dict({"x": torch.arange(3)})
+    first = start(log).add(batch)
+    second = start(log, step=10).add(data=first)
+    assert second.get()["x"].tolist() == [11, 12, 13]
+    assert first.get()["x"].tolist() == [1, 2, 3]
+    assert first.get() is first.get()
+    assert (batch["x"].tolist(), batch.meta_info, log) == ([0, 1, 2], {}, ["add", "add"])
+
+
+def test_a_failure_keeps_its_type_and_blocks_the_group():
+    log = []
+    with start(log) as group:
+        with pytest.raises(ZeroDivisionError) as failure:
+            group.run(lambda worker: 1 / 0)
+        with pytest.raises(RuntimeError, match="call to run failed with ZeroDivisionError") as refusal:
+            group.place()
+        with pytest.raises(RuntimeError, match="call to run failed"):
+            asyncio.run(group.task())
+    assert refusal.value.__cause__ is failure.value
+    assert log == ["close"]
+
+
+def test_a_failed_future_raises_from_get_and_blocks_only_its_own_group():
+    group, other = start(), start()
+    future = group.add(Batch.from_dict({"y": [1]}))
+    with pytest.raises(RuntimeError, match="call to add failed"):
+        group.place()
+    for use in future.get, lambda: other.add(future):
+        with pytest.raises(KeyError, match="no column 'x'"):
+            use()
+    assert other.echo(["fine"]) == ["fine"]
+
+
+def test_arguments_that_cannot_be_split_do_not_block_the_group():
+    group = start()
+    with pytest.raises(ValueError, match="one per rank"):
+        group.echo(["a", "b"])
+    assert group.echo(name=["a"]) == ["a"]
+
+
+def test_async_calls_overlap():
+    async def main():
+        group, barrier = start(), asyncio.Barrier(50)
+        return await asyncio.gather(*(group.wait(barrier.wait) for _ in range(50)))
+
+    assert sorted(asyncio.run(main())) == list(range(50))
+
+
+def test_an_async_call_runs_in_the_callers_task_without_yielding():
+    async def main():
+        turns = []
+        asyncio.get_running_loop().call_soon(turns.append, "the loop ran")
+        assert await start().task() == [asyncio.current_task()]
+        assert turns == []
+
+    asyncio.run(main())
+
+
+def test_cancellation_reaches_the_worker_and_is_no_failure():
+    async def main():
+        group, never = start(), asyncio.get_running_loop().create_future()
+        call = asyncio.create_task(group.wait(lambda: never))
+        await asyncio.sleep(0)
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        assert never.cancelled()
+        assert group.echo(["fine"]) == ["fine"]
+
+    asyncio.run(main())
+
+
+def test_the_first_async_failure_is_the_one_reported():
+    async def fail():
+        await asyncio.sleep(0)
+        raise next(errors)
+
+    async def main():
+        return await asyncio.gather(group.wait(fail), group.wait(fail), return_exceptions=True)
+
+    group, errors = start(), iter([OSError("cause"), ValueError("effect")])
+    assert [type(error) for error in asyncio.run(main())] == [OSError, ValueError]
+    with pytest.raises(RuntimeError, match=r"call to wait failed with OSError\('cause'\)"):
+        group.place()
+
+
+def test_shutdown_closes_once_and_frees_the_worker():
+    log = []
+    with start(log) as group:
+        worker = group.run(weakref.ref)
+        with pytest.raises(ZeroDivisionError):
+            group.run(lambda worker: 1 / 0)
+    group.shutdown()
+    gc.collect()
+    assert (log, worker()) == (["close"], None)
+    with pytest.raises(RuntimeError, match="shut down"):
+        group.place()
+
+
+def test_a_constructors_error_keeps_its_type():
+    class Broken(Worker):
+        def __init__(self):
+            raise FileNotFoundError("no model")
+
+    with pytest.raises(FileNotFoundError, match="no model"):
+        WorkerGroup(ResourcePool([1]), ClassWithInitArgs(Broken))
+
+
+def test_another_executor_drives_several_ranks():
+    class Deferred:
+        def __init__(self, pool, cls_with_init):
+            self.workers = [cls_with_init.build(rank, pool.world_size) for rank in range(pool.world_size)]
+
+        def submit(self, method, calls):
+            pairs = list(zip(self.workers, calls, strict=False))
+            return lambda: [getattr(worker, method)(*call.args, **call.kwargs) for worker, call in pairs]
+
+    log = []
+    group = WorkerGroup(ResourcePool([2, 1]), ClassWithInitArgs(Example, log), executor=Deferred)
+    assert [place for place, _ in group.place()] == [(0, 3), (1, 3), (2, 3)]
+    assert group.run(lambda worker: log.append(worker.rank)) is None
+    future = group.add(Batch.from_dict({"x": [0, 1, 2, 3, 4], "group_id": [0, 1, 0, 1, 2]}))
+    assert log == [0]
+    assert future.get()["x"].tolist() == [1, 2, 3, 4, 5]
+    with pytest.raises(KeyError):
+        group.add(Batch.from_dict({"y": [1]})).get()
+    with pytest.raises(RuntimeError, match="call to add failed"):
+        group.place()
+
+
+class Clashing(Worker):
+    @register()
+    def shutdown(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        (lambda: WorkerGroup(ResourcePool([1, 1]), ClassWithInitArgs(Worker)), ValueError, "one worker.*asks for 2"),
+        (lambda: WorkerGroup(cls_with_init=ClassWithInitArgs(Clashing)), ValueError, "Clashing.shutdown"),
+        (lambda: WorkerGroup(ResourcePool([1])), TypeError, "cls_with_init"),
+        (lambda: ResourcePool([]), ValueError, "at least 1"),
+        (lambda: ResourcePool([1, 0]), ValueError, "at least 1"),
+        (lambda: ClassWithInitArgs(dict), TypeError, "subclass of Worker"),
+        (lambda: register(lambda self: None), TypeError, r"@register\(\)"),
+    ],
+)
+def test_mistakes_are_named(action, error, message):
+    with pytest.raises(error, match=message):
+        action()
