@@ -1,0 +1,8 @@
+"""Loading and calling transformers models, as engines and samplers both do. Needs the `models` extra."""
+
+from rl_controller.models.causal_lm import CausalLM
+from rl_controller.models.device import Device
+from rl_controller.models.info import ModelInfo
+from rl_controller.models.loading import load_info, load_model, load_tokenizer
+
+__all__ = ["CausalLM", "Device", "ModelInfo", "load_info", "load_model", "load_tokenizer"]

@@ -1,0 +1,58 @@
+"""The seam through which an unmodified transformers model runs an attention function of ours.
+
+A model on the fast path sees one row of packed tokens. The caller passes a function that knows which tokens attend
+to which, so no mask over the whole row is ever built.
+"""
+
+from typing import Any, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "rl_packed"
+KEYWORD = "rl_attention"
+
+# Arguments that models hand to every attention function, and that don't affect the result.
+_INCIDENTAL = frozenset({"position_ids", "cache_position", "use_cache", "return_dict", "output_router_logits"})
+
+
+class Attention(Protocol):
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, /) -> Tensor:
+        """Inputs are [tokens, heads, size], keys and values perhaps with fewer heads. The result is laid out alike."""
+
+
+class Declined(RuntimeError):
+    """The model asked for something that the fast path doesn't implement."""
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attention within one sequence, on [tokens, heads, size]."""
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
+def _delegate(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    attention: Attention | None = arguments.pop(KEYWORD, None)
+    if attention is None:
+        raise Declined("its layers were called without the layout of the packed tokens")
+    unknown = [name for name, x in arguments.items() if x is not None and x is not False and name not in _INCIDENTAL]
+    if unknown or attention_mask is not None or dropout or is_causal is False:
+        raise Declined(f"its attention uses {', '.join(unknown) or 'a mask or dropout of its own'}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = attention(layer, query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), scale)
+    return output.contiguous()[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _delegate)

@@ -1,0 +1,136 @@
+"""A transformers causal language model, checked at load for what may be done with it."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rl_config import ConfigError
+from rl_controller.models.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
+from rl_controller.models.device import Device
+from rl_controller.models.info import ModelInfo
+
+log = logging.getLogger(__name__)
+
+
+def agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two results of a model that computes in `dtype` differ by no more than rounding, in every row."""
+    tolerance = 1e-3 if dtype == torch.float32 else 0.1
+    error = (actual.float() - expected.float()).norm(dim=-1)
+    return bool((error <= tolerance * expected.float().norm(dim=-1)).all())
+
+
+class CausalLM:
+    """Calls a model with the output head under the caller's control. It stays in eval mode: there is no dropout.
+
+    Attributes:
+        module: The transformers model.
+        declined: Why the model takes the plain path, or None if it takes the fast path, with packed tokens.
+        linear_head: The output layer, if the logits are its result unchanged (no soft cap or scale follows).
+        cache_values: On the fast path, the numbers in one token's keys and values over all layers.
+    """
+
+    def __init__(self, module: PreTrainedModel, device: Device) -> None:
+        self.module, self.device = module.eval(), device
+        self.info = ModelInfo.of(module.config, getattr(module, "generation_config", None))
+        self.arguments = frozenset(inspect.signature(module.forward).parameters)
+        self.cache_values = 2 * self.info.layers * self.info.key_size
+        self.declined: str | None = "it has not been checked"
+        self.linear_head: nn.Linear | None = None
+        self._head = module.get_output_embeddings()
+        with torch.no_grad():
+            self._check()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.module.get_input_embeddings().parameters()).dtype
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.as_tensor(values, dtype=dtype, device=self.device.place)
+
+    def run(
+        self, ids: Tensor, head_input: Callable[[Tensor], Tensor], attention: Attention | None = None, **inputs: Any
+    ) -> Any:
+        """The model's own forward pass, in which the output layer gets `head_input(hidden states)`.
+
+        On the fast path `ids` is a single row, and `attention` says how its tokens relate (default: one sequence).
+        """
+        if self.declined is None:
+            inputs[KEYWORD] = attention or (lambda _, *arguments: causal_attention(*arguments))
+        with self._head.register_forward_pre_hook(lambda _, arguments: (head_input(arguments[0]),)):
+            return self.module(input_ids=ids, **{"use_cache": False, **inputs})
+
+    def hidden(self, ids: Tensor, attention: Attention | None = None, **inputs: Any) -> Tensor:
+        """What the output layer would get, as [tokens, size]. No logits are computed."""
+        seen = []
+
+        def intercept(hidden: Tensor) -> Tensor:
+            seen.append(hidden)
+            return hidden[:, :0]
+
+        self.run(ids, intercept, attention, **inputs)
+        return seen[0].flatten(0, -2)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The logits for `hidden`, through whatever the model does after its output layer."""
+        logits: Tensor = self.run(self.tensor([[0]]), lambda _: hidden[None]).logits[0]
+        return logits
+
+    def probe_ids(self, count: int) -> list[int]:
+        """Arbitrary but fixed tokens, for checks at load."""
+        return [(7 + 37 * index) % self.info.vocab_size for index in range(count)]
+
+    def _check(self) -> None:
+        name = type(self.module).__name__
+        ids = self.tensor(self.probe_ids(13))
+        prompt, first, second = ids.split([5, 4, 4])
+        try:
+            plain = [self.hidden(torch.cat([prompt, response])[None]) for response in (first, second)]
+        except (AttributeError, IndexError) as error:
+            raise ConfigError(f"model.path: {name} has no output layer that maps each token to logits.") from error
+        if not agree(plain[0][:5], plain[1][:5], self.dtype):
+            raise ConfigError(f"model.path: this {name} is not causal: its tokens see the tokens after them.")
+
+        if type(self._head) is nn.Linear:
+            # Logits this large make a soft cap show.
+            loud = plain[0] * 100
+            expected, logits = F.linear(loud[None], self._head.weight, self._head.bias)[0], self.logits(loud)
+            if logits.shape == expected.shape and torch.equal(logits.float(), expected.float()):
+                self.linear_head = self._head
+
+        self.declined = self.info.unshareable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
+        if self.declined:
+            log.warning("%s takes the plain path, which is slower and doesn't share prompts: %s.", name, self.declined)
+
+    def _try_fast_path(self, ids: Tensor, expected: Tensor) -> str | None:
+        """Switches to the fast path if one prompt packed with two responses gives `expected`; else says why not."""
+        if not self.module._supports_attention_backend or "position_ids" not in self.arguments:
+            return "its attention can't be replaced"
+        rows = self.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 9, 10, 11, 12]])
+        values: dict[nn.Module, int] = {}
+
+        def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if layer in values:
+                raise Declined("it runs an attention layer more than once")
+            values[layer] = key[0].numel() + value[0].numel()
+            first, second = (causal_attention(query[row], key[row], value[row], scale) for row in rows)
+            return torch.cat([first, second[5:]])
+
+        plain_implementation, self.declined = self.module.config._attn_implementation, None
+        self.module.set_attn_implementation(IMPLEMENTATION)
+        try:
+            packed = self.hidden(ids[None], attention, position_ids=self.tensor([[*range(9), *range(5, 9)]]))
+            if len(values) != self.info.layers:
+                raise Declined("some of its layers don't use attention")
+            if not agree(packed, expected, self.dtype):
+                raise Declined("packed tokens give other results than its own forward pass")
+        except Exception as error:  # Whatever stops the trial, the model's own forward pass is known to work.
+            self.module.set_attn_implementation(plain_implementation)
+            return str(error)
+        self.cache_values = sum(values.values())
+        return None

@@ -1,0 +1,50 @@
+"""The device that a model runs on, and what it can do."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rl_config import ClusterConfig, ConfigError
+from rl_config.host import total_memory, usable_cpus
+
+
+@dataclass(frozen=True)
+class Device:
+    """One device. Sizes are chosen from its total memory, never from what is free, so that runs repeat."""
+
+    place: torch.device
+    memory_bytes: int
+    native_bfloat16: bool
+
+    @classmethod
+    def select(cls, cluster: ClusterConfig | None = None) -> "Device":
+        """The device that `cluster` asks for. Also keeps torch's threads within this process's CPU quota."""
+        cluster = cluster or ClusterConfig()
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+        if cluster.device != "cpu" and torch.cuda.is_available():
+            place = torch.device("cuda", torch.cuda.current_device())
+            memory = torch.cuda.get_device_properties(place).total_memory
+            bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        elif cluster.device == "cuda":
+            raise ConfigError("cluster.device=cuda, but torch finds no CUDA device. Use cluster.device=cpu or auto.")
+        else:
+            place, memory = torch.device("cpu"), total_memory()
+            # oneDNN also claims bfloat16 on processors where it only emulates it, more slowly than float32.
+            bfloat16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        if cluster.device_memory_gib is not None:
+            memory = int(cluster.device_memory_gib * 2**30)
+        return cls(place, memory, bfloat16)
+
+    @property
+    def kind(self) -> str:
+        return self.place.type
+
+    @property
+    def busy_tokens(self) -> int:
+        """Tokens in one pass beyond which a larger pass only costs memory."""
+        return 1024 if self.kind == "cpu" else 16384
+
+    def compute_dtype(self, setting: str) -> torch.dtype:
+        """The type that `model.dtype` means here."""
+        bfloat16 = self.native_bfloat16 if setting == "auto" else setting == "bfloat16"
+        return torch.bfloat16 if bfloat16 else torch.float32

@@ -1,0 +1,66 @@
+"""Attention over packed tokens in which several responses continue one prompt."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+
+
+class Branch(NamedTuple):
+    """Tokens, by their places in the packed row, that see all of `stem` and each other causally."""
+
+    stem: range
+    own: range
+
+
+class SharedPromptAttention:
+    """Gathers branches into rectangular blocks and runs torch's fused causal attention on each.
+
+    A block holds branches with equally long stems, padded on the right to the longest, so it needs no mask beyond
+    the causal one. One gather serves all blocks, because each gather costs a full-sized gradient.
+    """
+
+    def __init__(self, branches: list[Branch], device: torch.device) -> None:
+        self._shapes: list[tuple[int, int, int]] = []
+        queries, keys = [], []
+        results = torch.empty(sum(len(branch.own) for branch in branches), dtype=torch.long)
+        done = 0
+        for block in _blocks(branches):
+            stem, width = len(block[0].stem), len(block[0].own)
+            for branch in block:
+                own = torch.arange(branch.own.start, branch.own.start + width).clamp_(max=branch.own[-1])
+                queries.append(own)
+                keys += [torch.arange(branch.stem.start, branch.stem.stop), own]
+                results[branch.own.start : branch.own.stop] = torch.arange(done, done + len(branch.own))
+                done += width
+            self._shapes.append((len(block), width, stem + width))
+        self._queries, self._keys = torch.cat(queries).to(device), torch.cat(keys).to(device)
+        self._results = results.to(device)
+
+    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query_sizes = [rows * width for rows, width, _ in self._shapes]
+        key_sizes = [rows * length for rows, _, length in self._shapes]
+        queries = query.index_select(0, self._queries).split(query_sizes)
+        keys, values = (x.index_select(0, self._keys).split(key_sizes) for x in (key, value))
+        outputs = []
+        for (rows, width, length), *block in zip(self._shapes, queries, keys, values, strict=True):
+            q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in block)
+            output = F.scaled_dot_product_attention(
+                q, k, v, causal_lower_right(width, length), scale=scale, enable_gqa=True
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._results)
+
+
+def _blocks(branches: list[Branch]) -> list[list[Branch]]:
+    """Each block starts with its longest branch, and at most a quarter of any row in it is padding."""
+    by_stem: dict[int, list[list[Branch]]] = defaultdict(list)
+    for branch in sorted((branch for branch in branches if branch.own), key=lambda branch: -len(branch.own)):
+        blocks = by_stem[len(branch.stem)]
+        if not blocks or 4 * len(branch.own) < 3 * len(blocks[-1][0].own):
+            blocks.append([])
+        blocks[-1].append(branch)
+    return [block for blocks in by_stem.values() for block in blocks]

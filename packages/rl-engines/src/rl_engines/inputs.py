@@ -1,0 +1,79 @@
+"""Lays a micro-batch out as model inputs, and finds each response token's place in the output."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl_engines.attention import Branch, SharedPromptAttention
+from rl_engines.micro_batches import Sequence
+
+
+@dataclass(frozen=True)
+class Inputs:
+    ids: Tensor
+    keywords: dict[str, Any]
+    sources: Tensor
+    """For each token to score, the place in the flattened `ids` that predicts it."""
+    labels: Tensor
+    slots: Tensor
+    """For each response token of the batch, 1 + its place in `labels`, or 0 if it isn't scored."""
+
+    def spread(self, scores: Tensor) -> Tensor:
+        """From one number for each label to one for each response token."""
+        return F.pad(scores, (1, 0)).index_select(0, self.slots)
+
+
+def packed(sequences: list[Sequence], device: torch.device) -> Inputs:
+    """One row without padding: each prompt once, followed by its responses."""
+    groups: dict[tuple[int, ...], list[Sequence]] = defaultdict(list)
+    for sequence in dict.fromkeys(sequences):
+        groups[sequence.prompt].append(sequence)
+
+    ids: list[int] = []
+    positions: list[int] = []
+    branches, sources = [], {}
+
+    def append(tokens: tuple[int, ...], position: int) -> range:
+        ids.extend(tokens)
+        positions.extend(range(position, position + len(tokens)))
+        return range(len(ids) - len(tokens), len(ids))
+
+    for prompt, members in groups.items():
+        stem = append(prompt, 0)
+        branches.append(Branch(range(0), stem))
+        for sequence in members:
+            own = append(sequence.response_inputs, len(prompt))
+            branches.append(Branch(stem, own))
+            sources[sequence] = [stem[-1], *own]
+
+    keywords = {
+        "position_ids": torch.tensor([positions], device=device),
+        "attention": SharedPromptAttention(branches, device),
+    }
+    return _with_labels(torch.tensor([ids], device=device), keywords, sequences, sources)
+
+
+def padded(sequences: list[Sequence], device: torch.device) -> Inputs:
+    """One row for each sequence. The padding is on the right, where a causal model needs no mask for it."""
+    distinct = list(dict.fromkeys(sequences))
+    width = max(sequence.length for sequence in distinct)
+    ids = [[*s.prompt, *s.response_inputs, *[0] * (width - s.length)] for s in distinct]
+    sources = {s: [*range(row * width + len(s.prompt) - 1, row * width + s.length)] for row, s in enumerate(distinct)}
+    return _with_labels(torch.tensor(ids, device=device), {}, sequences, sources)
+
+
+def _with_labels(
+    ids: Tensor, keywords: dict[str, Any], sequences: list[Sequence], sources: dict[Sequence, list[int]]
+) -> Inputs:
+    wanted: dict[tuple[int, int], int] = {}
+    slots = [
+        wanted.setdefault((source, label), len(wanted) + 1) if scored else 0
+        for sequence in sequences
+        for source, label, scored in zip(sources[sequence], sequence.response, sequence.scored, strict=False)
+    ]
+    pairs = torch.tensor(list(wanted), dtype=torch.long, device=ids.device).view(-1, 2)
+    return Inputs(ids, keywords, pairs[:, 0], pairs[:, 1], torch.tensor(slots, dtype=torch.long, device=ids.device))

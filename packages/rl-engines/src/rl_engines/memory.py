@@ -1,0 +1,56 @@
+"""How many tokens fit in one pass, and recomputing layers when they don't."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
+
+from rl_controller.models import CausalLM
+
+
+@dataclass(frozen=True)
+class Capacity:
+    tokens: int
+    """Tokens whose activations fit, with every layer's kept."""
+    recomputed_tokens: int
+    """The same with gradient checkpointing."""
+    head_chunk_tokens: int
+
+    @classmethod
+    def of(cls, model: CausalLM) -> "Capacity":
+        info, size, on_cpu = model.info, model.dtype.itemsize, model.device.kind == "cpu"
+        # Float32 weights, gradients and two moments, and the copy that computes if that is another type.
+        state = sum(weight.numel() for weight in model.module.parameters()) * (16 if size == 4 else 16 + size)
+        # The other half is for logits, gradients in flight, a reference model and fragmentation.
+        room = (model.device.memory_bytes - state) // 2
+        # A layer's two norms each keep their input in float32.
+        layer = size * (4 * info.hidden_size + 3 * info.query_size + 4 * info.key_size + 4 * info.mlp_size)
+        layer += 8 * info.hidden_size
+        logits = min(2**26 if on_cpu else 2**28, model.device.memory_bytes // 256)
+        return cls(
+            tokens=_round(room // (info.layers * layer)),
+            recomputed_tokens=_round(room // (info.layers * size * info.hidden_size + 2 * layer)),
+            head_chunk_tokens=max(logits // info.vocab_size, 16),
+        )
+
+
+def _round(tokens: int) -> int:
+    return min(max(tokens // 256 * 256, 256), 65536)
+
+
+@contextlib.contextmanager
+def recomputing(model: CausalLM) -> Iterator[None]:
+    """Gradient checkpointing for the forward passes inside. transformers' own needs train mode, and so dropout."""
+    names = model.module._no_split_modules or ()
+    modules = model.module.modules()
+    layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+    for layer in layers:
+        vars(layer)["forward"] = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward

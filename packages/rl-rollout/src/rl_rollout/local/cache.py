@@ -1,0 +1,85 @@
+"""Preallocated keys and values, and the attention that reads them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Extent(NamedTuple):
+    slots: int = 0
+    tokens: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.slots * self.tokens
+
+    def union(self, other: "Extent") -> "Extent":
+        return Extent(max(self.slots, other.slots), max(self.tokens, other.tokens))
+
+
+class Store:
+    """Each layer's keys and values as [slots, heads, tokens, size]. Slots in use are the first ones.
+
+    Unused places hold zeros or earlier samples' numbers, never arbitrary bits: a mask doesn't hide a NaN.
+    """
+
+    def __init__(self) -> None:
+        self.extent = Extent()
+        self._layers: dict[nn.Module, list[Tensor]] = {}
+
+    def of(self, layer: nn.Module, key: Tensor, value: Tensor) -> list[Tensor]:
+        """The layer's two tensors. Its first keys and values, as [tokens, heads, size], show what to allocate."""
+        if layer not in self._layers:
+            self._layers[layer] = [self._zeros(x) for x in (key, value)]
+        return self._layers[layer]
+
+    def resize(self, extent: Extent) -> None:
+        """Keeps what lies within both extents. Layers move one at a time, so the cache never exists twice."""
+        if extent == self.extent:
+            return
+        slots, tokens = map(min, extent, self.extent)
+        self.extent = extent
+        for tensors in self._layers.values():
+            for index, old in enumerate(tensors):
+                tensors[index] = self._zeros(old)
+                tensors[index][:slots, :, :tokens] = old[:slots, :, :tokens]
+
+    def remove[T](self, occupants: list[T], leaving: set[T], tokens: int) -> None:
+        """Fills the slots of those `leaving` from the end, here and in `occupants`. Only `tokens` places are moved."""
+        count = len(occupants) - len(leaving)
+        holes = [slot for slot in range(count) if occupants[slot] in leaving]
+        movers = [slot for slot in range(count, len(occupants)) if occupants[slot] not in leaving]
+        for hole, mover in zip(holes, movers, strict=True):
+            occupants[hole] = occupants[mover]
+            if tensors := [x[:, :, :tokens] for pair in self._layers.values() for x in pair]:
+                torch._foreach_copy_([x[hole] for x in tensors], [x[mover] for x in tensors])
+        del occupants[count:]
+
+    def _zeros(self, like: Tensor) -> Tensor:
+        return like.new_zeros(self.extent.slots, like.shape[1], self.extent.tokens, like.shape[-1])
+
+
+def length_mask(lengths: list[int], dtype: torch.dtype, device: torch.device) -> Tensor | None:
+    """What to add to the scores so that each slot sees only its own length, if they differ."""
+    if min(lengths) == max(lengths):
+        return None
+    beyond = torch.arange(max(lengths), device=device) >= torch.tensor(lengths, device=device)[:, None]
+    return torch.zeros_like(beyond, dtype=dtype).masked_fill_(beyond, -torch.inf)[:, None, None]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """Attention on [slots, heads, tokens, size], and the log of its softmax's denominator, by which parts merge."""
+    if query.device.type == "cpu" and key.shape[-1] == value.shape[-1]:
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
+    return attend_by_products(query, key, value, mask, scale)
+
+
+def attend_by_products(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`attend` for any device."""
+    scores = (query @ key.mT).float().mul_(scale)
+    if mask is not None:
+        scores += mask
+    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

@@ -1,0 +1,31 @@
+"""What the scheduler asks of the code that runs the model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Row:
+    """A sample being decoded. The scheduler appends to `ids` after each step."""
+
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    ids: list[int] = field(default_factory=list)
+
+
+class Decoder(Protocol):
+    @property
+    def rows(self) -> list[Row]:
+        """The samples in progress, in the order of `step`'s logits."""
+
+    def admit(self, waiting: Iterable[Row]) -> int:
+        """Takes rows from the front while they fit, and returns how many. With no rows, it takes at least one."""
+
+    def step(self) -> Tensor:
+        """The logits of each row's next token."""
+
+    def drop(self, finished: set[Row]) -> None:
+        """Frees these rows' places. Called after each step, before the next rows are admitted."""

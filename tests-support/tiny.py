@@ -1,0 +1,92 @@
+"""Tiny random models, and plain transformers as the reference that they are tested against."""
+
+import functools
+import random
+import string
+import tempfile
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rl_config import ClusterConfig
+from rl_controller.models import Device
+
+PAD, BOS, EOS = 0, 1, 2
+TOKENS = ["<pad>", "<s>", "</s>", *string.ascii_lowercase, *string.digits, *" .,:?+=\n"]
+VOCAB = len(TOKENS)
+TEMPLATE = "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>\n{% endfor %}a:"
+
+_LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAST = {
+    "llama": ("llama", {**_LLAMA, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", _LLAMA),
+    "qwen3-moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5}),
+    "logit-scale": ("granite", {**_LLAMA, "logits_scaling": 2.0}),
+    "head-bias": ("phi", _LLAMA),
+}
+PLAIN = {
+    "sliding-window": ("mistral", {**_LLAMA, "sliding_window": 16}),
+    "softcap": ("gemma2", {**_LLAMA, "sliding_window": 16, "final_logit_softcapping": 3.0}),
+    "alibi": ("bloom", {"hidden_size": 32, "n_head": 4}),
+    "recurrent": ("mamba", {"hidden_size": 32, "state_size": 4}),
+}
+FAMILIES = {**FAST, **PLAIN}
+
+_HOME = tempfile.TemporaryDirectory(prefix="rl-tiny-")
+
+
+def tokenizer():
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(TOKENS)}, merges=[]))
+    core.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def save_model(folder, family="llama", **changes):
+    kind, sizes = FAMILIES.get(family, (family, _LLAMA))
+    ids = {"pad_token_id": None, "bos_token_id": BOS, "eos_token_id": EOS}
+    # Large weights make the output depend strongly on the context, so that attending wrongly shows.
+    shared = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 256, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**shared, **ids, **sizes, **changes}))
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.1)
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@functools.cache
+def model_path(family="llama"):
+    """A folder that all tests of this process share. Don't change it."""
+    return save_model(Path(_HOME.name, family), family)
+
+
+def device(memory_gib=None):
+    """A GPU where there is one, so that the same tests cover it."""
+    return Device.select(ClusterConfig(device_memory_gib=memory_gib))
+
+
+def reference(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def distributions(model, prompt, response, temperature=1.0):
+    """Log-probs over the vocabulary at each response token, from one unpadded sequence."""
+    logits = model(torch.tensor([[*prompt, *response]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def logprobs(model, prompt, response, temperature=1.0):
+    return distributions(model, prompt, response, temperature)[range(len(response)), list(response)]
+
+
+def random_ids(rng: random.Random, shortest, longest):
+    return [rng.randrange(VOCAB) for _ in range(rng.randint(shortest, longest))]
