@@ -5,6 +5,7 @@ This runs on a thread of its own, because the caller's event loop is blocked whe
 
 import asyncio
 import itertools
+import os
 import sys
 import threading
 import time
@@ -57,7 +58,7 @@ class Pool:
     def __init__(self, sources: Sequence[Source], size: int, limit_seconds: float) -> None:
         self._sources = sources
         self._limit = limit_seconds
-        self._import_path = [str(entry) for entry in sys.path]
+        self._import_path = [os.path.abspath(entry) for entry in sys.path]
         self._ids = itertools.count(1)
         self._workers: list[_Worker] = []
         self._exclusive: deque[_Call] = deque()

@@ -3,13 +3,16 @@
 import functools
 import importlib
 import importlib.util
+import io
+import marshal
 import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -35,20 +38,10 @@ class Source:
         while isinstance(inner, functools.partial):
             inner = inner.func
         label = getattr(inner, "__name__", type(inner).__name__).strip("<>")
-        module = sys.modules.get(getattr(inner, "__module__", ""))
-        # cloudpickle refers to a module by name, which is no use to a worker that can't find it under that name.
-        by_value = (
-            module and not _findable(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-        )
-        if by_value:
-            cloudpickle.register_pickle_by_value(module)
         try:
-            return cls(label, pickled=cloudpickle.dumps(function))
+            return cls(label, pickled=_pickle(function, sys.modules.get(getattr(inner, "__module__", ""))))
         except Exception as error:
             raise ConfigError(f"Reward `{label}` can't be sent to a worker process: {error}.") from None
-        finally:
-            if by_value:
-                cloudpickle.unregister_pickle_by_value(module)
 
     def load(self) -> Callable[..., Any]:
         try:
@@ -78,6 +71,24 @@ class Source:
             raise ConfigError(
                 f"Reward `{self.label}`: {where} has no `{attribute}`. It defines: {', '.join(own) or 'nothing'}."
             ) from None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle drops the file names from code, and tracebacks need them.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _pickle(function: Callable[..., Any], home: ModuleType | None) -> bytes:
+    with ExitStack() as stack:
+        # cloudpickle refers to a module by name, which is no use if it was loaded from a path.
+        if home and not _findable(home) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(home)
+            stack.callback(cloudpickle.unregister_pickle_by_value, home)
+        _Pickler(pickled := io.BytesIO()).dump(function)
+    return pickled.getvalue()
 
 
 def _findable(module: ModuleType) -> bool:
