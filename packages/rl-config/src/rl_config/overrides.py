@@ -1,6 +1,5 @@
 """`key=value` overrides."""
 
-import contextlib
 import re
 import typing
 from typing import Any, Literal
@@ -11,6 +10,9 @@ from rl_config.schema import Config, RewardFunctionConfig
 from rl_config.syntax import read_value
 from rl_config.trees import expand
 from rl_config.values import alternatives, describe, show
+
+_QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""")
+_WORD = re.compile(r"[-+]?[\w.][\w.+-]*")
 
 
 def apply_override(tree: dict[str, Any], override: str) -> list[str]:
@@ -53,12 +55,8 @@ def _read(hint: Any, text: str, key: str) -> Any:
         return read_value(bare, key)
     if not takes_text and re.fullmatch(r"[-+]?[0-9]+", bare):
         return int(bare)  # YAML would read 010 as 8.
-    if re.fullmatch(r"""'.*'|".*\"""", bare, re.DOTALL) or (
-        not takes_text and re.fullmatch(r"[-+]?[\w.][\w.+-]*", bare)
-    ):
-        with contextlib.suppress(ConfigError):  # "Yes" or "no" only looks like one quoted text.
-            if not isinstance(value := read_value(bare, key), dict):
-                return value
+    if _QUOTED.fullmatch(bare) or (not takes_text and _WORD.fullmatch(bare)):
+        return read_value(bare, key)
     return text
 
 

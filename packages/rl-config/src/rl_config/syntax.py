@@ -51,9 +51,8 @@ def read_value(text: str, key: str) -> Any:
         raise _explain(error, key) from None
     except (yaml.YAMLError, ValueError) as error:
         problem = getattr(error, "problem", None) or _first_line(error)
-        raise ConfigError(
-            f"{key}={text} is not valid YAML: {problem}. Text that holds brackets or commas needs quotes of its own."
-        ) from None
+        advice = "Put text that holds brackets, commas or backslashes in single quotes."
+        raise ConfigError(f"{key}={text} is not valid YAML: {problem}. {advice}") from None
     return tree["value"]
 
 
@@ -79,16 +78,23 @@ def interpolate(tree: dict[str, Any]) -> Any:
 
 def escape(tree: Any) -> Any:
     """The tree that `interpolate` turns into this one."""
-    if isinstance(tree, dict):
-        return {name: escape(value) for name, value in tree.items()}
-    if isinstance(tree, list):
-        return [escape(value) for value in tree]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree
+    return _substitute(r"(\\*)\$\{", r"\1\1\\${", tree)
 
 
 def to_yaml(config: Config) -> str:
     """Every setting, as YAML that `load_config` reads back to an equal `Config`."""
-    return yaml.dump(escape(to_tree(config)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    tree = escape(to_tree(config))
+    if read_value(r"\???", "") == "???":  # From 2.4 on, omegaconf takes this backslash for an escape.
+        tree = _substitute(r"\A(\\+\?{3})\Z", r"\\\1", tree)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _substitute(pattern: str, replacement: str, tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _substitute(pattern, replacement, value) for name, value in tree.items()}
+    if isinstance(tree, list):
+        return [_substitute(pattern, replacement, value) for value in tree]
+    return re.sub(pattern, replacement, tree) if isinstance(tree, str) else tree
 
 
 class _Dumper(yaml.SafeDumper):

@@ -16,13 +16,13 @@ def to_tree(value: Any, key: str = "") -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Not the declared fields: an assignment to a misspelt attribute must show up as an unknown key.
         value = vars(value)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if value is None or type(value) in (bool, int, float, str):
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
         return {name: to_tree(item, join(key, name)) for name, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [to_tree(item, join(key, index)) for index, item in enumerate(value)]
     if getattr(value, "shape", None) == ():  # a NumPy scalar, as a sweep produces
         return to_tree(value.item(), key)
