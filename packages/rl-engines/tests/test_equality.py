@@ -3,9 +3,9 @@
 import random
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
 from rl_engines import FsdpEngine

@@ -4,9 +4,9 @@ import random
 from collections import Counter
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from rl_config import ModelConfig, RolloutConfig
 from rl_controller.models import load_model
 from rl_rollout import LocalSampler, Request, SamplingParams, derive_seed, single_turn

@@ -61,7 +61,7 @@ class _LinearHead(torch.autograd.Function):
         return scores
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, scores = ctx.saved_tensors
         grad_scores = grad_scores / ctx.temperature

@@ -48,7 +48,8 @@ class CausalLM:
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.module.get_input_embeddings().parameters()).dtype
+        weight: Tensor = next(self.module.get_input_embeddings().parameters())
+        return weight.dtype
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device.place)

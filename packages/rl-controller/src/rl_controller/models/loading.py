@@ -42,9 +42,10 @@ def load_model(model: ModelConfig, device: Device | None = None, dtype: torch.dt
     """Loads the weights onto `device`, in `dtype` or else in the type that `model.dtype` means there."""
     device = device or Device.select()
     with _loading(model, "weights") as (path, options):
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             path, dtype=dtype or device.compute_dtype(model.dtype), output_loading_info=True, **options
         )
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     return CausalLM(module.to(device.place), device)

@@ -54,7 +54,7 @@ class PlainDecoder:
         self._padded_to = width if min(map(len, places)) < width else None
         logits = self._extend([[0] * (width - len(p)) + list(p) for p in places], [(p, 0) for p in places])
         copies = self._model.tensor([places[row.prompt] for row in self.rows])
-        self._cache.reorder_cache(copies)
+        self._reorder(copies)
         return logits[copies]
 
     def drop(self, finished: set[Row]) -> None:
@@ -63,7 +63,10 @@ class PlainDecoder:
         if not staying:
             self._cache = None
         elif finished and self._cache is not None:
-            self._cache.reorder_cache(self._model.tensor(staying))
+            self._reorder(self._model.tensor(staying))
+
+    def _reorder(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
 
     def _extend(self, ids: list[list[int]], progress: list[tuple[tuple[int, ...], int]]) -> Tensor:
         """Feeds `ids` to rows that then hold a prompt and a count of new tokens, as `progress` says."""

@@ -101,8 +101,8 @@ class SharedDecoder:
         own_part = (slice(count), slice(None), slice(max(own_lengths)))
         prompt_part = (slice(len(grid)), slice(None), slice(max(prompt_lengths)))
         newest = (torch.arange(count, device=model.device.place), slice(None), model.tensor(own_lengths) - 1)
-        line, column = model.tensor(cells).unbind(1)
-        to_grid, from_grid = model.tensor(grid), (line, slice(None), column)
+        lines, columns = model.tensor(cells).unbind(1)
+        to_grid, from_grid = model.tensor(grid), (lines, slice(None), columns)
 
         def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._row_store.of(layer, key, value)

@@ -1,0 +1,3 @@
+from rl_trainer.cli import main
+
+main()

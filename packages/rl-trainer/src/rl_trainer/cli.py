@@ -1,0 +1,104 @@
+"""The `rl` command."""
+
+import os
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, NoReturn
+
+import typer
+
+from rl_config import ConfigError, load_config
+from rl_trainer import api, display
+from rl_trainer.errors import Interrupted, TrainingError
+from rl_trainer.run.files import json_line, read_lines
+from rl_trainer.run.folder import samples_file
+from rl_trainer.scoring import score_file
+from rl_trainer.task import load_prompts
+
+app = typer.Typer(
+    help="Reinforcement-learning post-training for Hugging Face language models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file of settings.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
+    """Train. Run again with the same trainer.output_dir, it resumes."""
+    config = load_config(config_file, overrides or [])
+    try:
+        history = api.train(config)
+    except Interrupted as stop:
+        _exit(str(stop), 128 + stop.signal)
+    run = Path(str(config.trainer.output_dir))
+    before, after = (read_lines(samples_file(run, "validation", step)) for step in (0, config.trainer.steps))
+    print(display.summary(history, before, after))
+    print(f"The trained model is in {run / 'model'}")
+
+
+@app.command("eval")
+def evaluate(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Score model.path on data.val."""
+    metrics = api.evaluate(load_config(config_file, overrides or []))
+    sys.stdout.write(json_line(metrics) if json else "".join(f"{k}: {v:.4g}\n" for k, v in metrics.items()))
+
+
+@app.command()
+def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Show the first training rows as the model will see them; with --json, every row."""
+    prompts = load_prompts(load_config(config_file, overrides or []))
+    if json:
+        for prompt in prompts:
+            row = {"prompt": prompt.prompt, "answer": prompt.example.answer, "text": prompt.text}
+            sys.stdout.write(json_line({**row, "tokens": len(prompt.ids)}))
+        return
+    for prompt in prompts[:3]:
+        print(f"--- {prompt.example.origin}: {len(prompt.ids)} tokens\n{prompt.text}")
+        print(f"--- answer: {display.excerpt(repr(prompt.example.answer))}\n")
+    lengths = [len(prompt.ids) for prompt in prompts]
+    print(f"{len(prompts)} prompts of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average.")
+
+
+@app.command()
+def score(
+    config_file: ConfigFile,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file with a `completion` column.")],
+    overrides: Overrides = None,
+    json: Json = False,
+) -> None:
+    """Run the rewards on written completions, loading no model."""
+    scores = score_file(load_config(config_file, overrides or []), file)
+    for number, result in enumerate(scores, 1):
+        if json:
+            line = {"reward": result.reward, "error": result.error}
+            sys.stdout.write(json_line(line | {k: v for k, v in result.metrics.items() if k not in line}))
+        else:
+            extras = "".join(f"  {name} {value:.4g}" for name, value in result.metrics.items())
+            print(f"row {number}: {'unscored' if result.reward is None else f'{result.reward:.4g}'}{extras}")
+    if rewards := [result.reward for result in scores if result.reward is not None]:
+        print(f"Mean reward {fmean(rewards):.4g} over {len(rewards)} rows.", file=sys.stderr)
+    if errors := [(number, result.error) for number, result in enumerate(scores, 1) if result.reward is None]:
+        print(f"{len(errors)} of {len(scores)} rows are unscored. Row {errors[0][0]}: {errors[0][1]}", file=sys.stderr)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="rl")
+    except ConfigError as error:
+        _exit(f"error: {error}", 2)
+    except TrainingError as error:
+        _exit(f"error: {error}", 1)
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)

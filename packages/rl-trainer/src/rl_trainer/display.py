@@ -1,0 +1,85 @@
+"""What a person sees. Progress goes to stderr, and results to stdout."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Self
+
+import rich.progress
+from rich.console import Console
+
+from rl_config import Config
+from rl_trainer.metrics import Metrics
+
+# Model text and paths are never read as markup, and lines are left whole for logs.
+_stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def plan(config: Config, train_prompts: int, val_prompts: int, hardware: str, start: int) -> None:
+    trainer, samples = config.trainer, config.rollout.samples_per_prompt
+    updates = config.algorithm.updates_per_step
+    _stderr.print(
+        f"Training {config.model.path} with {config.algorithm.name} on {hardware.replace('torch.', '')}.\n"
+        f"Data: {train_prompts} training prompts, {val_prompts} for validation.\n"
+        f"Each of {trainer.steps} steps: {trainer.prompts_per_step} prompts x {samples} samples "
+        f"= {trainer.prompts_per_step * samples} samples, in {updates} update{'s' * (updates > 1)}.\n"
+        f"Sampling: temperature {config.rollout.temperature}, top_p {config.rollout.top_p}, "
+        f"top_k {config.rollout.top_k or 'off'}, at most {config.rollout.max_new_tokens} new tokens.\n"
+        f"Run folder: {trainer.output_dir}" + (f" (resuming after step {start})" if start else "")
+    )
+
+
+class Progress:
+    """A bar on a terminal; elsewhere a line for each step."""
+
+    def __init__(self, steps: int, start: int) -> None:
+        self._steps, self._times = steps, [time.monotonic()]
+        columns = ("step", rich.progress.MofNCompleteColumn(), rich.progress.BarColumn(), "{task.description}")
+        self._bar = rich.progress.Progress(
+            *columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=1
+        )
+        self._bar.disable = not self._bar.console.is_interactive
+        self._task = self._bar.add_task("", total=steps, completed=start)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def trained(self, step: int, metrics: Metrics) -> None:
+        self._times = [*self._times[-10:], time.monotonic()]
+        left = (self._steps - step) * (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        status = f"reward {metrics['reward/mean']:.3f}  length {metrics['response/length']:.0f}  "
+        if metrics["reward/unscored"]:
+            status += f"unscored {metrics['reward/unscored']}  "
+        status += f"{metrics['time/step']:.1f} s/step  {timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable:
+            _stderr.print(f"step {step}/{self._steps}  {status}")
+
+    def validated(self, step: int, metrics: Metrics) -> None:
+        _stderr.print(f"validation at step {step}: {'  '.join(f'{k} {v:.3g}' for k, v in metrics.items())}")
+
+
+def summary(
+    history: Sequence[Mapping[str, Any]], before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, Any]]
+) -> str:
+    """The first few validation answers before and after training, and how the metrics moved."""
+    lines = []
+    for old, new in zip(before[:3], after, strict=False):
+        prompt = old["prompt"] if isinstance(old["prompt"], str) else old["prompt"][-1]["content"]
+        lines += [f"prompt: {excerpt(prompt)}", f"before: {excerpt(old['completion'])}"]
+        lines += [f"after:  {excerpt(new['completion'])}", ""]
+    first, last = history[0], history[-1]
+    names = [name for name in last if name.startswith("val/") and name in first] or ["reward/mean"]
+    return "\n".join(lines + [f"{name}: {first[name]:.3g} -> {last[name]:.3g}" for name in names if name in first])
+
+
+def excerpt(text: str, limit: int = 240) -> str:
+    """On one line, with no character that a terminal would act on."""
+    text = text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)

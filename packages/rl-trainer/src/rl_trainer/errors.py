@@ -1,0 +1,13 @@
+"""How a run that had started can end early. A mistake found before it starts is a `ConfigError`."""
+
+
+class TrainingError(RuntimeError):
+    """The run can't go on. The message is complete: the `rl` command prints it alone and exits with 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after it had saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal

@@ -1,0 +1,73 @@
+"""A run's checkpoints. Each lists its files, so that a damaged one is known before anything is loaded."""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from rl_config import ConfigError
+from rl_trainer.run.files import remove_folder, step_name, write_folder
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def path(self, step: int) -> Path:
+        return self._folder / step_name(step)
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def last_whole(self) -> int:
+        """The step to resume after, or 0 if nothing was saved."""
+        faults: list[str] = []
+        for step in reversed(self.steps()):
+            if not (fault := self._fault(step)):
+                for passed_over in faults:
+                    log.warning("%s Resuming after step %d instead.", passed_over, step)
+                return step
+            faults.append(f"Checkpoint {self.path(step)} is damaged: {fault}.")
+        if faults:
+            raise ConfigError(f"{faults[0]} There is no whole one. Restore it, or choose another trainer.output_dir.")
+        return 0
+
+    def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
+        """Older checkpoints go only once this one is whole."""
+
+        def write_all(folder: Path) -> None:
+            write(folder)
+            sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": sizes}
+            (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True))
+
+        for leftover in self._folder.glob(".step-*"):
+            shutil.rmtree(leftover)
+        write_folder(self.path(step), write_all)
+        # Later steps are the damaged ones that a resume passed over.
+        steps = self.steps()
+        kept = [other for other in steps if other <= step][-keep:]
+        for other in set(steps) - set(kept):
+            remove_folder(self.path(other))
+
+    def _fault(self, step: int) -> str | None:
+        folder = self.path(step)
+        try:
+            manifest = json.loads((folder / _MANIFEST).read_text())
+            version, sizes = manifest["format_version"], manifest["files"]
+        except (OSError, ValueError, KeyError):
+            return f"{_MANIFEST} can't be read"
+        if version > FORMAT_VERSION:
+            raise ConfigError(f"{folder} has format version {version}, which needs a newer rl-trainer.")
+        for name, size in sizes.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+                return f"{name} is missing or has the wrong size"
+        return None

@@ -1,0 +1,95 @@
+"""The user's data and rewards, read and checked in order of cost: files, then rewards, then the tokenizer."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_config import Config, ConfigError, require
+from rl_reward import RewardLoop, Sample
+from rl_trainer.data import Example, Prompt, read_rows, to_examples, tokenize
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+Rows = Iterable[Mapping[str, Any]]
+Reward = Callable[..., Any] | tuple[Callable[..., Any], float]
+
+
+def require_model(config: Config) -> None:
+    require(config, "model.path")
+    path = Path(str(config.model.path))
+    if path.is_absolute() and not (path / "config.json").is_file():
+        problem = "has no config.json, so it is no Hugging Face model" if path.is_dir() else "is not a folder"
+        raise ConfigError(f"model.path: {path} {problem}.")
+
+
+def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
+    """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
+    key = f"data.{split}"
+    if rows is None:
+        require(config, key)
+    elif isinstance(rows, str | os.PathLike | Mapping):
+        raise ConfigError(f"{split}_rows must hold one mapping for each row. Files are named in {key}.")
+    return to_examples(read_rows(getattr(config.data, split) if rows is None else rows, key), config.data)
+
+
+def as_sample(example: Example, completion: str = "", ids: Sequence[int] = (), group: int | None = None) -> Sample:
+    return Sample(
+        prompt=example.prompt,
+        completion=completion,
+        answer=example.answer,
+        row=example.row,
+        completion_ids=ids,
+        group=group,
+    )
+
+
+def check_rewards(rewards: RewardLoop, examples: Iterable[Example]) -> None:
+    rewards.check((example.origin, as_sample(example)) for example in examples)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What is known of the model before its weights load. Loading it is the first thing that imports torch."""
+
+    config: Config
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+    context_length: int | None
+
+    @classmethod
+    def load(cls, config: Config) -> Vocabulary:
+        from rl_controller.models import load_info, load_tokenizer
+
+        info, tokenizer = load_info(config.model), load_tokenizer(config.model)
+        own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
+        return cls(config, tokenizer, info.stop_ids | own, info.context_length)
+
+    def prompts(self, examples: list[Example], split: str) -> list[Prompt]:
+        key, data = f"data.{split}", self.config.data
+        prompts, dropped = tokenize(examples, data, self.tokenizer, key=key, context_length=self.context_length)
+        if dropped:
+            limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
+            if self.context_length and self.context_length <= data.max_prompt_tokens:
+                limit = f"the model's context of {self.context_length} tokens allows"
+            log.warning("%s: dropped %d of %d prompts that are longer than %s.", key, dropped, len(examples), limit)
+        return prompts
+
+    def decode(self, ids: list[int]) -> str:
+        """A response's text, without its stop id and other special tokens."""
+        text = self.tokenizer.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids, skip_special_tokens=True)
+        return str(text)
+
+
+def load_prompts(config: Config, split: str = "train") -> list[Prompt]:
+    """The prompts of `data.train` or `data.val` as the model will see them, without the overlong ones."""
+    require_model(config)
+    examples = read_examples(config, split)
+    return Vocabulary.load(config).prompts(examples, split)
