@@ -266,3 +266,15 @@ def test_a_single_turn_keeps_the_sampled_ids():
     (generation,) = sample(local, [request])
     assert (trajectory.prompt_ids, trajectory.response_ids) == ([5, 6], generation.ids)
     assert (trajectory.loss_mask, trajectory.truncated, trajectory.versions) == ([True] * 3, True, [(0, 0)])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3-moe", "softcap"])
+def test_long_samples_are_equal_also_after_the_weights_change_in_place(tmp_path, family):
+    """On a CPU, samples this long are decoded with a prepacked copy of the weights."""
+    path, other = tiny.model_path(family), tiny.save_model(tmp_path, family, initializer_range=0.3)
+    requests = [Request([5, 6, start], SamplingParams(max_new_tokens=60), start) for start in range(7, 12)]
+    local = sampler_for(path)
+    assert_matches_transformers(path, requests, sample(local, requests))
+    local.model.module.load_state_dict(tiny.reference(other).state_dict())
+    assert_matches_transformers(other, requests, sample(local, requests))
+    assert not any("forward" in vars(layer) for layer in local.model.module.modules())

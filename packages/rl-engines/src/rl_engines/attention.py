@@ -4,9 +4,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+
+from rl_controller.models.attention import fused_attention
 
 
 class Branch(NamedTuple):
@@ -23,8 +24,9 @@ class SharedPromptAttention:
     the causal one. One gather serves all blocks, because each gather costs a full-sized gradient.
     """
 
-    def __init__(self, branches: list[Branch], device: torch.device) -> None:
+    def __init__(self, branches: list[Branch], device: torch.device, dtype: torch.dtype) -> None:
         self._shapes: list[tuple[int, int, int]] = []
+        self._masks: list[Tensor | None] = []
         queries, keys = [], []
         results = torch.empty(sum(len(branch.own) for branch in branches), dtype=torch.long)
         done = 0
@@ -37,6 +39,7 @@ class SharedPromptAttention:
                 results[branch.own.start : branch.own.stop] = torch.arange(done, done + len(branch.own))
                 done += width
             self._shapes.append((len(block), width, stem + width))
+            self._masks.append(_after_stem(stem, width, device, dtype) if stem else None)
         self._queries, self._keys = torch.cat(queries).to(device), torch.cat(keys).to(device)
         self._results = results.to(device)
 
@@ -46,13 +49,17 @@ class SharedPromptAttention:
         queries = query.index_select(0, self._queries).split(query_sizes)
         keys, values = (x.index_select(0, self._keys).split(key_sizes) for x in (key, value))
         outputs = []
-        for (rows, width, length), *block in zip(self._shapes, queries, keys, values, strict=True):
-            q, k, v = (x.unflatten(0, (rows, -1)).transpose(1, 2) for x in block)
-            output = F.scaled_dot_product_attention(
-                q, k, v, causal_lower_right(width, length), scale=scale, enable_gqa=True
-            )
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        for (rows, _, _), mask, *block in zip(self._shapes, self._masks, queries, keys, values, strict=True):
+            q, k, v = (x.unflatten(0, (rows, -1)) for x in block)
+            outputs.append(fused_attention(q, k, v, scale, mask).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._results)
+
+
+def _after_stem(stem: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The causal mask for queries that follow a stem. GPU kernels need only its name; the CPU's needs its values."""
+    if device.type == "cpu":
+        return torch.full((width, stem + width), -torch.inf, dtype=dtype).triu_(stem + 1)
+    return causal_lower_right(width, stem + width)
 
 
 def _blocks(branches: list[Branch]) -> list[list[Branch]]:

@@ -101,7 +101,7 @@ class FsdpEngine(Engine):
         else:
             passes, lay_out = cut_packed(sequences, budget, enough), inputs.packed
         for rows in passes:
-            yield rows, lay_out([sequences[row] for row in rows], self.model.device.place)
+            yield rows, lay_out([sequences[row] for row in rows], self.model)
 
     def _score(self, laid_out: inputs.Inputs, temperature: float, entropy: bool) -> list[Tensor]:
         recompute = self._options.gradient_checkpointing

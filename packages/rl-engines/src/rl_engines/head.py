@@ -36,8 +36,20 @@ def _scores(logprobs: Tensor, labels: Tensor, entropy: bool) -> Tensor:
     return torch.stack([chosen, -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)])
 
 
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _tiles(logits: Tensor) -> list[slice]:
+    """Rows whose float32 temporaries stay small: on a CPU, small enough for its cache."""
+    return _slices(len(logits), max((2**20 if logits.device.type == "cpu" else 2**26) // logits.shape[1], 1))
+
+
 class _LinearHead(torch.autograd.Function):
-    """The backward pass starts with the last chunk, which is kept, and computes the others again."""
+    """The backward pass starts with the last chunk's logits, which are kept, and computes the others again.
+
+    It turns logits into their gradient in place, so a chunk takes one buffer, in the type that the model computes in.
+    """
 
     @staticmethod
     def forward(
@@ -51,12 +63,13 @@ class _LinearHead(torch.autograd.Function):
         chunk_tokens: int,
     ) -> Tensor:
         scores = hidden.new_empty(1 + entropy, len(labels), dtype=torch.float32)
-        ctx.chunks = [slice(start, start + chunk_tokens) for start in range(0, len(labels), chunk_tokens)]
+        ctx.chunks, ctx.temperature = _slices(len(labels), chunk_tokens), temperature
         for chunk in ctx.chunks:
             ctx.kept = None
-            ctx.kept = _log_softmax(F.linear(hidden[chunk], weight, bias), temperature)
-            scores[:, chunk] = _scores(ctx.kept, labels[chunk], entropy)
-        ctx.temperature = temperature
+            ctx.kept = F.linear(hidden[chunk], weight, bias)
+            for tile in _tiles(ctx.kept):
+                logprobs = _log_softmax(ctx.kept[tile], temperature)
+                scores[:, chunk][:, tile] = _scores(logprobs, labels[chunk][tile], entropy)
         ctx.save_for_backward(hidden, weight, bias, labels, scores)
         return scores
 
@@ -64,24 +77,27 @@ class _LinearHead(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, scores = ctx.saved_tensors
-        grad_scores = grad_scores / ctx.temperature
         grad_hidden, grad_weight = torch.empty_like(hidden), None
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for chunk in reversed(ctx.chunks):
-            logprobs, ctx.kept = ctx.kept, None
-            if logprobs is None:
-                logprobs = _log_softmax(F.linear(hidden[chunk], weight, bias), ctx.temperature)
-            # With p the probabilities: d(log p[y]) = onehot(y) - p, and d(entropy) = -p (log p + entropy).
-            grad_chosen = grad_scores[0, chunk, None]
-            factor = -grad_chosen
-            if len(scores) == 2:
-                factor = (logprobs + scores[1, chunk, None]).mul_(-grad_scores[1, chunk, None]).sub_(grad_chosen)
-            grad = logprobs.exp_().mul_(factor).scatter_add_(1, labels[chunk, None], grad_chosen)
+            grad, ctx.kept = ctx.kept, None
+            if grad is None:
+                grad = F.linear(hidden[chunk], weight, bias)
+            for tile in _tiles(grad):
+                columns = (x[..., chunk][..., tile, None] for x in (labels, scores, grad_scores))
+                grad[tile] = _logit_gradient(grad[tile], ctx.temperature, *columns)
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
-            grad = grad.to(weight.dtype)
             grad_hidden[chunk] = grad @ weight
             part = grad.T @ hidden[chunk]
             grad_weight = part if grad_weight is None else grad_weight.float().add_(part)
-            del logprobs, factor, grad, part
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
+
+
+def _logit_gradient(logits: Tensor, temperature: float, labels: Tensor, scores: Tensor, grad_scores: Tensor) -> Tensor:
+    """With p the probabilities: d(log p[y]) = onehot(y) - p, and d(entropy) = -p (log p + entropy)."""
+    logprobs, grad_scores = _log_softmax(logits, temperature), grad_scores / temperature
+    factor = -grad_scores[0]
+    if len(scores) == 2:
+        factor = factor - (logprobs + scores[1]) * grad_scores[1]
+    return logprobs.exp_().mul_(factor).scatter_add_(1, labels, grad_scores[0])

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rl_controller.models import CausalLM
 from rl_engines.attention import Branch, SharedPromptAttention
 from rl_engines.micro_batches import Sequence
 
@@ -27,7 +28,7 @@ class Inputs:
         return F.pad(scores, (1, 0)).index_select(0, self.slots)
 
 
-def packed(sequences: list[Sequence], device: torch.device) -> Inputs:
+def packed(sequences: list[Sequence], model: CausalLM) -> Inputs:
     """One row without padding: each prompt once, followed by its responses."""
     groups: dict[tuple[int, ...], list[Sequence]] = defaultdict(list)
     for sequence in dict.fromkeys(sequences):
@@ -51,19 +52,19 @@ def packed(sequences: list[Sequence], device: torch.device) -> Inputs:
             sources[sequence] = [stem[-1], *own]
 
     keywords = {
-        "position_ids": torch.tensor([positions], device=device),
-        "attention": SharedPromptAttention(branches, device),
+        "position_ids": model.tensor([positions]),
+        "attention": SharedPromptAttention(branches, model.device.place, model.dtype),
     }
-    return _with_labels(torch.tensor([ids], device=device), keywords, sequences, sources)
+    return _with_labels(model.tensor([ids]), keywords, sequences, sources)
 
 
-def padded(sequences: list[Sequence], device: torch.device) -> Inputs:
+def padded(sequences: list[Sequence], model: CausalLM) -> Inputs:
     """One row for each sequence. The padding is on the right, where a causal model needs no mask for it."""
     distinct = list(dict.fromkeys(sequences))
     width = max(sequence.length for sequence in distinct)
     ids = [[*s.prompt, *s.response_inputs, *[0] * (width - s.length)] for s in distinct]
     sources = {s: [*range(row * width + len(s.prompt) - 1, row * width + s.length)] for row, s in enumerate(distinct)}
-    return _with_labels(torch.tensor(ids, device=device), {}, sequences, sources)
+    return _with_labels(model.tensor(ids), {}, sequences, sources)
 
 
 def _with_labels(

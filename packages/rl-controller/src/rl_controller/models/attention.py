@@ -6,6 +6,7 @@ to which, so no mask over the whole row is ever built.
 
 from typing import Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
@@ -26,11 +27,23 @@ class Declined(RuntimeError):
     """The model asked for something that the fast path doesn't implement."""
 
 
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+    """On [sequences, tokens, heads, size]. Without `mask` it is causal."""
+    # Of the GPU kernels only flash attention shares key heads. The fallback that does would store every score.
+    flash = query.dtype != torch.float32 and key.shape[-1] == value.shape[-1] <= 256
+    if query.device.type != "cpu" and not flash:
+        key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
+    grouped = key.shape[2] != query.shape[2]
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
+    return output.transpose(1, 2)
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Attention within one sequence, on [tokens, heads, size]."""
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+    return fused_attention(query[None], key[None], value[None], scale)[0]
 
 
 def _delegate(

@@ -18,6 +18,7 @@ from rl_rollout.base import Generation, Request, SamplingParams
 from rl_rollout.local.choose import choose
 from rl_rollout.local.decoder import Decoder, Row
 from rl_rollout.local.plain import PlainDecoder, fastest_correct_mode
+from rl_rollout.local.prepacked import Prepacked
 from rl_rollout.local.shared import SharedDecoder
 
 
@@ -38,8 +39,8 @@ class LocalSampler:
     def __init__(self, model: CausalLM, config: RolloutConfig | None = None) -> None:
         config = config or RolloutConfig()
         options = parse_options(LocalSamplerOptions, config.options, "rollout.options")
-        budget = model.device.memory_bytes * (config.memory_fraction or 0.2)
-        max_tokens = int(budget // (model.cache_values * model.dtype.itemsize))
+        self._max_bytes = int(model.device.memory_bytes * (config.memory_fraction or 0.2))
+        max_tokens = self._max_bytes // (model.cache_values * model.dtype.itemsize)
         self.model, self.version = model, 0
         self._new_decoder: Callable[[], Decoder]
         if model.declined:
@@ -51,6 +52,7 @@ class LocalSampler:
         # By prompt, so that a group enters together even if its requests came mixed with others.
         self._waiting: dict[tuple[int, ...], list[Row]] = {}
         self._decoder: Decoder | None = None
+        self._prepacked: Prepacked | None = None
         self._task: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Generation:
@@ -109,14 +111,18 @@ class LocalSampler:
     def _clear(self) -> None:
         self._jobs.clear()
         self._waiting.clear()
-        self._decoder = None
+        self._decoder = self._prepacked = None
 
     @torch.inference_mode()
     def _step(self, decoder: Decoder) -> None:
         self._admit(decoder)
         if not decoder.rows:
             return
-        logits, rows = decoder.step(), decoder.rows
+        rows = decoder.rows
+        if self._prepacked is None:
+            self._prepacked = Prepacked(self.model, len(rows), max(r.max_new_tokens for r in rows), self._max_bytes)
+        with self._prepacked.active():
+            logits = decoder.step()
         alike: dict[SamplingParams, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             alike[self._jobs[row].params].append(index)

@@ -1,0 +1,68 @@
+"""A trainer of your own, from the packages' public names: rejection sampling on the quickstart task.
+
+Each step samples a group for each prompt, and fine-tunes on the samples that beat their group's mean.
+
+    ./run python examples/custom_trainer/train.py [key=value ...]
+"""
+
+import asyncio
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+from rl_config import load_config
+from rl_controller import Batch
+from rl_controller.models import Device, load_tokenizer
+from rl_engines import EngineRegistry, learning_rate
+from rl_reward import RewardLoop, Sample
+from rl_rollout import LocalSampler, Request, SamplingParams, derive_seed, single_turn
+from rl_trainer import load_prompts
+
+QUICKSTART = Path(__file__).parents[1] / "quickstart" / "config.yaml"
+
+
+def imitation_loss(outputs, batch):
+    # The engine adds up the micro-batches' losses, so the divisor is a count over the whole batch.
+    return -outputs.logprobs.sum() / batch.meta_info["tokens"], {}
+
+
+async def main(overrides):
+    config = load_config(QUICKSTART, ["trainer.steps=10", "trainer.output_dir=runs/custom_trainer", *overrides])
+    prompts, tokenizer = load_prompts(config), load_tokenizer(config.model)
+    engine = EngineRegistry.new("language_model", config.model, config.actor, Device.select(config.cluster))
+    sampler = LocalSampler(engine.model, config.rollout)  # The engine's own model: there is nothing to sync.
+    params = SamplingParams.of(config.rollout, tokenizer.eos_token_id)
+    rng, size = random.Random(config.trainer.seed), config.rollout.samples_per_prompt
+
+    async def roll_out(prompt, step, episode):
+        request = Request(prompt.ids, params, derive_seed(config.trainer.seed, step, episode))
+        trajectory = await single_turn(sampler, request, group_id=episode // size, episode_id=episode)
+        text, example = tokenizer.decode(trajectory.response_ids, skip_special_tokens=True), prompt.example
+        return trajectory, Sample(prompt=example.prompt, completion=text, answer=example.answer, row=example.row)
+
+    with RewardLoop(config.reward) as rewards:
+        for step in range(1, config.trainer.steps + 1):
+            chosen = [prompt for prompt in rng.choices(prompts, k=config.trainer.prompts_per_step) for _ in range(size)]
+            results = await asyncio.gather(*(roll_out(prompt, step, index) for index, prompt in enumerate(chosen)))
+            trajectories, samples = zip(*results, strict=True)
+            scores = await rewards.score(samples)
+
+            # An unscored sample is NaN here, which beats nothing.
+            reward = torch.tensor([torch.nan if score.reward is None else score.reward for score in scores])
+            groups = reward.view(-1, size)
+            batch = Batch.from_trajectories(trajectories)[(groups > groups.nanmean(1, keepdim=True)).flatten()]
+            batch.meta_info["tokens"] = sum(batch.lengths("response_ids"))
+
+            loss = engine.forward_backward(batch, imitation_loss)["loss"]
+            engine.optimizer_step(learning_rate(config.actor.optimizer, step, config.trainer.steps))
+            print(f"step {step}: reward {reward.nanmean():.3f}, loss {loss:.3f} on {len(batch)} samples")
+
+    folder = Path(config.trainer.output_dir, "model")
+    engine.export(folder)
+    tokenizer.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1:]))

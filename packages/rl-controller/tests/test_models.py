@@ -1,0 +1,118 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, DistilBertConfig
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
+
+import tiny
+from rl_config import ClusterConfig, ConfigError, ModelConfig
+from rl_controller.models import CausalLM, Device, load_info, load_model, load_tokenizer
+
+
+def load(path):
+    return load_model(ModelConfig(path=str(path), dtype="float32"), tiny.device())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("sliding-window", {}, "sliding_window"),
+        ("softcap", {}, "sliding_attention"),
+        ("softcap", {"layer_types": ["full_attention"] * 2}, "softcap"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 2, "num_local_experts": 4}, "s_aux"),
+        ("alibi", {}, "can't be replaced"),
+    ],
+)
+def test_a_declined_model_says_why_and_keeps_its_own_attention(tmp_path, caplog, family, changes, reason):
+    model = load(tiny.save_model(tmp_path, family, **changes))
+    assert reason in model.declined
+    assert f"plain path, which is slower and doesn't share prompts: {model.declined}" in caplog.text
+    ids = torch.tensor([model.probe_ids(20)])
+    logits = model.module(model.tensor(ids)).logits.cpu()
+    torch.testing.assert_close(logits, tiny.reference(tmp_path)(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_caught_by_the_trial(monkeypatch):
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
+    assert "other results" in load(tiny.model_path()).declined
+
+
+def test_an_unknown_attention_argument_is_declined(monkeypatch):
+    forward = LlamaAttention.forward
+    monkeypatch.setattr(LlamaAttention, "forward", lambda *args, **kwargs: forward(*args, **kwargs, novelty=3))
+    assert "novelty" in load(tiny.model_path()).declined
+
+
+@pytest.mark.parametrize(("family", "linear"), [("llama", True), ("softcap", False), ("logit-scale", False)])
+def test_hidden_states_and_logits_together_are_the_forward_pass(family, linear):
+    model, ids = load(tiny.model_path(family)), [[5, 6, 7, 8]]
+    assert (model.linear_head is not None) == linear
+    wanted = tiny.reference(tiny.model_path(family))(torch.tensor(ids)).logits[0]
+    torch.testing.assert_close(model.logits(model.hidden(model.tensor(ids))).cpu(), wanted, atol=1e-4, rtol=0)
+
+
+def test_a_model_that_sees_ahead_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="not causal"):
+        load(tiny.save_model(tmp_path, "bert"))
+
+
+def test_another_kind_of_model_is_refused_before_its_weights_load(tmp_path):
+    DistilBertConfig().save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="not a causal language model"):
+        load_info(ModelConfig(path=str(tmp_path)))
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    file = f"{tiny.save_model(tmp_path)}/model.safetensors"
+    save_file({name: x.clone() for name, x in load_file(file).items() if name != "model.norm.weight"}, file)
+    with pytest.raises(ConfigError, match=r"lacks 1 of the model's weights, such as model\.norm\.weight"):
+        load(tmp_path)
+
+
+def test_damaged_weights_and_a_missing_tokenizer_are_named(tmp_path):
+    tiny.save_model(tmp_path, "qwen2")
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ConfigError, match="can't load the weights"):
+        load(tmp_path)
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(ConfigError, match="tokenizer"):
+        load_tokenizer(ModelConfig(path=str(tmp_path)))
+
+
+def test_a_models_own_code_runs_only_when_allowed(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "own.py").write_text("raise SystemExit('ran')")
+    with pytest.raises(ConfigError, match=r"model\.trust_remote_code=true"):
+        load_info(ModelConfig(path=str(tmp_path)))
+
+
+def test_a_module_that_the_caller_built_can_be_wrapped():
+    module = AutoModelForCausalLM.from_pretrained(tiny.model_path("gpt2")).train()
+    model = CausalLM(module, Device.select(ClusterConfig(device="cpu")))
+    assert model.declined is None
+    assert not any(layer.training for layer in module.modules())
+
+
+def test_cuda_is_refused_where_there_is_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ConfigError, match=r"cluster\.device=cuda"):
+        Device.select(ClusterConfig(device="cuda"))
+
+
+def test_threads_follow_the_cpu_quota(monkeypatch, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(4)
+    monkeypatch.setattr("rl_controller.models.device.usable_cpus", lambda: 1)
+    Device.select()
+    assert torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize(("native", "automatic"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_bfloat16_is_chosen_only_where_it_is_native(native, automatic):
+    device = Device(torch.device("cpu"), 2**30, native)
+    assert [*map(device.compute_dtype, ["auto", "float32", "bfloat16"])] == [automatic, torch.float32, torch.bfloat16]

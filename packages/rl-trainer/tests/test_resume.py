@@ -1,0 +1,152 @@
+import json
+import os
+import shutil
+import signal
+
+import filelock
+import pytest
+
+import tiny
+from rl_config import ConfigError
+from rl_engines import FsdpEngine
+from rl_trainer import Interrupted, loop
+
+# Six prompts at two a step, so an epoch ends with step 3.
+SETTINGS = (
+    "trainer.steps=5",
+    "trainer.eval_every=3",
+    "algorithm.kl_coef=0.1",
+    "algorithm.updates_per_step=2",
+    "actor.optimizer={lr: 1e-2, schedule: cosine, warmup_steps: 2}",
+)
+
+
+@pytest.fixture
+def during_step(monkeypatch):
+    """Does something once, just before that step's update."""
+
+    def arrange(step, action):
+        original, pending = loop.update_actor, [action]
+
+        def update(config, batch, current, *groups):
+            if current == step and pending:
+                pending.pop()()
+            return original(config, batch, current, *groups)
+
+        monkeypatch.setattr(loop, "update_actor", update)
+
+    return arrange
+
+
+def crash():
+    raise MemoryError
+
+
+@pytest.fixture
+def finishes_like_an_unbroken_run(run, project, snapshot):
+    def check(*overrides):
+        assert run(*overrides) == run(*overrides, name="unbroken")
+        resumed, unbroken = snapshot(project / "run"), snapshot(project / "unbroken")
+        compared = [name for name in unbroken if name not in ("config.yaml", "metrics.jsonl")]
+        assert {"model/model.safetensors", "samples/step-000002.jsonl"} <= set(compared)
+        assert [name for name in compared if resumed[name] != unbroken[name]] == []
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("step", "number", "dtype"),
+    [(2, signal.SIGINT, "float32"), (3, signal.SIGTERM, "float32"), (4, signal.SIGINT, "bfloat16")],
+)
+def test_a_signal_saves_and_the_run_resumes(run, during_step, finishes_like_an_unbroken_run, step, number, dtype):
+    during_step(step, lambda: os.kill(os.getpid(), number))
+    with pytest.raises(Interrupted, match=f"saved after step {step}"):
+        run(*SETTINGS, f"model.dtype={dtype}")
+    finishes_like_an_unbroken_run(*SETTINGS, f"model.dtype={dtype}")
+
+
+@pytest.mark.parametrize("save_every", [0, 2, 3])
+def test_steps_after_the_last_checkpoint_are_done_again(
+    run, project, during_step, finishes_like_an_unbroken_run, save_every
+):
+    during_step(4, crash)
+    with pytest.raises(MemoryError):
+        run(*SETTINGS, f"trainer.save_every={save_every}")
+    with (project / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "rew')
+    finishes_like_an_unbroken_run(*SETTINGS, f"trainer.save_every={save_every}")
+
+
+def test_a_finished_run_can_be_run_again_or_extended(run, finishes_like_an_unbroken_run):
+    assert run("trainer.eval_every=2") == run("trainer.eval_every=2")
+    finishes_like_an_unbroken_run("trainer.eval_every=2", "trainer.steps=4")
+
+
+def test_a_failed_save_leaves_the_only_checkpoint_whole(run, project, monkeypatch, finishes_like_an_unbroken_run):
+    settings, save, calls = (
+        ("trainer.steps=3", "trainer.save_every=1", "trainer.keep_checkpoints=1"),
+        FsdpEngine.save,
+        [],
+    )
+
+    def full_disk(engine, folder):
+        save(engine, folder)
+        calls.append(folder)
+        if len(calls) == 2:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(FsdpEngine, "save", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        run(*settings)
+    assert [path.name for path in (project / "run" / "checkpoints").iterdir()] == ["step-000001"]
+    (project / "run" / "checkpoints" / ".step-000002.partial" / "actor").mkdir(parents=True)
+    finishes_like_an_unbroken_run(*settings)
+
+
+def test_a_damaged_checkpoint_is_named_and_passed_over(run, project, caplog, finishes_like_an_unbroken_run):
+    run("trainer.save_every=1")
+    os.truncate(project / "run" / "checkpoints" / "step-000002" / "actor" / "optimizer.safetensors", 100)
+    finishes_like_an_unbroken_run("trainer.save_every=1")
+    assert "optimizer.safetensors is missing or has the wrong size. Resuming after step 1" in caplog.text
+
+
+def test_contradicting_settings_are_refused_and_nothing_changes(run, project, snapshot):
+    run()
+    (project / "other.jsonl").write_text((project / "train.jsonl").read_text().replace("hello", "bye"))
+    before = snapshot(project / "run")
+    for override, message in [
+        ("trainer.seed=1", r"trainer\.seed is 1, but was 0"),
+        ("rollout.samples_per_prompt=2", r"rollout\.samples_per_prompt is 2, but was 4"),
+        ("actor.optimizer.lr=1", r"actor\.optimizer\.lr"),
+        (f"model.path={tiny.model_path('qwen3')}", r"model\.path"),
+        (f"data.train={project / 'other.jsonl'}", r"data\.train is 6 rows with checksum"),
+        ("reward.functions=exact_match", r"reward\.functions"),
+        ("trainer.steps=1", "is at step 2"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            run(override)
+    with filelock.FileLock(project / "run" / ".lock"), pytest.raises(ConfigError, match="another run is using"):
+        run()
+    assert snapshot(project / "run") == before
+
+    manifest = project / "run" / "run.json"
+    manifest.write_text(json.dumps({**json.loads(before["run.json"]), "format_version": 99}))
+    with pytest.raises(ConfigError, match="needs a newer rl-trainer"):
+        run()
+    manifest.write_bytes(before["run.json"])
+    shutil.rmtree(project / "run" / "checkpoints")
+    with pytest.raises(ConfigError, match="holds a trained model, but no checkpoint"):
+        run()
+
+
+def test_moved_data_and_settings_of_speed_do_not_stop_a_resume(run, project):
+    run()
+    moved = (project / "train.jsonl").rename(project / "moved.jsonl")
+    assert len(run(f"data.train={moved}", "actor.max_tokens_per_micro_batch=30", "trainer.steps=3")) == 4
+
+
+def test_a_folder_with_other_files_of_those_names_is_left_alone(run, project, snapshot):
+    before = snapshot(project)
+    with pytest.raises(ConfigError, match=r"not a run folder, and its config\.yaml would be lost"):
+        run(name=".")
+    assert {name: data for name, data in snapshot(project).items() if "__pycache__" not in name} == before

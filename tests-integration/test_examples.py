@@ -1,0 +1,77 @@
+"""The examples, run as a user runs them, on the real SmolLM2-135M-Instruct."""
+
+import ast
+import importlib
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rl_config import load_config
+from rl_trainer.run.files import read_lines
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda file: f"{file.parent.name}/{file.name}")
+def test_each_config_loads_and_its_files_exist(file):
+    config = load_config(file)
+    assert config.model.path
+    assert all(Path(name).is_file() for name in config.data.train + config.data.val if Path(name).is_absolute())
+
+
+def test_the_quickstarts_data_is_its_generators_and_validation_items_are_unseen():
+    rows, items = runpy.run_path(EXAMPLES / "quickstart" / "make_data.py")["rows"], {}
+    for split in ("train", "val"):
+        committed = read_lines(EXAMPLES / "quickstart" / f"{split}.jsonl")
+        assert committed == list(rows(split, len(committed)))
+        items[split] = {json.loads(row["answer"])["item"] for row in committed}
+    assert not items["train"] & items["val"]
+
+
+@pytest.mark.timeout(1500)
+def test_the_quickstart_learns_and_its_export_gives_the_same_answers(python, tmp_path):
+    output = python("-m", "rl_trainer", "train", EXAMPLES / "quickstart" / "config.yaml")
+    run = tmp_path / "runs" / "quickstart"
+    history = read_lines(run / "metrics.jsonl")
+    assert history[0]["val/exact"] <= 0.2
+    assert history[-1]["val/exact"] >= 0.8
+    assert 'after:  {"item": ' in output
+
+    records = read_lines(max((run / "validation").iterdir()))
+    model = AutoModelForCausalLM.from_pretrained(run / "model")
+    tokenizer = AutoTokenizer.from_pretrained(run / "model", padding_side="left")
+    chats = [record["prompt"] for record in records]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=32)[:, inputs["input_ids"].shape[1] :]
+    answers = tokenizer.batch_decode(ids, skip_special_tokens=True)
+    # Where validation ran in bfloat16, a near tie may fall the other way in the float32 export.
+    assert sum(answer != record["completion"] for answer, record in zip(answers, records, strict=True)) <= 1
+
+
+def test_gsm8k_samples_and_scores_real_rows(python, tmp_path):
+    small = ["trainer.steps=1", "trainer.prompts_per_step=1", "rollout.max_new_tokens=48", "data.val=[]"]
+    python("-m", "rl_trainer", "train", EXAMPLES / "gsm8k" / "config.yaml", *small)
+    samples = read_lines(tmp_path / "runs" / "gsm8k" / "samples" / "step-000001.jsonl")
+    assert len({sample["completion"] for sample in samples}) == 8
+    assert all(sample["reward"] in (0, 1) and "####" in sample["answer"] for sample in samples)
+
+
+def test_the_custom_trainer_raises_the_reward(python, tmp_path):
+    output = python(EXAMPLES / "custom_trainer" / "train.py", "trainer.steps=5", "trainer.prompts_per_step=2")
+    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
+    assert len(rewards) == 5
+    assert rewards[-1] > rewards[0] + 0.1
+    assert (tmp_path / "runs" / "custom_trainer" / "model" / "model.safetensors").is_file()
+
+
+def test_the_custom_trainer_is_short_and_uses_public_names_only():
+    source = (EXAMPLES / "custom_trainer" / "train.py").read_text()
+    assert len(source.splitlines()) < 100
+    imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
+    ours = [(node.module, alias.name) for node in imports if node.module.startswith("rl_") for alias in node.names]
+    assert ours
+    assert all(name in importlib.import_module(module).__all__ for module, name in ours)

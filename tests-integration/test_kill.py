@@ -1,0 +1,45 @@
+"""A real process, killed outright and started again."""
+
+import json
+import subprocess
+import sys
+
+import psutil
+
+import tiny
+from rl_trainer.run.files import read_lines
+
+
+def test_a_killed_run_leaves_no_process_and_resumes_to_the_unbroken_result(python, tmp_path):
+    (tmp_path / "train.csv").write_text("prompt\na\nb c\nd e f\n")
+    (tmp_path / "reward.py").write_text("def score(completion):\n    return len(set(completion))\n")
+    config = {
+        "model": {"path": tiny.model_path()},
+        "data": {"train": "train.csv", "val": "train.csv"},
+        "reward": {"functions": "reward.py:score"},
+        "rollout": {"max_new_tokens": 12},
+        "actor": {"optimizer": {"lr": 1e-3}},
+        "cluster": {"device": "cpu"},
+        "trainer": {"steps": 30, "prompts_per_step": 2, "save_every": 2, "eval_every": 4},
+    }
+    (tmp_path / "task.yaml").write_text(json.dumps(config))
+    command = ["-m", "rl_trainer", "train", "task.yaml"]
+
+    with psutil.Popen([sys.executable, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("step 8/"))
+        workers = process.children(recursive=True)
+        process.kill()
+    assert workers
+    _, alive = psutil.wait_procs(workers, timeout=10)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    assert not (tmp_path / "runs" / "task" / "model").exists()
+
+    python(*command)
+    python(*command, "trainer.output_dir=runs/unbroken")
+
+    def result(name):
+        lines = read_lines(tmp_path / "runs" / name / "metrics.jsonl")
+        weights = (tmp_path / "runs" / name / "model" / "model.safetensors").read_bytes()
+        return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines], weights
+
+    assert result("task") == result("unbroken")
