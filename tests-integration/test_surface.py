@@ -30,7 +30,9 @@ def signature(function):
 
 
 def describe(name, value):
-    if not inspect.isclass(value):
+    if inspect.isclass(value) and not name.endswith(value.__name__):
+        yield f"{name} = {value.__name__}"
+    elif not inspect.isclass(value):
         yield name + (signature(value) if inspect.isfunction(value) else "")
     elif issubclass(value, enum.Enum):
         yield from (f"{name}.{member.name}" for member in value)

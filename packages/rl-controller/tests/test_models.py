@@ -3,12 +3,12 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, DistilBertConfig
+from transformers import AutoConfig, AutoModelForCausalLM, DistilBertConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import tiny
 from rl_config import ClusterConfig, ConfigError, ModelConfig
-from rl_controller.models import CausalLM, Device, load_info, load_model, load_tokenizer
+from rl_controller.models import CausalLM, Device, ModelInfo, load_info, load_model, load_tokenizer
 
 
 def load(path):
@@ -52,6 +52,19 @@ def test_hidden_states_and_logits_together_are_the_forward_pass(family, linear):
     assert (model.linear_head is not None) == linear
     wanted = tiny.reference(tiny.model_path(family))(torch.tensor(ids)).logits[0]
     torch.testing.assert_close(model.logits(model.hidden(model.tensor(ids))).cpu(), wanted, atol=1e-4, rtol=0)
+
+
+def test_sizes_that_differ_between_layers_can_be_read():
+    info = ModelInfo.of(AutoConfig.for_model("gemma4_text"))
+    assert 0 < info.key_size <= info.query_size
+
+
+def test_longrope_limits_the_context_to_where_its_frequencies_are_fixed():
+    factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "original_max_position_embeddings": 4096}
+    config = AutoConfig.for_model(
+        "phi3", max_position_embeddings=8192, rope_parameters={"rope_type": "longrope", **factors}
+    )
+    assert ModelInfo.of(config).context_length == 4096
 
 
 def test_a_model_that_sees_ahead_is_refused(tmp_path):

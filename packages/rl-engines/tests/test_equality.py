@@ -85,7 +85,7 @@ def test_random_batches_budgets_and_chunks(seed):
     assert_equal(engine, batch, expected(tiny.model_path("llama"), batch))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "gpt2", "softcap", "logit-scale"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "gpt2", "softcap", "logit-scale", "recurrent"])
 def test_gradient_checkpointing_changes_nothing(family):
     batch = uneven_batch(0)
     assert_equal(engine_for(family, gradient_checkpointing=True), batch, expected(tiny.model_path(family), batch))

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
@@ -44,9 +45,7 @@ def _round(tokens: int) -> int:
 @contextlib.contextmanager
 def recomputing(model: CausalLM) -> Iterator[None]:
     """Gradient checkpointing for the forward passes inside. transformers' own needs train mode, and so dropout."""
-    names = model.module._no_split_modules or ()
-    modules = model.module.modules()
-    layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+    layers = list(_layers(model.module, model.module._no_split_modules or ()))
     for layer in layers:
         vars(layer)["forward"] = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     try:
@@ -54,3 +53,12 @@ def recomputing(model: CausalLM) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.forward
+
+
+def _layers(module: nn.Module, names: Collection[str]) -> Iterator[nn.Module]:
+    """The outermost repeated blocks."""
+    for child in module.children():
+        if isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names:
+            yield child
+        else:
+            yield from _layers(child, names)

@@ -23,7 +23,7 @@ class ModelInfo:
         text = config.get_text_config()
 
         def size(*names: str, default: int) -> int:
-            values = (getattr(text, name, None) for name in names)
+            values = (value for name in names for value in _settings(text, name))
             return next((value for value in values if isinstance(value, int) and value > 0), default)
 
         hidden, heads = size("hidden_size", "d_model", default=1), size("num_attention_heads", default=1)
@@ -42,6 +42,14 @@ class ModelInfo:
         )
 
 
+def _settings(config: Any, name: str) -> list[Any]:
+    """The setting's value; or each layer's, where they differ and transformers refuses to give one for all."""
+    try:
+        return [getattr(config, name, None)]
+    except RuntimeError:
+        return [getattr(layer, name) for layer in config.per_layer_config]
+
+
 def _eos_ids(source: Any) -> list[int]:
     ids = getattr(source, "eos_token_id", None)
     return [ids] if isinstance(ids, int) else list(ids or [])
@@ -49,7 +57,7 @@ def _eos_ids(source: Any) -> list[int]:
 
 def _rope_limit(config: Any) -> int | None:
     # Past this length LongRoPE changes the frequencies of a whole batch, so a result would depend on its neighbours.
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = _settings(config, "rope_parameters")[0] or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
@@ -57,5 +65,5 @@ def _unshareable(config: Any) -> str | None:
     if layer_types := getattr(config, "layer_types", None):
         others = sorted(set(layer_types) - {"full_attention"})
         return f"it has layers of type {', '.join(others)}" if others else None
-    limits = [name for name in ("sliding_window", "attention_chunk_size") if getattr(config, name, None)]
+    limits = [name for name in ("sliding_window", "attention_chunk_size") if any(_settings(config, name))]
     return f"its attention uses {limits[0]}" if limits else None
