@@ -1,4 +1,4 @@
-"""A real process, killed outright and started again."""
+"""A real process, killed outright, then stopped by a signal, and started again."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_unbroken_result(pytho
         "rollout": {"max_new_tokens": 12},
         "actor": {"optimizer": {"lr": 1e-3}},
         "cluster": {"device": "cpu"},
-        "trainer": {"steps": 30, "prompts_per_step": 2, "save_every": 2, "eval_every": 4},
+        "trainer": {"steps": 30, "prompts_per_step": 2, "save_every": 7, "eval_every": 4},
     }
     (tmp_path / "task.yaml").write_text(json.dumps(config))
     command = ["-m", "rl_trainer", "train", "task.yaml"]
@@ -33,6 +33,16 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_unbroken_result(pytho
     _, alive = psutil.wait_procs(workers, timeout=10)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
     assert not (tmp_path / "runs" / "task" / "model").exists()
+
+    # As Ctrl-C does to `rl train ... 2>&1 | tee log`, where it also ends the reader.
+    with psutil.Popen([sys.executable, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("step 15/"))
+        process.stderr.close()
+        process.terminate()
+    run = tmp_path / "runs" / "task"
+    last = read_lines(run / "metrics.jsonl")[-1]["step"]
+    assert 15 <= last < 30
+    assert (run / "checkpoints" / f"step-{last:06d}").is_dir()
 
     python(*command)
     python(*command, "trainer.output_dir=runs/unbroken")

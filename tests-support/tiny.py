@@ -31,7 +31,10 @@ FAST = {
 }
 PLAIN = {
     "sliding-window": ("mistral", {**_LLAMA, "sliding_window": 16}),
-    "softcap": ("gemma2", {**_LLAMA, "sliding_window": 16, "final_logit_softcapping": 3.0}),
+    "softcap": (
+        "gemma2",
+        {**_LLAMA, "sliding_window": 16, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 0.5},
+    ),
     "alibi": ("bloom", {"hidden_size": 32, "n_head": 4}),
     "recurrent": ("falcon_mamba", {"hidden_size": 32, "state_size": 4}),
 }

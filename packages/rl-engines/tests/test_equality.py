@@ -105,6 +105,19 @@ def test_bfloat16_is_close(family):
     assert (actual - wanted).norm() < 0.15 * wanted.norm()
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_long_prompts_keys_are_not_kept_once_for_each_response(checkpointing):
+    rng = random.Random(0)
+    responses = [tiny.random_ids(rng, 3, 3) for _ in range(24)]
+    columns = {"prompt_ids": [tiny.random_ids(rng, 120, 120)] * 24, "response_ids": responses}
+    batch = Batch.from_dict({**columns, "loss_mask": [[True] * 3] * 24, "weight": [[1.0, -1.0, 0.5]] * 24})
+    engine, sizes = engine_for("llama", gradient_checkpointing=checkpointing), []
+    reference = expected(tiny.model_path("llama"), batch)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.numel()), x)[1], lambda x: x):
+        assert_equal(engine, batch, reference)
+    assert max(sizes) < 24 * 120 * engine.model.info.key_size
+
+
 def test_changing_one_sample_moves_no_other():
     engine = engine_for("llama")
     first, second = (

@@ -148,11 +148,12 @@ def test_a_stuck_worker_is_killed_with_its_children(make_loop, score, tmp_path, 
     eventually(lambda: all(map(is_gone, (tmp_path / "pids").read_text().split())))
 
 
-def test_a_worker_ignores_ctrl_c_and_is_replaced_if_killed_while_idle(make_loop, score):
+def test_a_worker_ignores_stop_signals_and_is_replaced_if_killed_while_idle(make_loop, score):
     loop = make_loop(lambda: os.getpid())
     pid = int(score(loop, "a")[0].reward)
     assert os.getpgid(pid) != os.getpgid(0)
     os.kill(pid, signal.SIGINT)
+    os.kill(pid, signal.SIGTERM)
     assert score(loop, "a")[0].reward == pid
     os.kill(pid, signal.SIGKILL)
     assert score(loop, "a")[0].reward not in (None, pid)

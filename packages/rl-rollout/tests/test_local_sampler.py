@@ -181,6 +181,23 @@ def test_tokens_follow_the_distribution(settings, weights):
     assert logprobs == pytest.approx((logits / params.temperature).log_softmax(-1)[tokens].tolist())
 
 
+def test_top_p_reaches_past_the_shortlist_in_a_flat_distribution():
+    flat, peaked = -torch.arange(5000.0) / 1e4, -torch.arange(5000.0)
+    nucleus = int((flat.softmax(-1).cumsum(-1) < 0.9).sum())
+    tokens, _ = choose(torch.stack([peaked, flat, flat]), SamplingParams(top_p=0.9), [1 - 1e-9, 1 - 1e-9, 0])
+    assert tokens == [2, nucleus, 0]
+    assert nucleus > 4000
+
+
+@pytest.mark.parametrize("attend", [cache.attend, cache.attend_by_products])
+def test_large_scores_are_not_rounded_to_bfloat16(attend):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(2, 2, length, 64) for length in (3, 40, 40))
+    inputs = [x.to(tiny.device().place, torch.bfloat16) for x in (query + 8, key / 8 + 8, value)]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in inputs))
+    assert (attend(*inputs, None, 1 / 8)[0] - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_every_stop_id_ends_a_sample_and_the_generation_config_does_nothing_else(tmp_path):
     path = tiny.save_model(tmp_path)
     settings = {"eos_token_id": [10, 11], "do_sample": True, "top_k": 1, "repetition_penalty": 5.0}

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import filelock
 import pytest
@@ -56,13 +57,37 @@ def finishes_like_an_unbroken_run(run, project, snapshot):
 
 @pytest.mark.parametrize(
     ("step", "number", "dtype"),
-    [(2, signal.SIGINT, "float32"), (3, signal.SIGTERM, "float32"), (4, signal.SIGINT, "bfloat16")],
+    [(2, signal.SIGINT, "float32"), (3, signal.SIGTERM, "float32"), (5, signal.SIGINT, "bfloat16")],
 )
-def test_a_signal_saves_and_the_run_resumes(run, during_step, finishes_like_an_unbroken_run, step, number, dtype):
+def test_a_signal_saves_and_the_run_resumes(
+    run, project, during_step, finishes_like_an_unbroken_run, step, number, dtype
+):
     during_step(step, lambda: os.kill(os.getpid(), number))
-    with pytest.raises(Interrupted, match=f"saved after step {step}"):
+    with pytest.raises(Interrupted):
         run(*SETTINGS, f"model.dtype={dtype}")
+    assert [path.name for path in (project / "run" / "checkpoints").iterdir()] == [f"step-00000{step}"]
     finishes_like_an_unbroken_run(*SETTINGS, f"model.dtype={dtype}")
+
+
+def test_a_signal_during_scoring_does_not_wait_for_it(run, project):
+    trainer = os.getpid()
+
+    def stalls(completions, trainer_state):
+        if trainer_state.global_step:
+            os.kill(trainer, signal.SIGTERM)
+            time.sleep(600)
+        return [len(set(text)) for text in completions]
+
+    with pytest.raises(Interrupted):
+        run("reward.timeout_seconds=600", rewards=stalls)
+    assert (project / "run" / "checkpoints" / "step-000001").is_dir()
+
+
+def test_a_long_run_saves_by_time(run, project, during_step):
+    during_step(2, crash)
+    with pytest.raises(MemoryError):
+        run("trainer.save_every_minutes=1e-9")
+    assert (project / "run" / "checkpoints" / "step-000001").is_dir()
 
 
 @pytest.mark.parametrize("save_every", [0, 2, 3])

@@ -79,7 +79,10 @@ class RolloutConfig:
     devices: int | None = setting(None, "Devices for sampling. Null or 0: the actor's.", at_least=0)
     parallel: ParallelConfig = setting(ParallelConfig(), "Layout of one replica.")
     memory_fraction: float | None = setting(
-        None, "Share of the device's total memory for the sampler's cache. Null: 0.2.", above=0, at_most=1
+        None,
+        "Share of the device's total memory for the sampler's cache. Null: half of what training leaves.",
+        above=0,
+        at_most=1,
     )
     options: dict[str, Any] = setting({}, "The backend's own settings.")
     urls: list[str] = setting([], "Addresses of external servers.")
@@ -165,7 +168,8 @@ class TrainerConfig:
     seed: int = setting(0, "Decides the order of the data and every sample.", at_least=0)
     eval_every: int = setting(0, "Steps between validations. 0: only before the first and after the last.", at_least=0)
     eval_temperature: float = setting(0.0, "Sampling temperature in validation. 0 is greedy.", at_least=0)
-    save_every: int = setting(0, "Steps between checkpoints. 0: only after the last.", at_least=0)
+    save_every: int = setting(0, "Steps between checkpoints. 0: only by time, and after the last.", at_least=0)
+    save_every_minutes: float = setting(20.0, "Also save when this long has passed without. 0: never.", at_least=0)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", at_least=1)
     mode: Literal["full"] = setting("full", "`full` samples and trains.")
     replay: str | None = setting(None, "A run whose saved batches are trained on.")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 from rl_controller.models.attention import fused_attention
 
@@ -44,6 +45,14 @@ class SharedPromptAttention:
         self._results = results.to(device)
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # Each branch gets a copy of its stem's keys and values. Where those would dwarf the layer's other
+        # activations (long prompts, many short responses), the backward pass gathers them again.
+        if torch.is_grad_enabled() and len(self._keys) > 8 * len(key):
+            output: Tensor = checkpoint(self._attend, query, key, value, scale, use_reentrant=False)
+            return output
+        return self._attend(query, key, value, scale)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query_sizes = [rows * width for rows, width, _ in self._shapes]
         key_sizes = [rows * length for rows, _, length in self._shapes]
         queries = query.index_select(0, self._queries).split(query_sizes)

@@ -23,10 +23,7 @@ class Capacity:
     @classmethod
     def of(cls, model: CausalLM) -> "Capacity":
         info, size, on_cpu = model.info, model.dtype.itemsize, model.device.kind == "cpu"
-        # Float32 weights, gradients and two moments, and the copy that computes if that is another type.
-        state = sum(weight.numel() for weight in model.module.parameters()) * (16 if size == 4 else 16 + size)
-        # The other half is for logits, gradients in flight, a reference model and fragmentation.
-        room = (model.device.memory_bytes - state) // 2
+        room = model.working_bytes
         # A layer's two norms each keep their input in float32.
         layer = size * (4 * info.hidden_size + 3 * info.query_size + 4 * info.key_size + 4 * info.mlp_size)
         layer += 8 * info.hidden_size

@@ -173,8 +173,12 @@ def _raised(error: BaseException) -> str:
 def main(channel: int, status: int, lifeline: int) -> None:
     for descriptor in (channel, status, lifeline):
         os.set_inheritable(descriptor, False)
-    # A handler, because a reward's subprocesses would inherit SIG_IGN.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    # A job scheduler signals every process, and the parent still has a step to finish. A handler is used because
+    # a reward's subprocesses would inherit SIG_IGN.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    # So that `terminate()` still ends a process that a reward has forked.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable(status, all_threads=False)
     faulthandler.register(DUMP_STACK, status, all_threads=False)
     _Server(socket.socket(fileno=channel), status).run()

@@ -6,6 +6,8 @@ from typing import Any
 
 from rl_config import Config, load_config
 from rl_reward import RewardLoop
+from rl_trainer import display
+from rl_trainer.metrics import validation_metrics
 from rl_trainer.run import identity
 from rl_trainer.run.folder import open_run
 from rl_trainer.task import Reward, Rows, Vocabulary, check_rewards, read_examples, require_model
@@ -36,11 +38,18 @@ def train(
         check_rewards(reward_loop, train_examples + val_examples)
         with open_run(config, identity.contents(train_examples, val_examples, callables)) as folder:
             vocabulary = Vocabulary.load(config)
-            prompts = vocabulary.prompts(train_examples, "train"), vocabulary.prompts(val_examples, "val")
+            prompts, val = vocabulary.prompts(train_examples, "train"), vocabulary.prompts(val_examples, "val")
 
-            from rl_trainer.loop import run_training
+            from rl_trainer.collect import Collector
+            from rl_trainer.loop import Loop
+            from rl_trainer.roles import start_roles
 
-            run_training(config, folder, vocabulary, *prompts, reward_loop)
+            with start_roles(config) as roles:
+                config.actor.max_tokens_per_micro_batch = roles.actor.max_tokens_per_micro_batch()
+                display.plan(config, len(prompts), len(val), roles.actor.hardware(), folder.resume_step)
+                collector = Collector(config, vocabulary, roles.sampler, reward_loop)
+                with display.Progress(config.trainer.steps, folder.resume_step) as progress:
+                    Loop(config, prompts, val, roles, collector, folder, progress).run()
             return folder.history()
 
 
@@ -56,9 +65,11 @@ def evaluate(
         vocabulary = Vocabulary.load(config)
         prompts = vocabulary.prompts(examples, "val")
 
-        from rl_trainer.loop import run_validation
+        from rl_trainer.collect import Collector
+        from rl_trainer.roles import start_sampler
 
-        return run_validation(config, vocabulary, prompts, reward_loop)
+        with start_sampler(config) as sampler:
+            return validation_metrics(Collector(config, vocabulary, sampler, reward_loop).for_validation(prompts, 0))
 
 
 def _listed(rewards: Reward | Sequence[Reward]) -> list[Reward]:

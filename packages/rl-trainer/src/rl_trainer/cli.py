@@ -100,5 +100,5 @@ def main() -> None:
 
 
 def _exit(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    display.say(message)
     sys.exit(status)

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -43,9 +43,11 @@ class Episode:
 
 class Collector:
     def __init__(self, config: Config, vocabulary: Vocabulary, sampler: Sampler, rewards: RewardLoop) -> None:
-        self._config, self._vocabulary, self._sampler, self._rewards = config, vocabulary, sampler, rewards
+        self._config, self.vocabulary, self._sampler, self._rewards = config, vocabulary, sampler, rewards
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
         self._warned = False
+        self.check_for_stop: Callable[[], None] = lambda: None
+        """Called before and during sampling, which it can end by raising."""
 
     def for_training(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
         samples = self._config.rollout.samples_per_prompt
@@ -67,12 +69,14 @@ class Collector:
             request = Request(prompt.ids, params, derive_seed(self._config.trainer.seed, occasion, episode))
             row = prompt.example.row
             trajectory = await single_turn(self._sampler, request, group_id=group, episode_id=episode, row=row)
-            completion = self._vocabulary.decode(trajectory.response_ids)
+            completion = self.vocabulary.decode(trajectory.response_ids)
             sampled[episode] = prompt, trajectory, completion
             return as_sample(prompt.example, completion, trajectory.response_ids, group)
 
+        self.check_for_stop()
         pending = [sample(episode) for episode in range(len(prompts) * samples)]
-        scores = run_async(self._rewards.score(pending, step=finished_steps, total_steps=self._config.trainer.steps))
+        scoring = self._rewards.score(pending, step=finished_steps, total_steps=self._config.trainer.steps)
+        scores = _run(scoring, self.check_for_stop)
         errors = [score.error for score in scores if score.reward is None]
         if len(errors) == len(scores):
             raise TrainingError(f"None of the {len(scores)} samples of {occasion} got a reward. {errors[0]}")
@@ -83,13 +87,20 @@ class Collector:
         return [Episode(*sampled[episode], score) for episode, score in enumerate(scores)]
 
 
-def run_async[T](coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs it on this thread, or on another where this one already has an event loop, as in a notebook."""
+def _run[T](work: Coroutine[Any, Any, T], check: Callable[[], None]) -> T:
+    """Runs `work` on this thread, or on another where this one already has an event loop, as in a notebook."""
+
+    async def watch() -> T:
+        task = asyncio.create_task(work)
+        while (await asyncio.wait([task], timeout=0.2))[1]:
+            check()
+        return task.result()
+
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)
+            return thread.submit(asyncio.run, watch()).result()
+    return asyncio.run(watch())

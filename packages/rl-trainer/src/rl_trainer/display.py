@@ -1,9 +1,11 @@
 """What a person sees. Progress goes to stderr, and results to stdout."""
 
+import contextlib
 import json
-import time
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from statistics import fmean
 from typing import Any, Self
 
 import rich.progress
@@ -12,15 +14,18 @@ from rich.console import Console
 from rl_config import Config
 from rl_trainer.metrics import Metrics
 
-# Model text and paths are never read as markup, and lines are left whole for logs.
-_stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+def say(text: str) -> None:
+    """Losing the terminal, or the reader of a pipe, must not cost a run."""
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
 
 
 def plan(config: Config, train_prompts: int, val_prompts: int, hardware: str, start: int) -> None:
     trainer, samples = config.trainer, config.rollout.samples_per_prompt
     updates = config.algorithm.updates_per_step
-    _stderr.print(
-        f"Training {config.model.path} with {config.algorithm.name} on {hardware.replace('torch.', '')}.\n"
+    say(
+        f"Training {config.model.path} with {config.algorithm.name} on {hardware}.\n"
         f"Data: {train_prompts} training prompts, {val_prompts} for validation.\n"
         f"Each of {trainer.steps} steps: {trainer.prompts_per_step} prompts x {samples} samples "
         f"= {trainer.prompts_per_step * samples} samples, in {updates} update{'s' * (updates > 1)}.\n"
@@ -34,7 +39,7 @@ class Progress:
     """A bar on a terminal; elsewhere a line for each step."""
 
     def __init__(self, steps: int, start: int) -> None:
-        self._steps, self._times = steps, [time.monotonic()]
+        self._steps, self._last = steps, list[float]()
         columns = ("step", rich.progress.MofNCompleteColumn(), rich.progress.BarColumn(), "{task.description}")
         self._bar = rich.progress.Progress(
             *columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=1
@@ -51,18 +56,18 @@ class Progress:
             self._bar.stop()
 
     def trained(self, step: int, metrics: Metrics) -> None:
-        self._times = [*self._times[-10:], time.monotonic()]
-        left = (self._steps - step) * (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        self._last = [*self._last[-9:], metrics["time/step"]]
+        left = (self._steps - step) * fmean(self._last)
         status = f"reward {metrics['reward/mean']:.3f}  length {metrics['response/length']:.0f}  "
         if metrics["reward/unscored"]:
             status += f"unscored {metrics['reward/unscored']}  "
         status += f"{metrics['time/step']:.1f} s/step  {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
-            _stderr.print(f"step {step}/{self._steps}  {status}")
+            say(f"step {step}/{self._steps}  {status}")
 
     def validated(self, step: int, metrics: Metrics) -> None:
-        _stderr.print(f"validation at step {step}: {'  '.join(f'{k} {v:.3g}' for k, v in metrics.items())}")
+        say(f"validation at step {step}: {'  '.join(f'{k} {v:.3g}' for k, v in metrics.items())}")
 
 
 def summary(

@@ -8,6 +8,6 @@ class TrainingError(RuntimeError):
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it had saved."""
 
-    def __init__(self, signal: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, signal: int) -> None:
+        super().__init__("Stopped. Every finished step is saved, and the same command resumes.")
         self.signal = signal

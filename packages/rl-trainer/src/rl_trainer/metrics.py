@@ -43,7 +43,7 @@ def _with_extras(prefix: str, own: Metrics, episodes: Sequence[Episode]) -> Metr
     """Adds the mean of each further number that the rewards returned, where it displaces none of ours."""
     extras = defaultdict(list)
     for episode in episodes:
-        for name, value in episode.score.metrics.items():
+        for name, value in episode.score.metrics.items() if episode.score.reward is not None else ():
             extras[f"extra/{name}" if name in own else name].append(value)
     means = {name: fmean(values) for name, values in sorted(extras.items())}
     return {f"{prefix}/{name}": value for name, value in {**own, **means}.items()}

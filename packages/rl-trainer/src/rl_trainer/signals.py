@@ -1,19 +1,22 @@
-"""Lets a run finish its step and save before a signal stops it."""
+"""Turns a signal into a stop at a moment when the run can be saved."""
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from rl_trainer.errors import Interrupted
 
 
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gains the first SIGINT or SIGTERM. A second one acts as it usually does."""
+def deferred_signals() -> Iterator[Callable[[], None]]:
+    """Yields a function that raises `Interrupted` once a signal has come. A second signal acts as it usually does."""
     received: list[int] = []
-    # Only the main thread may set handlers.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    usual = {number: signal.getsignal(number) for number in numbers}
+    # Only the main thread may set handlers. A signal that is ignored, as under nohup, stays ignored.
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if on_main else ()
+    usual = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (signal.SIG_IGN, None)}
 
     def restore() -> None:
         for number, handler in usual.items():
@@ -21,13 +24,20 @@ def deferred_signals() -> Iterator[list[int]]:
 
     def defer(number: int, _: object) -> None:
         received.append(number)
-        restore()
-        # The interrupted code may hold the lock of sys.stderr.
-        os.write(2, b"\nStopping after this step. Ask again to stop at once.\n")
+        # A closing terminal hangs up more than once.
+        if number != signal.SIGHUP:
+            restore()
+        # The interrupted code may hold the lock of sys.stderr, and the signal may have ended whoever reads it.
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nStopping, and saving first. Ask again to stop at once.\n")
 
-    for number in numbers:
+    def check() -> None:
+        if received:
+            raise Interrupted(received[0])
+
+    for number in usual:
         signal.signal(number, defer)
     try:
-        yield received
+        yield check
     finally:
         restore()

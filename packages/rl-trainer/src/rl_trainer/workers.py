@@ -1,15 +1,15 @@
 """The roles of a run, as workers that the driver calls through groups."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from transformers import GenerationConfig
 
 from rl_config import Config
 from rl_controller import Batch, Dispatch, Execute, Worker, register
-from rl_controller.models import CausalLM, Device, load_model, load_tokenizer
+from rl_controller.models import CausalLM, Device, load_model
 from rl_engines import EngineRegistry, LossFunction
 from rl_rollout import Generation, LocalSampler, Request
+from rl_trainer.task import Vocabulary
 
 
 class PolicyWorker(Worker):
@@ -17,7 +17,7 @@ class PolicyWorker(Worker):
 
     def __init__(self, config: Config, *, trainable: bool = True) -> None:
         self._config = config
-        device = Device.select(config.cluster)
+        self._device = device = Device.select(config.cluster)
         self._engine = EngineRegistry.new("language_model", config.model, config.actor, device, trainable=trainable)
 
     @register(execute_mode=Execute.RANK_ZERO)
@@ -27,6 +27,10 @@ class PolicyWorker(Worker):
     @register(execute_mode=Execute.RANK_ZERO)
     def max_tokens_per_micro_batch(self) -> int:
         return self._engine.max_tokens_per_micro_batch
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    def hardware(self) -> str:
+        return f"{self._device.kind} in {self._device.compute_dtype(self._config.model.dtype)}".replace("torch.", "")
 
     @register(Dispatch.DP_COMPUTE_PROTO)
     def add_logprobs(self, batch: Batch, column: str) -> Batch:
@@ -50,13 +54,13 @@ class PolicyWorker(Worker):
         self._engine.load(folder)
 
     @register(Dispatch.ONE_TO_ALL)
-    def export(self, folder: Path, stop_ids: Iterable[int]) -> None:
+    def export(self, folder: Path, vocabulary: Vocabulary) -> None:
         """Writes a folder that answers in plain transformers as the policy did in validation."""
-        tokenizer = load_tokenizer(self._config.model)
+        tokenizer = vocabulary.tokenizer
         self._engine.export(folder)
         tokenizer.save_pretrained(folder)
         # The first id is what transformers pads with, so the tokenizer's own comes first.
-        stops = sorted(stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
+        stops = sorted(vocabulary.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
         ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
         GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
 

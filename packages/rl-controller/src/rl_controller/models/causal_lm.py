@@ -43,6 +43,10 @@ class CausalLM:
         self.declined: str | None = "it has not been checked"
         self.linear_head: nn.Linear | None = None
         self._head = module.get_output_embeddings()
+        capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+        if capped and module.config._attn_implementation == "sdpa":
+            # Some versions of transformers choose sdpa for such a model, and then leave the cap out.
+            module.set_attn_implementation("eager")
         with torch.no_grad():
             self._check()
 
@@ -50,6 +54,17 @@ class CausalLM:
     def dtype(self) -> torch.dtype:
         weight: Tensor = next(self.module.get_input_embeddings().parameters())
         return weight.dtype
+
+    @property
+    def working_bytes(self) -> int:
+        """What sampling and training may each use in their turn: half of the memory that training's state leaves.
+
+        The other half is for logits, gradients in flight, a reference model and fragmentation.
+        """
+        # Float32 weights, gradients and two moments, and the copy that computes if that is another type.
+        each = 16 if self.dtype == torch.float32 else 16 + self.dtype.itemsize
+        left = self.device.memory_bytes - each * sum(weight.numel() for weight in self.module.parameters())
+        return max(left // 2, self.device.memory_bytes // 20)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device.place)

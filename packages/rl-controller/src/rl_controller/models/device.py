@@ -25,6 +25,8 @@ class Device:
             place = torch.device("cuda", torch.cuda.current_device())
             memory = torch.cuda.get_device_properties(place).total_memory
             bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            # cuDNN's attention builds a plan for each new shape, and nearly all of our shapes are new.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         elif cluster.device == "cuda":
             raise ConfigError("cluster.device=cuda, but torch finds no CUDA device. Use cluster.device=cpu or auto.")
         else:

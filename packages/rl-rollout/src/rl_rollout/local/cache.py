@@ -79,7 +79,12 @@ def attend_by_products(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """`attend` for any device."""
-    scores = (query @ key.mT).float().mul_(scale)
+    # Scores must never be rounded to bfloat16: some models' are in the hundreds, where its steps are whole numbers.
+    if query.is_cuda and query.dtype != torch.float32:
+        flat = torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, out_dtype=torch.float32)
+        scores = flat.unflatten(0, query.shape[:2]).mul_(scale)
+    else:
+        scores = (query.float() @ key.float().mT).mul_(scale)
     if mask is not None:
         scores += mask
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

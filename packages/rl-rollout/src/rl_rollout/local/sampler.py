@@ -39,7 +39,8 @@ class LocalSampler:
     def __init__(self, model: CausalLM, config: RolloutConfig | None = None) -> None:
         config = config or RolloutConfig()
         options = parse_options(LocalSamplerOptions, config.options, "rollout.options")
-        self._max_bytes = int(model.device.memory_bytes * (config.memory_fraction or 0.2))
+        fraction = config.memory_fraction
+        self._max_bytes = int(model.device.memory_bytes * fraction) if fraction else model.working_bytes
         max_tokens = self._max_bytes // (model.cache_values * model.dtype.itemsize)
         self.model, self.version = model, 0
         self._new_decoder: Callable[[], Decoder]

@@ -45,8 +45,11 @@ class SharedDecoder:
             del self._first_logits[prompt]
         self._prompts += [prompt for prompt in prompts if prompt not in self._first_logits]
 
-        roomy = shared.union(self._prompt_store.extent), own.union(self._row_store.extent)
-        shared, own = roomy if sum(extent.size for extent in roomy) <= self._max_tokens else (shared, own)
+        # Resizing copies a store, so each keeps the room that it has while the budget allows.
+        if shared.size + (roomy := own.union(self._row_store.extent)).size <= self._max_tokens:
+            own = roomy
+        if own.size + (roomy := shared.union(self._prompt_store.extent)).size <= self._max_tokens:
+            shared = roomy
         self._prompt_store.resize(shared)
         self._row_store.resize(own)
         return len(self.rows) - before

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class RunFolder:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
         self._contents, self._metrics = contents, path / "metrics.jsonl"
         self.resume_step = self._saved_step = self._check(config)
+        self._saved_at = time.monotonic()
         self._last_line: dict[str, Any] = {}
 
     def begin(self, config: Config) -> None:
@@ -86,7 +88,10 @@ class RunFolder:
         if step > self._saved_step:
             sync(self._metrics)
             self.checkpoints.save(step, write, keep)
-            self._saved_step = step
+            self._saved_step, self._saved_at = step, time.monotonic()
+
+    def minutes_since_save(self) -> float:
+        return (time.monotonic() - self._saved_at) / 60
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         write_folder(self.path / "model", write)

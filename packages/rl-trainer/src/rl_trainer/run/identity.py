@@ -29,6 +29,7 @@ MAY_CHANGE = (
     "trainer.keep_checkpoints",
     "trainer.output_dir",
     "trainer.save_every",
+    "trainer.save_every_minutes",
     "trainer.steps",
 )
 
