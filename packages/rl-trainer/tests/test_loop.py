@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from rl_config import load_config
+from rl_config import ConfigError, load_config
 from rl_engines import FsdpEngine
 from rl_trainer import TrainingError, evaluate, loop
 from rl_trainer.algorithms import losses
@@ -87,10 +87,11 @@ def test_the_gradient_is_plain_grpos_although_known_work_is_left_out(run, spy, a
     assert (len(spy["forward"]), len(spy["__init__"])) == (0, 1)
 
 
-def test_with_no_signal_nothing_is_computed_or_changed(run, spy, project):
+def test_with_no_signal_nothing_is_computed_or_changed(run, spy, project, capsys):
     history = run("actor.optimizer.weight_decay=0.5", rewards=lambda completion: 0.3)
     assert [line["actor/grad_norm"] for line in history[1:]] == [0, 0]
     assert not spy["forward_backward"]
+    assert "Nothing was learnt in steps 1 to 2" in capsys.readouterr().err
     before, after = (tiny.reference(path).state_dict() for path in (tiny.model_path(), project / "run" / "model"))
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
@@ -207,6 +208,12 @@ def test_rows_and_weighted_callables_from_a_notebooks_event_loop(run):
 
     last = asyncio.run(notebook())[-1]
     assert (last["val/reward"], last["reward/mean"], last["reward/extra/mean"]) == (1.5, 1.5, -1)
+
+
+@pytest.mark.parametrize("rows", [[], ["a", "b"], "train.jsonl", {"prompt": "a"}])
+def test_rows_that_are_not_mappings_are_refused(run, rows):
+    with pytest.raises(ConfigError, match="train_rows must hold a mapping for each row"):
+        run(train_rows=rows)
 
 
 def test_a_breakpoint_in_the_loss_is_reached_on_the_callers_stack(run, monkeypatch):

@@ -24,7 +24,7 @@ class ModelConfig:
 @dataclass(kw_only=True)
 class DataConfig:
     train: list[str] = setting([], "Training data: JSONL, JSON, Parquet or CSV files, or `owner/name[:subset]:split`.")
-    val: list[str] = setting([], "Validation data, in the same forms.")
+    val: list[str] = setting([], "Validation data, in the same forms as `data.train`.")
     prompt_key: str | None = setting(None, "The column that holds the prompt, as text or messages. Null: detected.")
     answer_key: str | None = setting(None, "The column that holds the answer. Null: detected.")
     system_prompt: str | None = setting(None, "A system message for each prompt that has none.")

@@ -33,7 +33,9 @@ class Source:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Source":
         if not callable(function):
-            raise ConfigError(f"Reward {function!r} is not callable.")
+            raise ConfigError(
+                f"Reward {function!r} is not callable. A built-in or a file is named in reward.functions."
+            )
         inner = function
         while isinstance(inner, functools.partial):
             inner = inner.func
@@ -58,6 +60,8 @@ class Source:
         if self.pickled is not None:
             return pickle.loads(self.pickled)
         where, colon, attribute = self.label.rpartition(":")
+        if not colon and self.label.endswith(".py"):
+            raise ConfigError(f"Reward `{self.label}` names a file but no function: write `file.py:function`.")
         if not colon:
             return prepare_grader(self.label, self.kwargs)
         is_file = where.endswith(".py")

@@ -1,5 +1,6 @@
 """The `rl` command."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -21,16 +22,22 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
+# `--trainer.steps=3` is read as an override, so that it is answered with the nearest real key.
+command = functools.partial(app.command, context_settings={"ignore_unknown_options": True})
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file of settings.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over it.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings that win over it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-@app.command()
+@command()
 def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
-    """Train. Run again with the same trainer.output_dir, it resumes."""
+    """Train a model.
+
+    Run again with the same trainer.output_dir, it resumes.
+    """
     config = load_config(config_file, overrides or [])
     try:
         history = api.train(config)
@@ -42,16 +49,19 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
     print(f"The trained model is in {run / 'model'}")
 
 
-@app.command("eval")
+@command("eval")
 def evaluate(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
     """Score model.path on data.val."""
     metrics = api.evaluate(load_config(config_file, overrides or []))
     sys.stdout.write(json_line(metrics) if json else "".join(f"{k}: {v:.4g}\n" for k, v in metrics.items()))
 
 
-@app.command()
+@command()
 def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
-    """Show the first training rows as the model will see them; with --json, every row."""
+    """Show training rows as the model will see them.
+
+    It shows the first three; with --json, every row that is kept.
+    """
     prompts = load_prompts(load_config(config_file, overrides or []))
     if json:
         for prompt in prompts:
@@ -65,7 +75,7 @@ def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = F
     print(f"{len(prompts)} prompts of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average.")
 
 
-@app.command()
+@command()
 def score(
     config_file: ConfigFile,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file with a `completion` column.")],
@@ -82,7 +92,7 @@ def score(
             extras = "".join(f"  {name} {value:.4g}" for name, value in result.metrics.items())
             print(f"row {number}: {'unscored' if result.reward is None else f'{result.reward:.4g}'}{extras}")
     if rewards := [result.reward for result in scores if result.reward is not None]:
-        print(f"Mean reward {fmean(rewards):.4g} over {len(rewards)} rows.", file=sys.stderr)
+        print(f"Mean reward {fmean(rewards):.4g} ({len(rewards)} scored).", file=sys.stderr)
     if errors := [(number, result.error) for number, result in enumerate(scores, 1) if result.reward is None]:
         print(f"{len(errors)} of {len(scores)} rows are unscored. Row {errors[0][0]}: {errors[0][1]}", file=sys.stderr)
 

@@ -26,8 +26,8 @@ def plan(config: Config, train_prompts: int, val_prompts: int, hardware: str, st
     updates = config.algorithm.updates_per_step
     say(
         f"Training {config.model.path} with {config.algorithm.name} on {hardware}.\n"
-        f"Data: {train_prompts} training prompts, {val_prompts} for validation.\n"
-        f"Each of {trainer.steps} steps: {trainer.prompts_per_step} prompts x {samples} samples "
+        f"Prompts: {train_prompts} for training, {val_prompts} for validation. Steps: {trainer.steps}.\n"
+        f"Each step: {trainer.prompts_per_step} prompts x {samples} samples "
         f"= {trainer.prompts_per_step * samples} samples, in {updates} update{'s' * (updates > 1)}.\n"
         f"Sampling: temperature {config.rollout.temperature}, top_p {config.rollout.top_p}, "
         f"top_k {config.rollout.top_k or 'off'}, at most {config.rollout.max_new_tokens} new tokens.\n"
@@ -39,7 +39,8 @@ class Progress:
     """A bar on a terminal; elsewhere a line for each step."""
 
     def __init__(self, steps: int, start: int) -> None:
-        self._steps, self._last = steps, list[float]()
+        self._steps, self._start, self._learnt = steps, start, False
+        self._last: list[float] = []
         columns = ("step", rich.progress.MofNCompleteColumn(), rich.progress.BarColumn(), "{task.description}")
         self._bar = rich.progress.Progress(
             *columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=1
@@ -56,6 +57,13 @@ class Progress:
             self._bar.stop()
 
     def trained(self, step: int, metrics: Metrics) -> None:
+        self._learnt |= metrics["actor/trained_samples"] > 0
+        if not self._learnt and step == min(self._start + 5, self._steps):
+            say(
+                f"Nothing was learnt in steps {self._start + 1} to {step}: within each group, all samples got the same "
+                "reward. If that goes on, give partial credit, or raise rollout.samples_per_prompt, "
+                "rollout.temperature or rollout.max_new_tokens."
+            )
         self._last = [*self._last[-9:], metrics["time/step"]]
         left = (self._steps - step) * fmean(self._last)
         status = f"reward {metrics['reward/mean']:.3f}  length {metrics['response/length']:.0f}  "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +26,8 @@ def require_model(config: Config) -> None:
     path = Path(str(config.model.path))
     if path.is_absolute() and not (path / "config.json").is_file():
         problem = "has no config.json, so it is no Hugging Face model" if path.is_dir() else "is not a folder"
+        if (path / "run.json").is_file():
+            problem = f"is a run folder. Its trained model is {path / 'model'}"
         raise ConfigError(f"model.path: {path} {problem}.")
 
 
@@ -35,9 +36,14 @@ def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[
     key = f"data.{split}"
     if rows is None:
         require(config, key)
-    elif isinstance(rows, str | os.PathLike | Mapping):
-        raise ConfigError(f"{split}_rows must hold one mapping for each row. Files are named in {key}.")
-    return to_examples(read_rows(getattr(config.data, split) if rows is None else rows, key), config.data)
+        return to_examples(read_rows(getattr(config.data, split), key), config.data)
+    rows = list(rows)
+    if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
+        raise ConfigError(
+            f"{split}_rows must hold a mapping for each row, such as {{'prompt': '...'}}. "
+            f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
+        )
+    return to_examples(read_rows(rows, key), config.data)
 
 
 def as_sample(example: Example, completion: str = "", ids: Sequence[int] = (), group: int | None = None) -> Sample:

@@ -1,6 +1,7 @@
 """From `model.path` to a model and its tokenizer. Whatever can't be loaded is a `ConfigError`."""
 
 import contextlib
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,6 @@ def _loading(model: ModelConfig, part: str) -> Iterator[tuple[str, dict[str, Any
             raise ConfigError(
                 f"model.path: {model.path} comes with its own code. If you trust it, set model.trust_remote_code=true."
             ) from error
-        where = "" if Path(model.path).exists() else " (there is no such folder, so it was taken as a model id)"
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"model.path: can't load the {part} of {model.path}{where}: {cause}") from error
+        where = "" if Path(model.path).exists() else ", which is no folder. If it is a model id, check its spelling"
+        cause = textwrap.shorten(str(error), 400, placeholder=" ...")
+        raise ConfigError(f"model.path: can't load the {part} of {model.path}{where}. {cause}") from error
