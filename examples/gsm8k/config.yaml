@@ -15,6 +15,5 @@ actor:
   optimizer:
     lr: 5.0e-6
 trainer:
-  steps: 10
+  steps: 5
   prompts_per_step: 4
-  save_every: 5

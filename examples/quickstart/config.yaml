@@ -14,6 +14,6 @@ actor:
   optimizer:
     lr: 2.0e-5
 trainer:
-  steps: 40
+  steps: 32
   prompts_per_step: 4
-  eval_every: 10
+  eval_every: 16

@@ -1,4 +1,7 @@
 import os
+import platform
+import subprocess
+import sys
 
 import pytest
 
@@ -40,3 +43,20 @@ def test_the_tightest_limit_applies(machine, files, cpus, gib):
         (machine / name).parent.mkdir(parents=True, exist_ok=True)
         (machine / name).write_text(str(content))
     assert (host.usable_cpus(), host.total_memory()) == (cpus, gib * GIB)
+
+
+def test_kept_memory_is_reused_without_page_faults():
+    program = """
+import resource
+from rl_config.host import keep_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * 2**26
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+keep_freed_memory()
+print(faults(), faults())
+"""
+    first, second = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert second < first / 10 or platform.libc_ver()[0] != "glibc"

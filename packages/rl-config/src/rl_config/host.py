@@ -1,7 +1,9 @@
 """What this process may use of its machine, container and job limits included."""
 
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -23,6 +25,17 @@ def total_memory() -> int:
     limits += _numbers(*(folder / "memory.max" for folder in _groups("")))
     limits += _numbers(*(folder / "memory.limit_in_bytes" for folder in _groups("memory")))
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed memory for the rest of this process, instead of handing it back to the system.
+
+    Otherwise each pass of a model on a CPU gets fresh pages for its activations, and faults on every one.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
 
 
 def _groups(controller: str) -> list[Path]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from transformers import GenerationConfig
 
 from rl_config import Config
+from rl_config.host import keep_freed_memory
 from rl_controller import Batch, Dispatch, Execute, Worker, register
 from rl_controller.models import CausalLM, Device, load_model
 from rl_engines import EngineRegistry, LossFunction
@@ -19,6 +20,8 @@ class PolicyWorker(Worker):
         self._config = config
         self._device = device = Device.select(config.cluster)
         self._engine = EngineRegistry.new("language_model", config.model, config.actor, device, trainable=trainable)
+        if device.kind == "cpu":
+            keep_freed_memory()
 
     @register(execute_mode=Execute.RANK_ZERO)
     def model(self) -> CausalLM | None:
