@@ -61,9 +61,9 @@ def test_gsm8k_samples_and_scores_real_rows(python, tmp_path):
 
 
 def test_the_custom_trainer_raises_the_reward(python, tmp_path):
-    output = python(EXAMPLES / "custom_trainer" / "train.py", "trainer.steps=5", "trainer.prompts_per_step=2")
+    output = python(EXAMPLES / "custom_trainer" / "train.py")
     rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
-    assert len(rewards) == 5
+    assert len(rewards) == 10
     assert rewards[-1] > rewards[0] + 0.1
     assert (tmp_path / "runs" / "custom_trainer" / "model" / "model.safetensors").is_file()
 

@@ -1,6 +1,6 @@
 """A trainer of your own, from the packages' public names: rejection sampling on the quickstart task.
 
-Each step samples a group for each prompt, and fine-tunes on the samples that beat their group's mean.
+Each step samples a group for each prompt, and fine-tunes on the best sample of each group.
 
     ./run python examples/custom_trainer/train.py [key=value ...]
 """
@@ -29,7 +29,8 @@ def imitation_loss(outputs, batch):
 
 
 async def main(overrides):
-    config = load_config(QUICKSTART, ["trainer.steps=10", "trainer.output_dir=runs/custom_trainer", *overrides])
+    own = ["trainer.steps=10", "actor.optimizer.lr=5e-5", "trainer.output_dir=runs/custom_trainer"]
+    config = load_config(QUICKSTART, [*own, *overrides])
     prompts, tokenizer = load_prompts(config), load_tokenizer(config.model)
     engine = EngineRegistry.new("language_model", config.model, config.actor, Device.select(config.cluster))
     sampler = LocalSampler(engine.model, config.rollout)  # The engine's own model: there is nothing to sync.
@@ -49,10 +50,11 @@ async def main(overrides):
             trajectories, samples = zip(*results, strict=True)
             scores = await rewards.score(samples)
 
-            # An unscored sample is NaN here, which beats nothing.
+            # An unscored sample is NaN here, which equals no best reward.
             reward = torch.tensor([torch.nan if score.reward is None else score.reward for score in scores])
             groups = reward.view(-1, size)
-            batch = Batch.from_trajectories(trajectories)[(groups > groups.nanmean(1, keepdim=True)).flatten()]
+            best = groups == groups.nan_to_num(-torch.inf).amax(1, keepdim=True)
+            batch = Batch.from_trajectories(trajectories)[best.flatten()]
             batch.meta_info["tokens"] = sum(batch.lengths("response_ids"))
 
             loss = engine.forward_backward(batch, imitation_loss)["loss"]
