@@ -6,9 +6,9 @@ from rl_config.paths import hub_dataset
 
 @pytest.fixture(autouse=True)
 def folders(tmp_path, monkeypatch):
-    for name in ("work", "task"):
+    for name in ("cwd", "task"):
         (tmp_path / name).mkdir()
-    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.chdir(tmp_path / "cwd")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
 
 
@@ -30,17 +30,17 @@ def test_a_path_is_relative_to_where_it_was_written(load, tmp_path):
     """
     config = load(text, "data.train.1=e.jsonl", "data={val: w.jsonl}", "reward.functions.0.weight=2")
     paths = [config.model.path, *config.data.train, *config.data.val, config.trainer.output_dir]
-    expected = ["task/base", "task/a.jsonl", "work/e.jsonl", "home/c.jsonl", "d.jsonl", "work/w.jsonl", "task/out"]
+    expected = ["task/base", "task/a.jsonl", "cwd/e.jsonl", "home/c.jsonl", "d.jsonl", "cwd/w.jsonl", "task/out"]
     assert paths == [str(tmp_path / path) for path in expected]
     assert [f.name for f in config.reward.functions] == [f"{tmp_path}/task/r.py:score", "package.module:score"]
 
 
 def test_paths_in_a_mapping_are_relative_to_the_working_directory(tmp_path):
-    assert load_config({"data": {"train": "a.jsonl"}}).data.train == [f"{tmp_path}/work/a.jsonl"]
+    assert load_config({"data": {"train": "a.jsonl"}}).data.train == [f"{tmp_path}/cwd/a.jsonl"]
 
 
 def test_a_reference_to_a_path_means_the_same_file(load, tmp_path):
-    assert load("data: {val: '${data.train}'}", "data.train=a.jsonl").data.val == [f"{tmp_path}/work/a.jsonl"]
+    assert load("data: {val: '${data.train}'}", "data.train=a.jsonl").data.val == [f"{tmp_path}/cwd/a.jsonl"]
     assert load("data: {train: a.jsonl}", "data.val=${data.train}").data.val == [f"{tmp_path}/task/a.jsonl"]
     config = load("trainer: {output_dir: 'seed-${trainer.seed}'}", "trainer.seed=2")
     assert config.trainer.output_dir == f"{tmp_path}/task/seed-2"
@@ -69,13 +69,13 @@ def test_a_model_is_a_hub_id_unless_it_exists(load, tmp_path, name):
     ],
 )
 def test_hub_data_sets_are_told_from_files(tmp_path, source, parts):
-    (tmp_path / "work/is/here").mkdir(parents=True)
-    assert hub_dataset(source, tmp_path / "work") == parts
-    expected = source if parts else str(tmp_path / "work" / source)
+    (tmp_path / "cwd/is/here").mkdir(parents=True)
+    assert hub_dataset(source, tmp_path / "cwd") == parts
+    expected = source if parts else str(tmp_path / "cwd" / source)
     assert load_config(None, [f"data.train={source}"]).data.train == [expected]
 
 
 def test_the_run_folder_is_named_after_the_file(load, tmp_path):
     configs = {"task": load(""), "small": load("", name="small.yaml"), "run": load_config()}
     for name, config in configs.items():
-        assert config.trainer.output_dir == f"{tmp_path}/work/runs/{name}"
+        assert config.trainer.output_dir == f"{tmp_path}/cwd/runs/{name}"
