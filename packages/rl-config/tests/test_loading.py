@@ -234,25 +234,35 @@ def test_mistakes_in_an_override(override, expected):
     [
         "model.lora.rank=8",
         "reward.models={path: a/b}",
-        "rollout.devices=2",
-        "rollout.parallel.tensor=2",
-        "rollout.urls=server",
         "rollout.tools=tools.py:add",
         "rollout.max_turns=2",
         "algorithm.max_staleness=1",
         "algorithm.teacher=a/b",
-        "actor.devices=2",
-        "actor.parallel.expert=2",
         "critic.warmup_steps=1",
-        "cluster.address=auto",
-        "cluster.devices_per_node=2",
-        "cluster.colocate=false",
-        "trainer.replay=old",
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(override):
     key = override.partition("=")[0]
     assert re.match(rf"{key}=.* is not available in this version; only .* is\.", refusal(load_config, None, [override]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            "actor.devices=3 actor.parallel.sequence=2",
+            "actor.devices=3 must be a multiple of actor.parallel.sequence=2",
+        ),
+        ("rollout.devices=3 rollout.parallel.tensor=2", "rollout.devices=3 doesn't divide into replicas of 2"),
+        ("rollout.devices=2 rollout.parallel.tensor=2", "rollout.parallel.tensor=2: the local sampler"),
+        ("actor.devices=2 actor.parallel.data=2", "actor.parallel.data=2 can't be set"),
+        ("actor.micro_batch_size=2 actor.max_tokens_per_micro_batch=99", "not both"),
+        ("rollout.urls=server", "rollout.urls is only for rollout.backend=external"),
+        ("trainer.replay=old", "trainer.replay is only for trainer.mode=train_only"),
+    ],
+)
+def test_settings_that_contradict_each_other(overrides, expected):
+    assert expected in refusal(load_config, None, overrides.split())
 
 
 def test_an_installed_backend_is_accepted_with_its_own_options(tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """Rules that go beyond one value's type and bounds."""
 
+import math
 from typing import Any
 
 from rl_config.errors import ConfigError
-from rl_config.keys import lookup, settings_of, walk
-from rl_config.schema import Config, FsdpOptions, LocalSamplerOptions, ParallelConfig
+from rl_config.keys import lookup, walk
+from rl_config.schema import Config, EngineConfig, FsdpOptions, LocalSamplerOptions, RolloutConfig
 from rl_config.values import parse_options, show
 
 _BACKENDS = "rl_engines.backends"
@@ -13,19 +14,11 @@ _BACKENDS = "rl_engines.backends"
 UNAVAILABLE: dict[str, tuple[Any, ...]] = {
     "model.lora.rank": (0,),
     "reward.models": ([],),
-    "rollout.devices": (None, 0, 1),
-    "rollout.urls": ([],),
     "rollout.tools": ([],),
     "rollout.max_turns": (8,),
     "algorithm.max_staleness": (0,),
     "algorithm.teacher": (None,),
-    "actor.devices": (1,),
-    **{f"{role}.parallel.{name}": (1,) for role in ("rollout", "actor") for name in settings_of(ParallelConfig)},
     "critic.warmup_steps": (0,),
-    "cluster.address": (None,),
-    "cluster.devices_per_node": (None, 1),
-    "cluster.colocate": (True,),
-    "trainer.replay": (None,),
 }
 
 
@@ -41,7 +34,10 @@ def check(config: Config) -> None:
         if (value := lookup(config, key)) not in allowed:
             only = " or ".join(map(show, allowed))
             raise ConfigError(f"{key}={show(value)} is not available in this version; only {only} is.")
-    if config.algorithm.name == "grpo" and config.rollout.samples_per_prompt == 1:
+    trainer = config.trainer
+    if trainer.replay and trainer.mode != "train_only":
+        raise ConfigError(f"trainer.replay is only for trainer.mode=train_only, not {trainer.mode}.")
+    if config.algorithm.name == "grpo" and config.rollout.samples_per_prompt == 1 and trainer.mode != "rollout_only":
         raise ConfigError(
             "algorithm.name=grpo compares the samples of one prompt, so it learns nothing with "
             "rollout.samples_per_prompt=1. Use at least 2."
@@ -52,11 +48,45 @@ def check(config: Config) -> None:
             f"algorithm.updates_per_step={updates} must divide trainer.prompts_per_step={prompts}, "
             "so that each update has the same number of prompts."
         )
-    parse_options(LocalSamplerOptions, config.rollout.options, "rollout.options")
-    if config.actor.backend == "fsdp":
-        parse_options(FsdpOptions, config.actor.options, "actor.options")
+    _check_rollout(config.rollout, config.actor.devices)
+    _check_engine(config.actor, "actor")
+
+
+def _check_rollout(rollout: RolloutConfig, actor_devices: int) -> None:
+    parallel, external = rollout.parallel, rollout.backend == "external"
+    if rollout.urls and not external:
+        raise ConfigError(f"rollout.urls is only for rollout.backend=external, not {rollout.backend}.")
+    devices, each = rollout.devices or actor_devices, parallel.tensor * parallel.pipeline * parallel.data
+    if devices % each and not external:
+        raise ConfigError(
+            f"{'rollout' if rollout.devices else 'actor'}.devices={devices} doesn't divide into replicas of {each}: "
+            f"rollout.parallel.tensor={parallel.tensor} x rollout.parallel.pipeline={parallel.pipeline} "
+            f"x rollout.parallel.data={parallel.data}."
+        )
+    if not external:
+        for name, size in vars(parallel).items():
+            if size > 1:
+                raise ConfigError(
+                    f"rollout.parallel.{name}={size}: the local sampler runs each replica on one device. "
+                    "For more replicas, raise rollout.devices."
+                )
+        parse_options(LocalSamplerOptions, rollout.options, "rollout.options")
+
+
+def _check_engine(engine: EngineConfig, key: str) -> None:
+    parallel = engine.parallel
+    if parallel.data > 1:
+        raise ConfigError(f"{key}.parallel.data={parallel.data} can't be set: it follows from {key}.devices.")
+    split = {name: size for name in ("tensor", "pipeline", "sequence") if (size := getattr(parallel, name)) > 1}
+    if engine.devices % math.prod(split.values()):
+        sizes = " x ".join(f"{key}.parallel.{name}={size}" for name, size in split.items())
+        raise ConfigError(f"{key}.devices={engine.devices} must be a multiple of {sizes}.")
+    if engine.micro_batch_size and engine.max_tokens_per_micro_batch:
+        raise ConfigError(f"Set {key}.micro_batch_size or {key}.max_tokens_per_micro_batch, not both.")
+    if engine.backend == "fsdp":
+        parse_options(FsdpOptions, engine.options, f"{key}.options")
     else:
-        _check_installed(config.actor.backend)
+        _check_installed(engine.backend)
 
 
 def _check_installed(backend: str) -> None:

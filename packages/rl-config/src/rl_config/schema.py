@@ -70,17 +70,19 @@ class LocalSamplerOptions:
 
 @dataclass(kw_only=True)
 class RolloutConfig:
-    backend: Literal["auto", "local"] = setting("auto", "The sampler. `auto` is `local`.")
+    backend: Literal["auto", "local", "external"] = setting(
+        "auto", "The sampler. `auto` is `local`. `external` servers can be planned for, but not yet sampled from."
+    )
     samples_per_prompt: int = setting(8, "Samples drawn for each prompt; together they are a group.", at_least=1)
     max_new_tokens: int = setting(256, "A sample that reaches this length is cut off and flagged.", at_least=1)
     temperature: float = setting(1.0, "Sampling temperature; the trainer's log-probs use it too.", above=0)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this much mass.", above=0, at_most=1)
     top_k: int = setting(0, "Sample among this many of the likeliest tokens. 0: all.", at_least=0)
-    devices: int | None = setting(None, "Devices for sampling. Null or 0: the actor's.", at_least=0)
+    devices: int | None = setting(None, "Devices for sampling. Null or 0: as many as the actor has.", at_least=0)
     parallel: ParallelConfig = setting(ParallelConfig(), "Layout of one replica.")
     memory_fraction: float | None = setting(
         None,
-        "Share of the device's total memory for the sampler's cache. Null: half of what training leaves.",
+        "Share of the device's total memory for the sampler's cache. Null: half of what weights and training leave.",
         above=0,
         at_most=1,
     )
@@ -131,6 +133,9 @@ class FsdpOptions:
     head_chunk_tokens: int | None = setting(
         None, "Tokens whose logits exist at one time. Null: chosen from the vocabulary's size.", at_least=1
     )
+    shard_devices: int | None = setting(
+        None, "Hybrid sharding: devices over which one copy of the model is sharded. Null: all.", at_least=1
+    )
 
 
 @dataclass(kw_only=True)
@@ -140,7 +145,12 @@ class EngineConfig:
     max_tokens_per_micro_batch: int | None = setting(
         None, "Tokens in one pass, a shared prompt counted once. Null: chosen from total memory.", at_least=1
     )
+    micro_batch_size: int | None = setting(
+        None, "Sequences in one pass over all devices, instead of the token budget.", at_least=1
+    )
     parallel: ParallelConfig = setting(ParallelConfig(), "Layout of the model on the devices.")
+    offload_weights: bool = setting(False, "Keep the weights in host memory while other roles use the device.")
+    offload_optimizer: bool = setting(False, "Keep the optimizer's state in host memory between its steps.")
     options: dict[str, Any] = setting({}, "The backend's own settings.")
     optimizer: OptimizerConfig = setting(OptimizerConfig(), "The optimizer and its rate schedule.")
 
@@ -152,10 +162,14 @@ class CriticConfig:
 
 @dataclass(kw_only=True)
 class ClusterConfig:
-    executor: Literal["auto", "inline"] = setting("auto", "Where workers run. `auto` is `inline`: in this process.")
-    address: str | None = setting(None, "A Ray cluster to join.")
-    devices_per_node: int | None = setting(None, "Devices on each node.", at_least=1)
-    colocate: bool = setting(True, "Sampling and training share their devices.")
+    executor: Literal["auto", "inline", "ray"] = setting(
+        "auto", "Where workers run. `auto` is `inline`, in this process, for one device and no `cluster.address`."
+    )
+    address: str | None = setting(None, "A Ray cluster to join: `host:port`, or `auto` on one of its nodes.")
+    devices_per_node: int | None = setting(
+        None, "Devices to use on each node. Null: a node's GPUs, or on CPUs as many as are needed.", at_least=1
+    )
+    colocate: bool = setting(True, "Sampling and training take turns on the same devices.")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "The kind of device. `auto` is CUDA where there is one.")
     device_memory_gib: float | None = setting(None, "Memory of one device, for chosen sizes. Null: measured.", above=0)
 
@@ -171,8 +185,10 @@ class TrainerConfig:
     save_every: int = setting(0, "Steps between checkpoints. 0: only by time, and after the last.", at_least=0)
     save_every_minutes: float = setting(20.0, "Also save when this long has passed without. 0: never.", at_least=0)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", at_least=1)
-    mode: Literal["full"] = setting("full", "`full` samples and trains.")
-    replay: str | None = setting(None, "A run whose saved batches are trained on.")
+    mode: Literal["full", "rollout_only", "train_only"] = setting(
+        "full", "`rollout_only` samples, scores and saves its batches. `train_only` trains on `trainer.replay`."
+    )
+    replay: str | None = setting(None, "For `train_only`: the folder of a `rollout_only` run.")
 
 
 @dataclass(kw_only=True)
