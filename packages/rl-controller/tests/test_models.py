@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import tiny
 from rl_config import ClusterConfig, ConfigError, ModelConfig
-from rl_controller.models import CausalLM, Device, ModelInfo, load_info, load_model, load_tokenizer
+from rl_controller.models import CausalLM, Device, load_info, load_model, load_tokenizer
 
 
 def load(path):
@@ -54,17 +54,22 @@ def test_hidden_states_and_logits_together_are_the_forward_pass(family, linear):
     torch.testing.assert_close(model.logits(model.hidden(model.tensor(ids))).cpu(), wanted, atol=1e-4, rtol=0)
 
 
-def test_sizes_that_differ_between_layers_can_be_read():
-    info = ModelInfo.of(AutoConfig.for_model("gemma4_text"))
+def info_of(config, folder):
+    config.save_pretrained(folder)
+    return load_info(ModelConfig(path=str(folder)))
+
+
+def test_sizes_that_differ_between_layers_can_be_read(tmp_path):
+    info = info_of(AutoConfig.for_model("gemma4_text"), tmp_path)
     assert 0 < info.key_size <= info.query_size
 
 
-def test_longrope_limits_the_context_to_where_its_frequencies_are_fixed():
+def test_longrope_limits_the_context_to_where_its_frequencies_are_fixed(tmp_path):
     factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "original_max_position_embeddings": 4096}
     config = AutoConfig.for_model(
         "phi3", max_position_embeddings=8192, rope_parameters={"rope_type": "longrope", **factors}
     )
-    assert ModelInfo.of(config).context_length == 4096
+    assert info_of(config, tmp_path).context_length == 4096
 
 
 def test_a_model_that_sees_ahead_is_refused(tmp_path):

@@ -3,6 +3,16 @@
 from rl_controller.models.causal_lm import CausalLM
 from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
-from rl_controller.models.loading import load_info, load_model, load_tokenizer
+from rl_controller.models.loading import load_info, load_model, load_skeleton, load_tokenizer
+from rl_controller.models.weights import read_weights
 
-__all__ = ["CausalLM", "Device", "ModelInfo", "load_info", "load_model", "load_tokenizer"]
+__all__ = [
+    "CausalLM",
+    "Device",
+    "ModelInfo",
+    "load_info",
+    "load_model",
+    "load_skeleton",
+    "load_tokenizer",
+    "read_weights",
+]

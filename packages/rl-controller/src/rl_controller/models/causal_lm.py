@@ -1,5 +1,6 @@
 """A transformers causal language model, checked at load for what may be done with it."""
 
+import contextlib
 import inspect
 import logging
 from collections.abc import Callable
@@ -37,7 +38,7 @@ class CausalLM:
 
     def __init__(self, module: PreTrainedModel, device: Device) -> None:
         self.module, self.device = module.eval(), device
-        self.info = ModelInfo.of(module.config, getattr(module, "generation_config", None))
+        self.info = ModelInfo.of(module)
         self.arguments = frozenset(inspect.signature(module.forward).parameters)
         self.cache_values = 2 * self.info.layers * self.info.key_size
         self.declined: str | None = "it has not been checked"
@@ -57,14 +58,10 @@ class CausalLM:
 
     @property
     def working_bytes(self) -> int:
-        """What sampling and training may each use in their turn: half of the memory that training's state leaves.
-
-        The other half is for logits, gradients in flight, a reference model and fragmentation.
-        """
+        """What sampling may use on a device that also trains the whole model."""
         # Float32 weights, gradients and two moments, and the copy that computes if that is another type.
         each = 16 if self.dtype == torch.float32 else 16 + self.dtype.itemsize
-        left = self.device.memory_bytes - each * sum(weight.numel() for weight in self.module.parameters())
-        return max(left // 2, self.device.memory_bytes // 20)
+        return self.device.working_bytes(each * self.info.parameters)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device.place)
@@ -93,8 +90,16 @@ class CausalLM:
         return seen[0].flatten(0, -2)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The logits for `hidden`, through whatever the model does after its output layer."""
-        logits: Tensor = self.run(self.tensor([[0]]), lambda _: hidden[None]).logits[0]
+        """The logits for `hidden`, through whatever the model does after its output layer.
+
+        No layer runs, so the ranks of a sharded model need not call this equally often.
+        """
+        body, output = self._body
+        vars(body)["forward"] = lambda *_, **__: output
+        try:
+            logits: Tensor = self.run(self.tensor([[0]]), lambda _: hidden[None]).logits[0]
+        finally:
+            del body.forward
         return logits
 
     def probe_ids(self, count: int) -> list[int]:
@@ -112,6 +117,11 @@ class CausalLM:
         if not agree(plain[0][:5], plain[1][:5], self.dtype):
             raise ConfigError(f"model.path: this {name} is not causal: its tokens see the tokens after them.")
 
+        self.declined = self.info.unshareable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
+        if self.declined:
+            log.warning("%s takes the plain path, which is slower and doesn't share prompts: %s.", name, self.declined)
+
+        self._body = self._find_body()
         if type(self._head) is nn.Linear:
             # Logits this large make a soft cap show.
             loud = plain[0] * 100
@@ -119,14 +129,18 @@ class CausalLM:
             if logits.shape == expected.shape and torch.equal(logits.float(), expected.float()):
                 self.linear_head = self._head
 
-        self.declined = self.info.unshareable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
-        if self.declined:
-            log.warning("%s takes the plain path, which is slower and doesn't share prompts: %s.", name, self.declined)
+    def _find_body(self) -> tuple[nn.Module, Any]:
+        """The outermost module that the model calls to get from tokens to hidden states, and a result of it."""
+        embedding, calls = self.module.get_input_embeddings(), []
+        with contextlib.ExitStack() as hooks:
+            for part in self.module.modules():
+                if part is not self.module and embedding in part.modules():
+                    hooks.enter_context(part.register_forward_hook(lambda part, _, out: calls.append((part, out))))
+            self.hidden(self.tensor([[0]]))
+        return calls[-1]
 
     def _try_fast_path(self, ids: Tensor, expected: Tensor) -> str | None:
         """Switches to the fast path if one prompt packed with two responses gives `expected`; else says why not."""
-        if not self.module._supports_attention_backend or "position_ids" not in self.arguments:
-            return "its attention can't be replaced"
         rows = self.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 9, 10, 11, 12]])
         values: dict[nn.Module, int] = {}
 

@@ -1,5 +1,6 @@
 """The device that a model runs on, and what it can do."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,9 @@ class Device:
         cluster = cluster or ClusterConfig()
         torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
         if cluster.device != "cpu" and torch.cuda.is_available():
+            # torchrun shows each process all of a machine's devices; Ray shows it only its own.
+            if 0 < (local_rank := int(os.environ.get("LOCAL_RANK", 0))) < torch.cuda.device_count():
+                torch.cuda.set_device(local_rank)
             place = torch.device("cuda", torch.cuda.current_device())
             memory = torch.cuda.get_device_properties(place).total_memory
             bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -45,6 +49,13 @@ class Device:
     def busy_tokens(self) -> int:
         """Tokens in one pass beyond which a larger pass only costs memory."""
         return 1024 if self.kind == "cpu" else 16384
+
+    def working_bytes(self, state_bytes: int) -> int:
+        """What sampling and training may each use in their turn: half of the memory that training's state leaves.
+
+        The other half is for logits, gradients in flight, a reference model and fragmentation.
+        """
+        return max((self.memory_bytes - state_bytes) // 2, self.memory_bytes // 20)
 
     def compute_dtype(self, setting: str) -> torch.dtype:
         """The type that `model.dtype` means here."""

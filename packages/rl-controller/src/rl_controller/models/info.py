@@ -1,7 +1,12 @@
 """What a model's configuration says about it, read without loading weights."""
 
+import inspect
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,18 +14,29 @@ class ModelInfo:
     vocab_size: int
     layers: int
     hidden_size: int
+    heads: int
+    key_heads: int
     query_size: int
     key_size: int
     mlp_size: int
     """The feed-forward width that one token passes through; for a mixture of experts, summed over its experts."""
+    parameters: int
+    """All of them, a tied weight counted once."""
+    layer_parameters: int
+    """Those of the largest layer."""
+    outer_parameters: int
+    """Those outside the layers: mostly the embedding and the output layer."""
+    tied: bool
     context_length: int | None
     stop_ids: frozenset[int]
     unshareable: str | None
-    """A feature that the fast path doesn't implement and that a short trial wouldn't show."""
+    """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
 
     @classmethod
-    def of(cls, config: Any, generation_config: Any = None) -> "ModelInfo":
-        text = config.get_text_config()
+    def of(cls, module: PreTrainedModel) -> "ModelInfo":
+        """`module` may be on the meta device."""
+        config, generation_config = module.config, getattr(module, "generation_config", None)
+        text: Any = config.get_text_config()
 
         def size(*names: str, default: int) -> int:
             values = (value for name in names for value in _settings(text, name))
@@ -29,17 +45,42 @@ class ModelInfo:
         hidden, heads = size("hidden_size", "d_model", default=1), size("num_attention_heads", default=1)
         head_size = size("head_dim", default=hidden // heads)
         expert_size = size("moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
+        key_heads = size("num_key_value_heads", default=heads)
+        layers, head = repeated_blocks(module), module.get_output_embeddings()
         return cls(
             vocab_size=text.vocab_size,
             layers=size("num_hidden_layers", "num_layers", default=1),
             hidden_size=hidden,
+            heads=heads,
+            key_heads=key_heads,
             query_size=heads * head_size,
-            key_size=size("num_key_value_heads", default=heads) * head_size,
+            key_size=key_heads * head_size,
             mlp_size=expert_size * size("num_experts_per_tok", default=1),
+            parameters=_count(module),
+            layer_parameters=max(map(_count, layers), default=0),
+            outer_parameters=_count(module) - _count(nn.ModuleList(layers)),
+            tied=any(getattr(head, "weight", None) is weight for weight in module.get_input_embeddings().parameters()),
             context_length=_rope_limit(text) or size("max_position_embeddings", default=0) or None,
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
-            unshareable=_unshareable(text),
+            unshareable=_unshareable(text) or _irreplaceable(module),
         )
+
+
+def repeated_blocks(module: PreTrainedModel) -> list[nn.Module]:
+    """The model's layers: the outermost blocks that repeat."""
+    return list(_blocks(module, module._no_split_modules or ()))
+
+
+def _blocks(module: nn.Module, names: Collection[str]) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, GradientCheckpointingLayer) or any(c.__name__ in names for c in type(child).__mro__):
+            yield child
+        else:
+            yield from _blocks(child, names)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def _settings(config: Any, name: str) -> list[Any]:
@@ -62,8 +103,14 @@ def _rope_limit(config: Any) -> int | None:
 
 
 def _unshareable(config: Any) -> str | None:
-    if layer_types := getattr(config, "layer_types", None):
-        others = sorted(set(layer_types) - {"full_attention"})
-        return f"it has layers of type {', '.join(others)}" if others else None
-    limits = [name for name in ("sliding_window", "attention_chunk_size") if any(_settings(config, name))]
-    return f"its attention uses {limits[0]}" if limits else None
+    layer_types = getattr(config, "layer_types", None) or ()
+    if others := sorted(set(layer_types) - {"full_attention"}):
+        return f"it has layers of type {', '.join(others)}"
+    windows = () if layer_types else ("sliding_window", "attention_chunk_size")
+    used = [name for name in (*windows, "attn_logit_softcapping") if any(_settings(config, name))]
+    return f"its attention uses {used[0]}" if used else None
+
+
+def _irreplaceable(module: PreTrainedModel) -> str | None:
+    replaceable = module._supports_attention_backend and "position_ids" in inspect.signature(module.forward).parameters
+    return None if replaceable else "its attention can't be replaced"

@@ -2,13 +2,20 @@
 
 import contextlib
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rl_config import ConfigError, ModelConfig
@@ -19,19 +26,28 @@ from rl_controller.models.info import ModelInfo
 
 def load_info(model: ModelConfig) -> ModelInfo:
     """Reads the model's configuration, and no weights."""
-    with _loading(model, "configuration") as (path, options):
-        config = AutoConfig.from_pretrained(path, **options)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
-        raise ConfigError(f"model.path: {path} is a {config.model_type} model, not a causal language model.")
-    try:
-        generation = GenerationConfig.from_pretrained(path)
-    except OSError:
-        generation = None
-    return ModelInfo.of(config, generation)
+    return ModelInfo.of(load_skeleton(model))
+
+
+def load_skeleton(model: ModelConfig) -> PreTrainedModel:
+    """The float32 model on the meta device. The Hub is asked only if its configuration isn't in the cache."""
+    with loading(model, "configuration") as (path, options):
+        cached = True
+        try:
+            config = AutoConfig.from_pretrained(path, local_files_only=True, **options)
+        except OSError:
+            config, cached = AutoConfig.from_pretrained(path, **options), False
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
+            raise ConfigError(f"model.path: {path} is a {config.model_type} model, not a causal language model.")
+        with torch.device("meta"):
+            module: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+    with contextlib.suppress(OSError):
+        module.generation_config = GenerationConfig.from_pretrained(path, local_files_only=cached)
+    return module
 
 
 def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
-    with _loading(model, "tokenizer") as (path, options):
+    with loading(model, "tokenizer") as (path, options):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, **options)
     # Where the files are missing, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -42,22 +58,29 @@ def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
 def load_model(model: ModelConfig, device: Device | None = None, dtype: torch.dtype | None = None) -> CausalLM:
     """Loads the weights onto `device`, in `dtype` or else in the type that `model.dtype` means there."""
     device = device or Device.select()
-    with _loading(model, "weights") as (path, options):
+    with loading(model, "weights") as (path, options):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             path, dtype=dtype or device.compute_dtype(model.dtype), output_loading_info=True, **options
         )
     module, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise ConfigError(f"model.path: {path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    refuse_missing(model, report["missing_keys"])
     return CausalLM(module.to(device.place), device)
 
 
+def refuse_missing(model: ModelConfig, names: Collection[str]) -> None:
+    if names:
+        raise ConfigError(f"model.path: {model.path} lacks {len(names)} of the model's weights, such as {min(names)}.")
+
+
 @contextlib.contextmanager
-def _loading(model: ModelConfig, part: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def loading(model: ModelConfig, part: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Gives the path and transformers' options, and turns a failure to read `part` into a `ConfigError`."""
     if not model.path:
         raise ConfigError("model.path is required: a Hugging Face model id, or a folder in that format.")
     try:
         yield model.path, {"trust_remote_code": model.trust_remote_code}
+    except ConfigError:
+        raise
     except (OSError, ValueError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise ConfigError(

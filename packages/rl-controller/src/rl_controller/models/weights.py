@@ -1,0 +1,94 @@
+"""Reads a model's weights one at a time, for a process that can't hold them all."""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers import core_model_loading as core
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils.hub import cached_file
+
+from rl_config import ConfigError, ModelConfig
+from rl_controller.models.loading import load_skeleton, loading, refuse_missing
+
+
+def read_weights(model: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and stored buffers under their in-memory names, in the type that they are stored in.
+
+    A tensor is mapped from its file, so taking a slice of it reads no more. Only those that transformers builds
+    from several, such as a layer's experts, are read whole. A tied weight comes under its first name, once for each
+    time that it is stored.
+    """
+    module = load_skeleton(model)
+    if getattr(module.config, "quantization_config", None):
+        raise ConfigError(f"model.path: {model.path} is quantized, so it can't be read for sharding.")
+    wanted = module.state_dict(keep_vars=True)
+    first_names = {id(tensor): name for name, tensor in reversed(wanted.items())}
+    missing = set(first_names.values())
+    with loading(model, "weights") as (path, _):
+        for name, tensor in _converted(module, _files_by_key(path)):
+            if name not in wanted:
+                continue
+            if tensor.shape != wanted[name].shape:
+                raise ValueError(f"{name} has the shape {[*tensor.shape]}, not {[*wanted[name].shape]}.")
+            missing.discard(name := first_names[id(wanted[name])])
+            yield name, tensor
+    refuse_missing(model, missing)
+
+
+def _converted(module: PreTrainedModel, files: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
+    """Applies transformers' own rules for the names and layouts of stored weights."""
+    rules, wanted, prefix = get_model_conversion_mapping(module), module.state_dict(), module.base_model_prefix
+    renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core.WeightConverter)]
+    sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+    for key in sorted(files, key=core.dot_natural_key):
+        name, pattern = core.rename_source_key(key, renamings, converters, prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name in wanted:
+            sources[name].append((key, pattern))
+
+    for name, keys in sources.items():
+        opened = {file: _open(file) for file in {files[key] for key, _ in keys}}
+        if keys[0][1] is None:
+            yield name, opened[files[keys[0][0]]].get_tensor(keys[0][0])
+            continue
+        converter: Any = copy.deepcopy(next(rule for rule in converters if keys[0][1] in rule.source_patterns))
+        for key, pattern in keys:
+            converter.add_tensor(name, key, pattern, opened[files[key]].get_tensor(key))
+        for target, value in converter.convert(name, model=module, config=module.config).items():
+            yield target, value[0] if isinstance(value, list) else value
+
+
+def _files_by_key(path: str) -> dict[str, str]:
+    def find(name: str) -> str | None:
+        return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        if find(whole):
+            names = {whole}
+        elif index := find(f"{whole}.index.json"):
+            names = set(json.loads(Path(index).read_text())["weight_map"].values())
+        else:
+            continue
+        files = [str(cached_file(path, name)) for name in sorted(names)]
+        return {key: file for file in files for key in _open(file).keys()}  # noqa: SIM118
+    raise OSError("It has no model.safetensors.")
+
+
+class _TorchFile(dict[str, Tensor]):
+    get_tensor = dict.__getitem__
+
+
+def _open(file: str) -> Any:
+    if file.endswith(".safetensors"):
+        return safe_open(file, "pt")
+    return _TorchFile(torch.load(file, "cpu", weights_only=True, mmap=True))
