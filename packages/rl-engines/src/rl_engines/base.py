@@ -2,80 +2,148 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
-from rl_controller.models import CausalLM
+from rl_controller.models import CausalLM, Device, ModelInfo
+from rl_engines.layout import DataParallel
+from rl_engines.memory import EngineMemory
 
 
-@dataclass(frozen=True)
 class TokenOutputs:
     """One float32 number for each response token, in the order of `batch.flat("response_ids")`.
 
     A token whose `loss_mask` is false is not computed, and holds 0.
     """
 
-    logprobs: Tensor
-    entropy: Tensor | None = None
+    def __init__(
+        self, logprobs: Tensor | None = None, entropy: Tensor | None = None, values: Tensor | None = None
+    ) -> None:
+        self._logprobs, self.entropy, self._values = logprobs, entropy, values
+
+    @property
+    def logprobs(self) -> Tensor:
+        if self._logprobs is None:
+            raise AttributeError("A value model gives `values`, not `logprobs`.")
+        return self._logprobs
+
+    @property
+    def values(self) -> Tensor:
+        """For each token, the value at the position that predicts it."""
+        if self._values is None:
+            raise AttributeError("A language model gives `logprobs`, not `values`.")
+        return self._values
 
 
 LossFunction = Callable[[TokenOutputs, Batch], tuple[Tensor, Mapping[str, Tensor | float]]]
-"""Gives a micro-batch's share of the loss, and of any metrics.
+"""Gives a micro-batch's share of the loss, and of any metrics. It sees whole sequences under every layout.
 
-The engine adds the shares up and scales nothing. So divide by counts taken over the whole batch, not over the
-micro-batch, and the result is the same however the batch is cut.
+The engine adds the shares up, over micro-batches and over ranks, and scales nothing. So divide by counts taken over
+the whole batch, and the result is the same however the batch is cut.
 """
 
 
 class Engine(ABC):
-    """Built as `cls(model: ModelConfig, config: EngineConfig, device: Device, trainable=True)`.
-
-    A batch has the ragged columns `prompt_ids` and `response_ids`, and may have `loss_mask`. Its other columns
+    """A batch has the ragged columns `prompt_ids` and `response_ids`, and may have `loss_mask`. Its other columns
     reach the loss function untouched.
+
+    With several devices each is a process, and all of them call each method together. A rank is given the share of
+    the rows that `data_parallel` names. Shares may be uneven or empty.
     """
 
     max_tokens_per_micro_batch: int
-    """The token budget in use, whether it was given or chosen."""
+    """The token budget in use, whether it was given or chosen. Ranks that split a sequence share it."""
+
+    data_parallel: DataParallel = DataParallel()
 
     model: CausalLM | None = None
-    """The live model, if it is whole in this process. A sampler that is given it needs no weight sync."""
+    """The live language model, if it is whole and always on the device. A sampler given it needs no weight sync."""
+
+    @abstractmethod
+    def __init__(self, model: ModelConfig, config: EngineConfig, device: Device, *, trainable: bool = True) -> None:
+        """Loads the model, and starts the default process group if one is needed and there is none."""
+
+    @classmethod
+    @abstractmethod
+    def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
+        """Raises a `ConfigError` if this engine can't run the model so. `key` is the name of `config` in messages."""
+
+    @classmethod
+    @abstractmethod
+    def estimate_memory(
+        cls,
+        info: ModelInfo,
+        config: EngineConfig,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        pass_tokens: int,
+        response_tokens: int,
+        trainable: bool = True,
+    ) -> EngineMemory:
+        """For a step whose largest pass has `pass_tokens` before the budget cuts it, `response_tokens` of them scored.
+
+        It allocates nothing, and `device` need not exist.
+        """
+
+    @classmethod
+    @abstractmethod
+    def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
+        """Like `export`, from what `save` wrote under any layout. It runs in one process, on the CPU."""
 
     @abstractmethod
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
-        """Scores the response tokens, without a gradient. The results are on the CPU."""
+        """Scores the share's response tokens, without a gradient. The results are on the CPU."""
 
     @abstractmethod
     def forward_backward(
         self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
     ) -> dict[str, float]:
-        """Adds the loss's gradient to the gradient so far. Returns the summed metrics, and `loss`."""
+        """Adds the gradient of all shares' losses to the gradient so far. Returns this share's metrics, and `loss`."""
 
     @abstractmethod
     def optimizer_step(self, lr: float | None = None) -> float:
-        """Clips, applies and clears the gradient, and returns its norm before clipping.
+        """Clips, applies and clears the gradient, and returns its norm before clipping, the same on every rank.
 
         No step is taken when there is no gradient (the norm is 0) or when the norm is not finite.
         """
 
     @abstractmethod
-    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The float32 master weights under their transformers names; a tied weight comes once."""
+    def named_weights(self, master: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Copies of the whole weights under transformers' in-memory names, one at a time; a tied weight comes once.
+
+        They are the float32 masters, or with `master=False` as the model computes with them. Every rank gets them
+        all, and must take them all.
+        """
 
     @abstractmethod
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """The float32 gradient so far, under the same names."""
+        """The float32 gradient so far, in the same way."""
+
+    @abstractmethod
+    def offload(self, *, weights: bool, optimizer: bool) -> None:
+        """Moves the weights with any gradient, or the optimizer's state, to host memory, and frees the device's cache.
+
+        Passes and `load` bring the weights back, and `optimizer_step` also its state. What only reads them (`save`,
+        `export`, `named_weights`) leaves them where they are.
+        """
+
+    @abstractmethod
+    def reload(self) -> None:
+        """Brings back all that is offloaded."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Writes the master weights and the optimizer's state."""
+        """Writes the master weights and the optimizer's state, into a folder that all ranks see."""
 
     @abstractmethod
     def load(self, folder: Path) -> None:
-        """Restores what `save` wrote."""
+        """Restores what `save` wrote under any layout."""
 
     @abstractmethod
     def export(self, folder: Path) -> None:
-        """Writes the master weights and the configuration as a Hugging Face model folder."""
+        """Writes the master weights and the configuration as a Hugging Face model folder. Rank 0 does the writing."""

@@ -1,28 +1,42 @@
-"""The `fsdp` backend: a transformers model, trained as it is, on one device."""
+"""The `fsdp` backend: a transformers model, trained as it is, on one device or sharded over many."""
 
 import contextlib
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, ParallelConfig, parse_options
+from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
 from rl_controller import Batch
-from rl_controller.models import CausalLM, Device, load_model
+from rl_controller.models import Device, ModelInfo, load_info
 from rl_engines import inputs
 from rl_engines.base import Engine, LossFunction, TokenOutputs
-from rl_engines.head import score_tokens
-from rl_engines.memory import Capacity, recomputing
-from rl_engines.micro_batches import cut_packed, cut_padded, sequences_of
+from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
+from rl_engines.export import write_checkpoint_as_model, write_model_together
+from rl_engines.head import Head
+from rl_engines.layout import DataParallel, check_layout, data_size
+from rl_engines.memory import EngineMemory, Footprint
+from rl_engines.micro_batches import FILLER, Sequence, cut_equally, cut_packed, cut_padded, cut_rows, sequences_of
+from rl_engines.offload import Stash
 from rl_engines.optimizer import MasterOptimizer
+from rl_engines.recompute import recomputing
 from rl_engines.registry import EngineRegistry
+from rl_engines.sequence import sliced
+from rl_engines.value_head import ValueHead
+from rl_engines.weights import Weights, WholeWeights
+from rl_engines.world import World
 
 
 @EngineRegistry.register("language_model", "fsdp", ["cpu", "cuda"])
 class FsdpEngine(Engine):
-    model: CausalLM
+    _head: ClassVar[type[Head]] = Head
+    _key: ClassVar[str] = "actor"
 
     def __init__(
         self,
@@ -33,88 +47,218 @@ class FsdpEngine(Engine):
         trainable: bool = True,
     ) -> None:
         config, device = config or EngineConfig(), device or Device.select()
-        if config.devices != 1 or config.parallel != ParallelConfig():
-            raise ConfigError("The fsdp engine runs on one device: `devices` and each `parallel` size must be 1.")
-        self._options = parse_options(FsdpOptions, config.options, "actor.options")
-        dtype = device.compute_dtype(model.dtype)
-        self.model = load_model(model, device, torch.float32 if trainable else dtype)
-        self._optimizer = MasterOptimizer(self.model.module, config.optimizer, dtype) if trainable else None
-        self._capacity = Capacity.of(self.model)
-        fitting = self._capacity.recomputed_tokens if self._options.gradient_checkpointing else self._capacity.tokens
-        self.max_tokens_per_micro_batch = config.max_tokens_per_micro_batch or fitting
+        self._source, self._config = model, config
+        self._world = world = World.join(config.devices, device, self._key)
+        with world.together():
+            self.check(info := load_info(model), config, self._key)
+        # The ranks of a sequence group must cut their share alike, even if their devices differ a little.
+        self._device = device = replace(device, memory_bytes=min(world.gather(device.memory_bytes)))
+        self._footprint = self._footprint_of(info, config, device, device.compute_dtype(model.dtype))
+        self.max_tokens_per_micro_batch = config.max_tokens_per_micro_batch or self._footprint.fitting_tokens
+
+        if shards := self._footprint.shards:
+            from rl_engines.sharding import ShardedWeights  # FSDP is slow to import.
+
+            self._weights: Weights = ShardedWeights(model, self._head, device, trainable, world, shards)
+        else:
+            self._weights = WholeWeights(model, self._head, device, trainable)
+            self.model = self._weights.model if self._head is Head and not config.offload_weights else None
+        self._stash = Stash(device.place)
+        self._optimizer = MasterOptimizer(self._weights.masters, config.optimizer, world) if trainable else None
+
+        sequence = config.parallel.sequence
+        _check_sequence(self._weights.model.declined, config, self._key)
+        self._sequence_group = world.mesh(device.kind, sequence).get_group("inner") if sequence > 1 else None
+        self.data_parallel = DataParallel(world.rank // sequence, data_size(config), world.rank % sequence == 0)
+
+    @classmethod
+    def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
+        for name in ("tensor", "pipeline", "expert"):
+            if (size := getattr(config.parallel, name)) > 1:
+                raise ConfigError(
+                    f"{key}.parallel.{name}={size} is not available with {key}.backend=fsdp, which shards the weights "
+                    f"over {key}.devices and can split sequences with {key}.parallel.sequence."
+                )
+        check_layout(config, key)
+        _check_sequence(info.unshareable, config, key)
+        if (sequence := config.parallel.sequence) > info.heads:
+            raise ConfigError(f"{key}.parallel.sequence={sequence} exceeds the model's {info.heads} attention heads.")
+        shards = parse_options(FsdpOptions, config.options, f"{key}.options").shard_devices
+        if shards and config.devices % shards:
+            raise ConfigError(f"{key}.options.shard_devices={shards} must divide {key}.devices={config.devices}.")
+
+    @classmethod
+    def estimate_memory(
+        cls,
+        info: ModelInfo,
+        config: EngineConfig,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        pass_tokens: int,
+        response_tokens: int,
+        trainable: bool = True,
+    ) -> EngineMemory:
+        footprint = cls._footprint_of(info, config, device, dtype)
+        budget = config.max_tokens_per_micro_batch or footprint.fitting_tokens
+        tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
+        return footprint.estimate(budget, tokens, min(response_tokens, tokens), trainable)
+
+    @classmethod
+    def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
+        write_checkpoint_as_model(cls._head.skeleton(model), Path(checkpoint), Path(folder))
 
     @torch.no_grad()
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
-        lengths = batch.lengths("response_ids")
+        head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
         scores = torch.zeros(1 + entropy, sum(lengths))
         by_row = scores.split(lengths, dim=1)
-        for rows, laid_out in self._micro_batches(batch):
-            part = torch.stack(self._score(laid_out, temperature, entropy)).cpu()
-            for row, values in zip(rows, part.split([lengths[row] for row in rows], dim=1), strict=True):
-                by_row[row].copy_(values)
-        return TokenOutputs(*scores)
+        for rows, part in self._passes(batch, head):
+            if rows:
+                for row, values in zip(rows, part.cpu().split([lengths[row] for row in rows], dim=1), strict=True):
+                    by_row[row].copy_(values)
+        return head.outputs(scores)
 
     @torch.enable_grad()
     def forward_backward(
         self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
     ) -> dict[str, float]:
         self._training()
+        head = self._head(temperature, entropy)
         totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
-        for rows, laid_out in self._micro_batches(batch):
-            outputs = TokenOutputs(*self._score(laid_out, temperature, entropy))
-            loss, metrics = loss_function(outputs, batch[rows].to(self.model.device.place))
-            loss.backward()
+        for rows, scores in self._passes(batch, head):
+            if not rows:
+                scores.backward(torch.zeros_like(scores))
+                continue
+            loss, metrics = loss_function(head.outputs(scores), batch[rows].to(self._device.place))
+            (loss * self._weights.loss_scale).backward()
             for name, value in {**metrics, "loss": loss}.items():
                 totals[name] += value.detach() if isinstance(value, Tensor) else value
         return {name: float(value) for name, value in totals.items()}
 
     def optimizer_step(self, lr: float | None = None) -> float:
-        return self._training().step(lr)
+        optimizer = self._training()
+        self._stash.reload()
+        norm = optimizer.step(lr)
+        if math.isfinite(norm):
+            self._weights.refresh()
+        self._weights.clear_gradients()
+        return norm
 
-    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, master.detach()) for name, master in self._training().masters.items())
+    def named_weights(self, master: bool = True) -> Iterator[tuple[str, Tensor]]:
+        for name, piece in self._weights.masters.items():
+            yield name, self._whole(name, piece.tensor, torch.float32 if master else self._weights.compute_types[name])
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        masters = self._training().masters
-        return ((name, torch.zeros_like(m) if m.grad is None else m.grad) for name, m in masters.items())
+        self._training()
+        for name, piece in self._weights.masters.items():
+            gradient = torch.zeros(piece.tensor.shape) if piece.tensor.grad is None else piece.tensor.grad
+            yield name, self._whole(name, gradient, torch.float32)
+
+    def offload(self, *, weights: bool, optimizer: bool) -> None:
+        if weights and self.model is not None:
+            raise ValueError("These weights may be shared with a sampler. Build the engine with offload_weights=True.")
+        if optimizer and self._optimizer:
+            self._optimizer.offload()
+        self._stash.offload(self._weights.tensors() if weights else [])
+
+    def reload(self) -> None:
+        self._stash.reload()
+        if self._optimizer:
+            self._optimizer.reload()
 
     def save(self, folder: Path) -> None:
-        self._training().save(Path(folder))
+        optimizer = self._training()
+        pieces = {name: replace(x, tensor=self._stash.readable(x.tensor)) for name, x in self._stored().items()}
+        save_pieces(pieces, Path(folder, WEIGHTS), self._world)
+        optimizer.save(Path(folder, OPTIMIZER))
 
     def load(self, folder: Path) -> None:
-        self._training().load(Path(folder))
+        optimizer, pieces = self._training(), self._stored()
+        with self._world.together():
+            weights, state = SavedPieces(Path(folder, WEIGHTS)), SavedPieces(Path(folder, OPTIMIZER))
+            weights.require({name: piece.whole_shape for name, piece in pieces.items()})
+        self._stash.reload()
+        with self._world.together():
+            weights.read_into(pieces)
+            optimizer.load(state)
+        self._weights.refresh()
+        self._weights.clear_gradients()
 
     def export(self, folder: Path) -> None:
-        with self._training().as_float32():
-            self.model.module.save_pretrained(folder)
+        weights = itertools.chain(self.named_weights(), self._weights.buffers().items())
+        write_model_together(self._head.skeleton(self._source), weights, Path(folder), self._world)
+
+    @classmethod
+    def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
+        options = parse_options(FsdpOptions, config.options, f"{cls._key}.options")
+        return Footprint(
+            info=cls._head.resized(info),
+            device=device,
+            dtype=dtype,
+            shards=options.shard_devices or config.devices if config.devices > 1 else None,
+            sequence=config.parallel.sequence,
+            gradient_checkpointing=options.gradient_checkpointing,
+            chosen_chunk_tokens=options.head_chunk_tokens,
+        )
 
     def _training(self) -> MasterOptimizer:
         if self._optimizer is None:
             raise RuntimeError("This engine was built with trainable=False, so it only runs forward passes.")
         return self._optimizer
 
-    def _micro_batches(self, batch: Batch) -> Iterator[tuple[list[int], inputs.Inputs]]:
-        sequences = sequences_of(batch)
-        budget, enough = self.max_tokens_per_micro_batch, self.model.device.busy_tokens
-        if self.model.declined:
-            passes, lay_out = cut_padded(sequences, min(budget, 2 * enough)), inputs.padded
-        else:
-            passes, lay_out = cut_packed(sequences, budget, enough), inputs.packed
-        for rows in passes:
-            yield rows, lay_out([sequences[row] for row in rows], self.model)
+    def _stored(self) -> dict[str, Piece]:
+        return self._weights.masters | {name: Piece.whole(x) for name, x in self._weights.buffers().items()}
 
-    def _score(self, laid_out: inputs.Inputs, temperature: float, entropy: bool) -> list[Tensor]:
-        recompute = self._options.gradient_checkpointing
-        if recompute is None:
-            recompute = laid_out.ids.numel() > self._capacity.tokens
-        with recomputing(self.model) if recompute and torch.is_grad_enabled() else contextlib.nullcontext():
-            hidden = self.model.hidden(laid_out.ids, **laid_out.keywords)
-        scores = score_tokens(
-            self.model,
-            hidden.index_select(0, laid_out.sources),
-            laid_out.labels,
-            temperature=temperature,
-            entropy=entropy,
-            chunk_tokens=self._options.head_chunk_tokens or self._capacity.head_chunk_tokens,
+    def _whole(self, name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy, which stays valid when the engine steps or offloads."""
+        own = self._stash.readable(part).detach().to(self._device.place, dtype, copy=True)
+        return self._weights.gather(name, own)
+
+    def _passes(self, batch: Batch, head: Head) -> Iterator[tuple[list[int], Tensor]]:
+        """The rows and the scores of each pass. One without rows only takes part in the other ranks' collectives."""
+        self._stash.reload()
+        with self._world.together():
+            sequences = sequences_of(batch)
+        passes = self._cut(sequences)
+        with self._weights.passes():
+            for count, rows in enumerate(passes, 1):
+                yield rows, self._score([sequences[row] for row in rows] or [FILLER], head, count == len(passes))
+
+    def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
+        budget, enough = self.max_tokens_per_micro_batch, self._device.busy_tokens * self._config.parallel.sequence
+        if size := self._config.micro_batch_size:
+            return cut_equally(lambda limit: cut_rows(sequences, limit), size // self.data_parallel.size, self._world)
+        if self._weights.model.declined:
+            return cut_equally(lambda limit: cut_padded(sequences, limit), min(budget, 2 * enough), self._world)
+        return cut_equally(lambda limit: cut_packed(sequences, limit, enough), budget, self._world)
+
+    def _score(self, sequences: list[Sequence], head: Head, last: bool) -> Tensor:
+        model, place, footprint = self._weights.model, self._device.place, self._footprint
+        if model.declined:
+            whole = inputs.padded(sequences, place)
+        else:
+            whole = inputs.packed(sequences, place, footprint.dtype, multiple=footprint.sequence)
+        own = whole if self._sequence_group is None else sliced(whole, self._sequence_group)
+        recompute = torch.is_grad_enabled() and footprint.recomputes(whole.ids.numel())
+
+        def run() -> Tensor:
+            with recomputing(model.module) if recompute else contextlib.nullcontext():
+                hidden = model.hidden(own.ids, **own.keywords)
+            return own.spread(head.scores(model, own.select(hidden), own.labels, footprint.head_chunk_tokens))
+
+        return self._weights.run(run, last)
+
+
+@EngineRegistry.register("value_model", "fsdp", ["cpu", "cuda"])
+class FsdpValueEngine(FsdpEngine):
+    _head = ValueHead
+    _key = "critic"
+
+
+def _check_sequence(declined: str | None, config: EngineConfig, key: str) -> None:
+    if declined and config.parallel.sequence > 1:
+        raise ConfigError(
+            f"{key}.parallel.sequence={config.parallel.sequence} needs packed tokens, which this model can't take: "
+            f"{declined}."
         )
-        return [laid_out.spread(row) for row in scores]

@@ -1,13 +1,56 @@
 """From hidden states to log-probs and entropy, with only one chunk's logits alive at a time."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
-from rl_controller.models import CausalLM
+from rl_config import ModelConfig
+from rl_controller.models import CausalLM, ModelInfo, load_skeleton
+from rl_engines.base import TokenOutputs
+from rl_engines.memory import tile_logits
+
+
+class Head:
+    """All that an engine needs to know about what its model puts out. This one is the language model's own.
+
+    An instance holds the settings of one call.
+    """
+
+    float32_names: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the head's parameters that compute in float32 whatever the model does."""
+
+    def __init__(self, temperature: float, entropy: bool) -> None:
+        self._temperature, self._entropy = temperature, entropy
+
+    @staticmethod
+    def install(module: PreTrainedModel, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Puts the head on a language model that will compute in `dtype`. Returns the weights that it adds."""
+        return {}
+
+    @classmethod
+    def skeleton(cls, model: ModelConfig) -> PreTrainedModel:
+        """The model on the meta device, as an export describes it."""
+        module = load_skeleton(model)
+        module.config.architectures = [type(module).__name__]
+        return module
+
+    @staticmethod
+    def resized(info: ModelInfo) -> ModelInfo:
+        """The sizes of the model with this head."""
+        return info
+
+    def scores(self, model: CausalLM, hidden: Tensor, labels: Tensor, chunk_tokens: int) -> Tensor:
+        """A float32 column for each label, from the hidden state that predicts it."""
+        return score_tokens(
+            model, hidden, labels, temperature=self._temperature, entropy=self._entropy, chunk_tokens=chunk_tokens
+        )
+
+    def outputs(self, scores: Tensor) -> TokenOutputs:
+        return TokenOutputs(*scores)
 
 
 def score_tokens(
@@ -37,12 +80,12 @@ def _scores(logprobs: Tensor, labels: Tensor, entropy: bool) -> Tensor:
 
 
 def _slices(count: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, count, size)]
+    """At least one, so that a rank with nothing to score still has a gradient to reduce with the others."""
+    return [slice(start, start + size) for start in range(0, max(count, 1), size)]
 
 
 def _tiles(logits: Tensor) -> list[slice]:
-    """Rows whose float32 temporaries stay small: on a CPU, small enough for its cache."""
-    return _slices(len(logits), max((2**20 if logits.device.type == "cpu" else 2**26) // logits.shape[1], 1))
+    return _slices(len(logits), max(tile_logits(logits.device.type) // logits.shape[1], 1))
 
 
 class _LinearHead(torch.autograd.Function):

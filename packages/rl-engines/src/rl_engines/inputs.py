@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rl_controller.models import CausalLM
 from rl_engines.attention import Branch, SharedPromptAttention
 from rl_engines.micro_batches import Sequence
 
@@ -18,18 +17,22 @@ class Inputs:
     ids: Tensor
     keywords: dict[str, Any]
     sources: Tensor
-    """For each token to score, the place in the flattened `ids` that predicts it."""
+    """For each token to score, the place in the flattened `ids` that predicts it, in ascending order."""
     labels: Tensor
     slots: Tensor
     """For each response token of the batch, 1 + its place in `labels`, or 0 if it isn't scored."""
 
+    def select(self, hidden: Tensor) -> Tensor:
+        """From one row for each of `ids` to one for each label."""
+        return hidden.index_select(0, self.sources)
+
     def spread(self, scores: Tensor) -> Tensor:
-        """From one number for each label to one for each response token."""
-        return F.pad(scores, (1, 0)).index_select(0, self.slots)
+        """From one column for each label to one for each response token."""
+        return F.pad(scores, (1, 0)).index_select(1, self.slots)
 
 
-def packed(sequences: list[Sequence], model: CausalLM) -> Inputs:
-    """One row without padding: each prompt once, followed by its responses."""
+def packed(sequences: list[Sequence], place: torch.device, dtype: torch.dtype, multiple: int = 1) -> Inputs:
+    """One row: each prompt once, followed by its responses. It is padded only to a multiple of `multiple`."""
     groups: dict[tuple[int, ...], list[Sequence]] = defaultdict(list)
     for sequence in dict.fromkeys(sequences):
         groups[sequence.prompt].append(sequence)
@@ -50,21 +53,22 @@ def packed(sequences: list[Sequence], model: CausalLM) -> Inputs:
             own = append(sequence.response_inputs, len(prompt))
             branches.append(Branch(stem, own))
             sources[sequence] = [stem[-1], *own]
+    branches.append(Branch(range(0), append((0,) * (-len(ids) % multiple), 0)))
 
     keywords = {
-        "position_ids": model.tensor([positions]),
-        "attention": SharedPromptAttention(branches, model.device.place, model.dtype),
+        "position_ids": torch.tensor([positions], device=place),
+        "attention": SharedPromptAttention(branches, place, dtype),
     }
-    return _with_labels(model.tensor([ids]), keywords, sequences, sources)
+    return _with_labels(torch.tensor([ids], device=place), keywords, sequences, sources)
 
 
-def padded(sequences: list[Sequence], model: CausalLM) -> Inputs:
+def padded(sequences: list[Sequence], place: torch.device) -> Inputs:
     """One row for each sequence. The padding is on the right, where a causal model needs no mask for it."""
     distinct = list(dict.fromkeys(sequences))
     width = max(sequence.length for sequence in distinct)
     ids = [[*s.prompt, *s.response_inputs, *[0] * (width - s.length)] for s in distinct]
     sources = {s: [*range(row * width + len(s.prompt) - 1, row * width + s.length)] for row, s in enumerate(distinct)}
-    return _with_labels(model.tensor(ids), {}, sequences, sources)
+    return _with_labels(torch.tensor(ids, device=place), {}, sequences, sources)
 
 
 def _with_labels(
@@ -76,5 +80,7 @@ def _with_labels(
         for sequence in sequences
         for source, label, scored in zip(sources[sequence], sequence.response, sequence.scored, strict=False)
     ]
-    pairs = torch.tensor(list(wanted), dtype=torch.long, device=ids.device).view(-1, 2)
-    return Inputs(ids, keywords, pairs[:, 0], pairs[:, 1], torch.tensor(slots, dtype=torch.long, device=ids.device))
+    pairs = torch.tensor(list(wanted), dtype=torch.long).view(-1, 2)
+    order = pairs[:, 0].argsort(stable=True)
+    moved = F.pad(order.argsort() + 1, (1, 0))[torch.tensor(slots, dtype=torch.long)]
+    return Inputs(ids, keywords, *(x.to(ids.device) for x in (pairs[order, 0], pairs[order, 1], moved)))

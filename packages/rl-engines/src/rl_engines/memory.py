@@ -1,61 +1,103 @@
-"""How many tokens fit in one pass, and recomputing layers when they don't."""
+"""What a model takes of one device's memory, and so how many tokens fit in one pass."""
 
-import contextlib
-import functools
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-from transformers import GradientCheckpointingLayer
+import torch
 
-from rl_controller.models import CausalLM
+from rl_controller.models import Device, ModelInfo
 
 
-@dataclass(frozen=True)
-class Capacity:
-    tokens: int
-    """Tokens whose activations fit, with every layer's kept."""
-    recomputed_tokens: int
-    """The same with gradient checkpointing."""
-    head_chunk_tokens: int
+def tile_logits(kind: str) -> int:
+    """Logits that the head turns into float32 at one time: on a CPU, few enough for its cache."""
+    return 2**20 if kind == "cpu" else 2**26
 
-    @classmethod
-    def of(cls, model: CausalLM) -> "Capacity":
-        info, size, on_cpu = model.info, model.dtype.itemsize, model.device.kind == "cpu"
-        room = model.working_bytes
-        # A layer's two norms each keep their input in float32.
-        layer = size * (4 * info.hidden_size + 3 * info.query_size + 4 * info.key_size + 4 * info.mlp_size)
-        layer += 8 * info.hidden_size
-        logits = min(2**26 if on_cpu else 2**28, model.device.memory_bytes // 256)
-        return cls(
-            tokens=_round(room // (info.layers * layer)),
-            recomputed_tokens=_round(room // (info.layers * size * info.hidden_size + 2 * layer)),
-            head_chunk_tokens=max(logits // info.vocab_size, 16),
+
+@dataclass(frozen=True, kw_only=True)
+class EngineMemory:
+    """Bytes on one device."""
+
+    weights: int
+    """The masters, and the copy that computes or the layers that are gathered."""
+    gradients: int
+    optimizer: int
+    activations: int
+    """Those of one pass, with the head's logits and the buffers for its gradient."""
+    max_tokens_per_micro_batch: int
+    """The token budget, whether it was given or chosen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Token counts are those of a whole pass, which `sequence` devices divide among them."""
+
+    info: ModelInfo
+    device: Device
+    dtype: torch.dtype
+    shards: int | None = None
+    """The devices that hold one copy of the model. None: it is whole, and nothing is gathered."""
+    sequence: int = 1
+    gradient_checkpointing: bool | None = None
+    chosen_chunk_tokens: int | None = None
+
+    def state(self, trainable: bool) -> tuple[int, int, int]:
+        """Bytes of weights, gradients and the optimizer's state."""
+        info, size = self.info, self.dtype.itemsize
+        own = -(-info.parameters // (self.shards or 1))
+        if self.shards is None:
+            computing, reducing = size * own if trainable and size != 4 else 0, 0
+        else:
+            # The layer in use and the next, which arrives in a buffer and is then copied out of it.
+            computing = size * (info.outer_parameters + 3 * info.layer_parameters)
+            # A unit's whole gradient, and its float32 copy that is reduced.
+            reducing = (size + 4) * (info.outer_parameters + info.layer_parameters)
+        return (4 * own + computing, 4 * own + reducing, 8 * own) if trainable else (size * own + computing, 0, 0)
+
+    @property
+    def head_chunk_tokens(self) -> int:
+        logits = min(2**26 if self.device.kind == "cpu" else 2**28, self.device.memory_bytes // 256)
+        return self.chosen_chunk_tokens or max(logits // self.info.vocab_size, 16)
+
+    @property
+    def fitting_tokens(self) -> int:
+        """The budget that is chosen when none is given."""
+        return self._fitting(bool(self.gradient_checkpointing))
+
+    def recomputes(self, tokens: int) -> bool:
+        """Whether a pass of this size computes its layers again, instead of keeping their activations."""
+        return tokens > self._fitting(False) if self.gradient_checkpointing is None else self.gradient_checkpointing
+
+    def estimate(self, budget: int, tokens: int, scored: int, trainable: bool) -> EngineMemory:
+        """For a pass of `tokens`, of which the head sees `scored`."""
+        info, size = self.info, self.dtype.itemsize
+        each = self._token_bytes(self.recomputes(tokens)) if trainable else self._layer_bytes
+        tokens, scored = -(-tokens // self.sequence), -(-scored // self.sequence)
+        logits = min(scored, self.head_chunk_tokens) * info.vocab_size
+        head = size * logits + 2 * 4 * min(logits, tile_logits(self.device.kind))
+        if trainable:
+            # A chunk's gradient for the output layer, and the float32 sum over the chunks.
+            head += (size + 4 * (scored > self.head_chunk_tokens)) * info.vocab_size * info.hidden_size
+        weights, gradients, optimizer = self.state(trainable)
+        return EngineMemory(
+            weights=weights,
+            gradients=gradients,
+            optimizer=optimizer,
+            activations=tokens * each + head,
+            max_tokens_per_micro_batch=budget,
         )
 
+    @property
+    def _layer_bytes(self) -> int:
+        """One token's activations in one layer, whose two norms each keep their input in float32."""
+        info = self.info
+        values = 4 * info.hidden_size + 3 * info.query_size + 4 * info.key_size + 4 * info.mlp_size
+        return self.dtype.itemsize * values + 8 * info.hidden_size
 
-def _round(tokens: int) -> int:
-    return min(max(tokens // 256 * 256, 256), 65536)
+    def _token_bytes(self, recomputed: bool) -> int:
+        if recomputed:
+            return self.info.layers * self.dtype.itemsize * self.info.hidden_size + 2 * self._layer_bytes
+        return self.info.layers * self._layer_bytes
 
-
-@contextlib.contextmanager
-def recomputing(model: CausalLM) -> Iterator[None]:
-    """Gradient checkpointing for the forward passes inside. transformers' own needs train mode, and so dropout."""
-    layers = list(_layers(model.module, model.module._no_split_modules or ()))
-    for layer in layers:
-        vars(layer)["forward"] = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
-
-
-def _layers(module: nn.Module, names: Collection[str]) -> Iterator[nn.Module]:
-    """The outermost repeated blocks."""
-    for child in module.children():
-        if isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names:
-            yield child
-        else:
-            yield from _layers(child, names)
+    def _fitting(self, recomputed: bool) -> int:
+        # A frozen model gets the same budget, since it shares its device with one that trains.
+        tokens = self.device.working_bytes(sum(self.state(trainable=True))) // self._token_bytes(recomputed)
+        return min(max(tokens // 256 * 256, 256), 65536) * self.sequence

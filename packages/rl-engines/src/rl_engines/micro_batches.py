@@ -1,9 +1,11 @@
-"""Cuts a batch into micro-batches by a token budget."""
+"""Cuts a batch into micro-batches, equally many on every rank."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_controller import Batch
+from rl_engines.world import World
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,13 @@ class Sequence:
         return len(self.prompt) + len(self.response_inputs)
 
 
+FILLER = Sequence((0,), (0,), (True,))
+"""What a rank runs in a pass for which it has no rows."""
+
+
 def sequences_of(batch: Batch) -> list[Sequence]:
+    if not len(batch):
+        return []
     prompts, responses = ([tuple(row.tolist()) for row in batch.rows(name)] for name in ("prompt_ids", "response_ids"))
     if "loss_mask" in batch:
         masks = [tuple(row.bool().tolist()) for row in batch.rows("loss_mask")]
@@ -77,3 +85,27 @@ def cut_padded(sequences: list[Sequence], budget: int) -> list[list[int]]:
             passes.append([])
         passes[-1].append(row)
     return passes
+
+
+def cut_rows(sequences: list[Sequence], size: int) -> list[list[int]]:
+    """Passes of `size` rows, in which those with one prompt are neighbours."""
+    rows = sorted(range(len(sequences)), key=lambda row: (-len(sequences[row].prompt), sequences[row].prompt))
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def cut_equally(cut: Callable[[int], list[list[int]]], limit: int, world: World) -> list[list[int]]:
+    """Collective: `cut(limit)`, in as many passes as the rank that needs the most. Some may be empty.
+
+    Ranks wait for each other in every pass, so each takes the lowest limit that still gives no more passes.
+    """
+    passes = cut(limit)
+    if world.size == 1:
+        return passes
+    count, too_low = max(world.gather(len(passes))), 0
+    while limit - too_low > max(limit // 32, 1):
+        middle = (limit + too_low) // 2
+        if len(finer := cut(middle)) <= count:
+            limit, passes = middle, finer
+        else:
+            too_low = middle
+    return passes + [[] for _ in range(count - len(passes))]

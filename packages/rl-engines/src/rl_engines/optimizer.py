@@ -1,40 +1,33 @@
-"""AdamW on float32 master weights, whatever type the model computes in."""
+"""Fused AdamW on each rank's part of the float32 master weights."""
 
-import contextlib
-import functools
 import math
-import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from rl_config import OptimizerConfig
-
-_WEIGHTS, _STATE = "weights.safetensors", "optimizer.safetensors"
+from rl_engines.checkpoint import Piece, SavedPieces, save_pieces
+from rl_engines.offload import Stash
+from rl_engines.world import World
 
 
 class MasterOptimizer:
-    """Takes a float32 module and leaves it computing in `dtype`. In float32 the masters are its own parameters."""
+    """Its methods are collective, apart from `offload` and `reload`."""
 
-    def __init__(self, module: PreTrainedModel, config: OptimizerConfig, dtype: torch.dtype) -> None:
-        self._config = config
-        self.masters: dict[str, Tensor] = dict(module.named_parameters())
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        always_float32 = module._keep_in_fp32_modules_strict or ()
-        for name, weight in module.named_parameters():
-            if weight.dtype != dtype and not any(re.search(pattern, name) for pattern in always_float32):
-                master = self.masters[name] = weight.data
-                weight.data = master.to(dtype)
-                self._copies.append((weight, master))
-                if weight.requires_grad:
-                    weight.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+    def __init__(self, masters: Mapping[str, Piece], config: OptimizerConfig, world: World) -> None:
+        self._masters, self._config, self._world = masters, config, world
+        tensors = [master.tensor for master in masters.values()]
+        self._stash = Stash(tensors[0].device)
+        # A block that several ranks hold counts once in the norm: on the first of them.
+        blocks = [(master.offsets, master.tensor.numel()) for master in masters.values()]
+        earlier = world.gather(blocks)[: world.rank]
+        self._counted = [x for at, x in enumerate(tensors) if all(other[at] != blocks[at] for other in earlier)]
         self._adam = torch.optim.AdamW(
-            self.masters.values(),
+            tensors,
             lr=config.lr,
             betas=(config.beta1, config.beta2),
             eps=config.eps,
@@ -43,65 +36,40 @@ class MasterOptimizer:
         )
 
     def step(self, lr: float | None) -> float:
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        total = torch.nn.utils.get_total_norm(gradients)
-        norm, limit = float(total), self._config.max_grad_norm
-        if gradients and math.isfinite(norm):
+        """Returns the norm of the whole gradient. Every rank gets the same number, so all step or none does."""
+        tensors = [master.tensor for master in self._masters.values() if master.tensor.grad is not None]
+        own = torch.nn.utils.get_total_norm([x.grad for x in self._counted if x.grad is not None])
+        norm, limit = math.hypot(*self._world.gather(float(own))), self._config.max_grad_norm
+        if tensors and math.isfinite(norm):
             if limit is not None and norm > limit:
-                torch.nn.utils.clip_grads_with_norm_(self.masters.values(), limit, total)
+                torch.nn.utils.clip_grads_with_norm_(tensors, limit, torch.tensor(norm))
+            self.reload()
             self._adam.param_groups[0]["lr"] = self._config.lr if lr is None else lr
             self._adam.step()
-            self._refresh()
-        self._adam.zero_grad()
         return norm
 
-    @contextlib.contextmanager
-    def as_float32(self) -> Iterator[None]:
-        """Inside, the module's parameters are the master weights."""
-        computing = [weight.data for weight, _ in self._copies]
-        for weight, master in self._copies:
-            weight.data = master
-        try:
-            yield
-        finally:
-            for (weight, _), data in zip(self._copies, computing, strict=True):
-                weight.data = data
+    def offload(self) -> None:
+        self._stash.offload(value for state in self._adam.state.values() for value in state.values() if value.ndim)
+
+    def reload(self) -> None:
+        self._stash.reload()
 
     def save(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file({name: master.detach().contiguous() for name, master in self.masters.items()}, folder / _WEIGHTS)
-        state = {
-            f"{name}/{kind}": value.contiguous()
-            for name, master in self.masters.items()
-            for kind, value in self._adam.state.get(master, {}).items()
+        pieces = {name: replace(x, tensor=self._stash.readable(x.tensor)) for name, x in self._state().items()}
+        save_pieces(pieces, folder, self._world)
+
+    def load(self, saved: SavedPieces) -> None:
+        self._adam.state = defaultdict(dict)
+        self._stash = Stash(next(iter(self._masters.values())).tensor.device)
+        for name, master in self._masters.items():
+            if f"{name}/step" in saved.shapes:
+                state: dict[str, Tensor] = {kind: torch.zeros_like(master.tensor) for kind in ("exp_avg", "exp_avg_sq")}
+                self._adam.state[master.tensor] = {"step": master.tensor.new_zeros(()), **state}
+        saved.read_into(self._state())
+
+    def _state(self) -> dict[str, Piece]:
+        return {
+            f"{name}/{kind}": Piece.whole(value.view(1)) if kind == "step" else replace(master, tensor=value)
+            for name, master in self._masters.items()
+            for kind, value in self._adam.state.get(master.tensor, {}).items()
         }
-        save_file(state, folder / _STATE)
-
-    @torch.no_grad()
-    def load(self, folder: Path) -> None:
-        with safe_open(folder / _WEIGHTS, "pt") as file:
-            saved = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            wanted = {name: tuple(master.shape) for name, master in self.masters.items()}
-            if different := saved.items() ^ wanted.items():
-                raise ValueError(f"{folder} holds another model: it differs at {min(different)[0]}.")
-            for name, master in self.masters.items():
-                master.copy_(file.get_tensor(name))
-        self._adam.state.clear()
-        with safe_open(folder / _STATE, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                name, _, kind = key.rpartition("/")
-                master = self.masters[name]
-                self._adam.state[master][kind] = file.get_tensor(key).to(master.device, copy=True)
-        self._refresh()
-
-    @torch.no_grad()
-    def _refresh(self) -> None:
-        for weight, master in self._copies:
-            weight.copy_(master)
-
-
-def _move_gradient(master: Tensor, weight: Tensor) -> None:
-    """Runs as soon as a micro-batch's gradient exists, so that gradients add up in float32."""
-    assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-    weight.grad = None

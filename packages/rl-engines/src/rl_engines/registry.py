@@ -15,7 +15,7 @@ class EngineRegistry:
     The entry point has the backend's name and points to a module that calls `register`.
     """
 
-    _engines: ClassVar[dict[tuple[str, str, str], Callable[..., Engine]]] = {}
+    _engines: ClassVar[dict[tuple[str, str, str], type[Engine]]] = {}
 
     @classmethod
     def register[E: type[Engine]](
@@ -29,7 +29,7 @@ class EngineRegistry:
         return decorate
 
     @classmethod
-    def get_engine_cls(cls, model_type: str, backend: str, device: str) -> Callable[..., Engine]:
+    def get_engine_cls(cls, model_type: str, backend: str, device: str) -> type[Engine]:
         key = (model_type, backend, device)
         if key not in cls._engines:
             for entry_point in entry_points(group="rl_engines.backends", name=backend):

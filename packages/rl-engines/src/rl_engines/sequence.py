@@ -1,0 +1,112 @@
+"""Ulysses sequence parallelism: each rank holds a slice of the packed row, and in attention a slice of the heads."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rl_controller.models.attention import Attention
+from rl_engines.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class SlicedInputs(Inputs):
+    """`sources` are places in this rank's slice, and `labels` are an equal part of all, wherever they lie."""
+
+    group: dist.ProcessGroup
+    sends: list[int]
+    receives: list[int]
+
+    def select(self, hidden: Tensor) -> Tensor:
+        # Without this exchange, a rank that holds a prompt would wait while the others run the head.
+        chosen: Tensor = _Exchange.apply(super().select(hidden), self.sends, self.receives, self.group)
+        return chosen
+
+    def spread(self, scores: Tensor) -> Tensor:
+        return super().spread(_Join.apply(scores, self.group))
+
+
+def sliced(whole: Inputs, group: dist.ProcessGroup) -> SlicedInputs:
+    """This rank's part of a packed row, whose length must be a multiple of the group's size."""
+    rank, size = group.rank(), group.size()
+    width, each = whole.ids.shape[1] // size, -(-len(whole.labels) // size)
+    # The last label is repeated to fill the parts. No slot points to the repeats.
+    filled = torch.arange(each * size, device=whole.ids.device).clamp_(max=len(whole.labels) - 1)
+    sources, labels = whole.sources[filled], whole.labels[filled]
+    holders = (sources // width).view(size, each)
+    own = slice(rank * width, (rank + 1) * width)
+    keywords = {
+        "position_ids": whole.keywords["position_ids"][:, own],
+        "attention": functools.partial(_attend, whole.keywords["attention"], group),
+    }
+    return SlicedInputs(
+        ids=whole.ids[:, own],
+        keywords=keywords,
+        sources=sources[holders.flatten() == rank] - own.start,
+        labels=labels[rank * each : (rank + 1) * each],
+        slots=whole.slots,
+        group=group,
+        sends=(holders == rank).sum(1).tolist(),
+        receives=holders[rank].bincount(minlength=size).tolist(),
+    )
+
+
+def _attend(
+    attention: Attention,
+    group: dist.ProcessGroup,
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+) -> Tensor:
+    size, heads = group.size(), query.shape[1]
+    each, sharing = -(-heads // size), heads // key.shape[1]
+    if key.shape[1] % size:
+        # Idle query heads fill the last ranks, and a key head is repeated for as few runs of query heads as possible.
+        query = F.pad(query, (0, 0, 0, each * size - heads))
+        runs = torch.arange(0, each * size, math.gcd(each, sharing), device=key.device).clamp_(max=heads - 1)
+        key, value = (x.index_select(1, runs // sharing) for x in (key, value))
+    parts = [x.unflatten(1, (size, -1)).transpose(0, 1) for x in (query, key, value)]
+    outgoing = torch.cat([part.flatten(2) for part in parts], dim=2).flatten(0, 1)
+    arrived = _Exchange.apply(outgoing, None, None, group).split([part.shape[2:].numel() for part in parts], dim=1)
+    query, key, value = (x.unflatten(1, part.shape[2:]) for x, part in zip(arrived, parts, strict=True))
+    output: Tensor = _Exchange.apply(attention(layer, query, key, value, scale), None, None, group)
+    return output.unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+
+class _Exchange(torch.autograd.Function):
+    """Sends each rank its run of rows, and joins what arrives. Without sizes the runs are equal."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, sends: list[int] | None, receives: list[int] | None, group: dist.ProcessGroup
+    ) -> Tensor:
+        ctx.reverse = receives, sends, group
+        arrived = rows.new_empty(len(rows) if receives is None else sum(receives), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), receives, sends, group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(gradient, *ctx.reverse), None, None, None
+
+
+class _Join(torch.autograd.Function):
+    """Joins the ranks' columns. All ranks then compute the same loss, so each takes back only its own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, columns: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.own = group.rank() * columns.shape[1], columns.shape[1]
+        parts = list(columns.new_empty(group.size(), *columns.shape))
+        dist.all_gather(parts, columns.contiguous(), group)
+        return torch.cat(parts, dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient.narrow(1, *ctx.own), None
