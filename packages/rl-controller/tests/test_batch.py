@@ -248,7 +248,7 @@ def test_results_are_independent_of_the_original(batch):
         (lambda b: b.chunk(0), ValueError, "at least 1"),
         (lambda b: b.split(-1), ValueError, "at least 1"),
         (lambda b: b["rewards"], KeyError, "'rewards'.*response_ids"),
-        (lambda b: b[0], TypeError, "list of indices"),
+        (lambda b: b[4], IndexError, "out of range"),
         (lambda b: b[[0.5]], TypeError, "list of indices"),
         (lambda b: b[[4]], IndexError, "4"),
         (lambda b: b[[True]], IndexError, "mask"),

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_controller import Batch, Dispatch
-from rl_controller.dispatch import Call, share_rows, split_call
+from rl_controller.dispatch import Call, split_call
+from rl_controller.shares import share_rows
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

@@ -186,28 +186,6 @@ def test_a_constructors_error_keeps_its_type():
         WorkerGroup(ResourcePool([1]), ClassWithInitArgs(Broken))
 
 
-def test_another_executor_drives_several_ranks():
-    class Deferred:
-        def __init__(self, pool, cls_with_init):
-            self.workers = [cls_with_init.build(rank, pool.world_size) for rank in range(pool.world_size)]
-
-        def submit(self, method, calls):
-            pairs = list(zip(self.workers, calls, strict=False))
-            return lambda: [getattr(worker, method)(*call.args, **call.kwargs) for worker, call in pairs]
-
-    log = []
-    group = WorkerGroup(ResourcePool([2, 1]), ClassWithInitArgs(Example, log), executor=Deferred)
-    assert [place for place, _ in group.place()] == [(0, 3), (1, 3), (2, 3)]
-    assert group.run(lambda worker: log.append(worker.rank)) is None
-    future = group.add(Batch.from_dict({"x": [0, 1, 2, 3, 4], "group_id": [0, 1, 0, 1, 2]}))
-    assert log == [0]
-    assert future.get()["x"].tolist() == [1, 2, 3, 4, 5]
-    with pytest.raises(KeyError):
-        group.add(Batch.from_dict({"y": [1]})).get()
-    with pytest.raises(RuntimeError, match="call to add failed"):
-        group.place()
-
-
 class Clashing(Worker):
     @register()
     def shutdown(self):

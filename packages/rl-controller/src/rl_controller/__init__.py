@@ -1,8 +1,11 @@
 """Batches, trajectories and worker groups that one driver calls as a single object."""
 
-from rl_controller.batch import Batch, DataProto
-from rl_controller.dispatch import Dispatch, Execute
-from rl_controller.group import Future, WorkerGroup
+from rl_controller.batch import Batch, DataProto, pad_dataproto_to_divisor, unpad_dataproto
+from rl_controller.dispatch import Dispatch, Execute, make_nd_compute_dataproto_dispatch_fn, register_dispatch_mode
+from rl_controller.failure import WorkerError
+from rl_controller.fused import FusedWorker, create_colocated_worker_cls
+from rl_controller.future import Future
+from rl_controller.group import WorkerGroup
 from rl_controller.trajectory import Trajectory
 from rl_controller.worker import ClassWithInitArgs, ResourcePool, Worker, register
 
@@ -12,10 +15,17 @@ __all__ = [
     "DataProto",
     "Dispatch",
     "Execute",
+    "FusedWorker",
     "Future",
     "ResourcePool",
     "Trajectory",
     "Worker",
+    "WorkerError",
     "WorkerGroup",
+    "create_colocated_worker_cls",
+    "make_nd_compute_dataproto_dispatch_fn",
+    "pad_dataproto_to_divisor",
     "register",
+    "register_dispatch_mode",
+    "unpad_dataproto",
 ]

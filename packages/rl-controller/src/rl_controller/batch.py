@@ -1,26 +1,43 @@
 """A table of sequences that holds no padding."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import builtins
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, cast, overload
 
+import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from rl_controller import columns
 from rl_controller.trajectory import Trajectory
+
+type Rows = list[int] | list[bool] | range | Tensor | np.ndarray
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a batch. Its tensors are views."""
+
+    batch: TensorDict
+    non_tensor_batch: dict[str, Any]
+    meta_info: dict[str, Any]
 
 
 class Batch:
     """Columns with one entry per sequence, and metadata about them all.
 
-    `batch` holds the tensor columns, dense or ragged, and `non_tensor_batch` holds lists of Python objects. Methods
-    return a new batch with dictionaries of its own. Those that pick rows also copy the tensors; the others share them.
+    `batch` holds the tensor columns, dense or ragged, and `non_tensor_batch` holds lists or numpy arrays. `pop`,
+    `rename` and `reorder` change the batch. The other methods return a new one with dictionaries of its own: those that
+    pick rows also copy the tensors, and the rest share them.
     """
 
     batch: TensorDict
-    non_tensor_batch: dict[str, list[Any]]
+    non_tensor_batch: dict[str, Any]
     meta_info: dict[str, Any]
 
     def __init__(
@@ -45,7 +62,7 @@ class Batch:
         for name, values in objects.items():
             if isinstance(values, str | bytes | Mapping):
                 raise ValueError(f"column {name!r} is a single {type(values).__name__}, not one value per row")
-        self.non_tensor_batch = {name: list(values) for name, values in objects.items()}
+        self.non_tensor_batch = {name: v if isinstance(v, np.ndarray) else list(v) for name, v in objects.items()}
         counts = {name: column.size(0) for name, column in tensors.items()}
         counts |= {name: len(values) for name, values in self.non_tensor_batch.items()}
         if size is None:
@@ -67,9 +84,25 @@ class Batch:
         tensors: Mapping[str, Any] | None = None,
         non_tensors: Mapping[str, Iterable[Any]] | None = None,
         meta_info: Mapping[str, Any] | None = None,
+        num_batch_dims: int = 1,
+        auto_padding: bool = False,
     ) -> "Batch":
-        """Build a batch from columns. In `tensors`, a list of tensors or of lists becomes a ragged column."""
+        """Build a batch from columns. In `tensors`, a list of tensors or of lists becomes a ragged column.
+
+        `auto_padding` asks that any number of rows divide among any number of ranks, which always holds.
+        """
+        if num_batch_dims != 1:
+            raise ValueError(f"num_batch_dims={num_batch_dims} is not supported: a batch has one axis of rows")
         return cls._blank()._fill(_as_columns(tensors or {}), non_tensors or {}, meta_info or {}, None)
+
+    @classmethod
+    def from_single_dict(
+        cls, data: Mapping[str, Any], meta_info: Mapping[str, Any] | None = None, auto_padding: bool = False
+    ) -> "Batch":
+        """Build a batch in which the tensors of `data` are tensor columns, and its arrays and lists object columns."""
+        tensors = {name: value for name, value in data.items() if isinstance(value, Tensor)}
+        objects = {name: value for name, value in data.items() if name not in tensors}
+        return cls.from_dict(tensors, objects, meta_info, auto_padding=auto_padding)
 
     @classmethod
     def from_trajectories(cls, trajectories: Sequence[Trajectory]) -> "Batch":
@@ -110,7 +143,7 @@ class Batch:
                 raise ValueError(f"column {min(odd)!r} is missing from some of the batches")
         return cls._blank()._fill(
             {name: columns.concat(name, [part[name] for part in parts]) for name in first._tensors},
-            {name: [value for part in parts for value in part[name]] for name in first.non_tensor_batch},
+            {name: _join_objects([part[name] for part in parts]) for name in first.non_tensor_batch},
             {key: value for part in reversed(data) for key, value in part.meta_info.items()},
             sum(map(len, parts)),
         )
@@ -131,20 +164,74 @@ class Batch:
     @overload
     def __getitem__(self, key: str) -> Any: ...
     @overload
-    def __getitem__(self, key: slice | list[int] | list[bool] | range | Tensor) -> "Batch": ...
-    def __getitem__(self, key: str | slice | list[int] | list[bool] | range | Tensor) -> Any:
-        """A column by its name, or a batch of the rows picked by a slice, indices or a mask."""
+    def __getitem__(self, key: int) -> Row: ...
+    @overload
+    def __getitem__(self, key: builtins.slice | Rows) -> "Batch": ...
+    def __getitem__(self, key: str | int | builtins.slice | Rows) -> Any:
+        """A column by its name, a row by its number, or a batch of the rows picked by a slice, indices or a mask."""
         if isinstance(key, str):
             if key not in self:
                 raise KeyError(f"no column {key!r} in {self}")
             return self.non_tensor_batch[key] if key in self.non_tensor_batch else self.batch[key]
+        if isinstance(key, int | np.integer):
+            one = self._view([range(len(self))[key]])
+            tensors = {
+                name: column.values() if column.is_nested else column[0] for name, column in one._tensors.items()
+            }
+            objects = {name: values[0] for name, values in one.non_tensor_batch.items()}
+            return Row(TensorDict(cast(Any, tensors), batch_size=[]), objects, one.meta_info)
+        if isinstance(key, np.ndarray):
+            key = key.copy()  # torch refuses negative strides.
         index = torch.as_tensor(range(len(self))[key] if isinstance(key, slice) else key, device="cpu")
         if index.ndim != 1 or (index.is_floating_point() and len(index)):
             raise TypeError(f"rows are picked by a slice, a list of indices or a mask, not by {key!r}")
         rows = torch.arange(len(self))[index if index.dtype == torch.bool else index.long()]
-        picked = rows.tolist()
-        objects = {name: [values[row] for row in picked] for name, values in self.non_tensor_batch.items()}
-        return self._blank()._fill(columns.take(self._tensors, rows), objects, self.meta_info, len(picked))
+        return self._of_rows(columns.take(self._tensors, rows), rows.tolist())
+
+    def _view(self, rows: list[int]) -> "Batch":
+        """These rows, without copying their tensors if they are consecutive."""
+        if not rows or rows != list(range(rows[0], rows[0] + len(rows))):
+            return self[rows]
+        return self._of_rows(columns.narrow(self._tensors, rows[0], len(rows)), rows)
+
+    def _of_rows(self, tensors: Mapping[str, Tensor], rows: list[int]) -> "Batch":
+        objects = {
+            name: values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+            for name, values in self.non_tensor_batch.items()
+        }
+        return self._blank()._fill(tensors, objects, self.meta_info, len(rows))
+
+    def slice(self, start: int | None = None, end: int | None = None, step: int | None = None) -> "Batch":
+        return self[start:end:step]
+
+    def select_idxs(self, idxs: Rows) -> "Batch":
+        return self[idxs]
+
+    def reorder(self, indices: Rows) -> None:
+        """Put the rows in this order, in place."""
+        picked = self[indices]
+        self.batch, self.non_tensor_batch = picked.batch, picked.non_tensor_batch
+
+    def repeat(self, repeat_times: int = 2, interleave: bool = True) -> "Batch":
+        """Every row several times: a, a, b, b, or without `interleave` a, b, a, b."""
+        rows = torch.arange(len(self))
+        return self[rows.repeat_interleave(repeat_times) if interleave else rows.repeat(repeat_times)]
+
+    def make_iterator(
+        self,
+        mini_batch_size: int,
+        epochs: int,
+        seed: int | None = None,
+        dataloader_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator["Batch"]:
+        """Mini-batches, `epochs` times over. The last of an epoch may be smaller.
+
+        A `DataLoader` picks the rows, so `dataloader_kwargs={"shuffle": True}` shuffles them by `seed`.
+        """
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        rows: Any = range(len(self))
+        loader = DataLoader(rows, mini_batch_size, generator=generator, **dataloader_kwargs or {})
+        return (self[picked] for _ in range(epochs) for picked in loader)
 
     def _ragged(self, name: str) -> Tensor:
         column = self[name]
@@ -197,21 +284,57 @@ class Batch:
         batch_keys: Iterable[str] | None = None,
         non_tensor_batch_keys: Iterable[str] | None = None,
         meta_info_keys: Iterable[str] | None = None,
+        deepcopy: bool = False,
     ) -> "Batch":
-        """Keep the named tensor columns, object columns and metadata. `None` keeps all of its kind."""
-        return self._blank()._fill(
-            _pick(self._tensors, batch_keys),
-            _pick(self.non_tensor_batch, non_tensor_batch_keys),
-            _pick(self.meta_info, meta_info_keys),
-            len(self),
-        )
+        """Keep the named tensor columns, object columns and metadata. `None` keeps all of its kind.
+
+        `deepcopy` copies the objects and the metadata, but not the tensors.
+        """
+        objects = _pick(self.non_tensor_batch, non_tensor_batch_keys), _pick(self.meta_info, meta_info_keys)
+        objects = copy.deepcopy(objects) if deepcopy else objects
+        return self._blank()._fill(_pick(self._tensors, batch_keys), *objects, len(self))
+
+    def pop(
+        self,
+        batch_keys: Iterable[str] | None = None,
+        non_tensor_batch_keys: Iterable[str] | None = None,
+        meta_info_keys: Iterable[str] | None = None,
+    ) -> "Batch":
+        """Remove the named tensor columns, object columns and metadata, and return them as a batch."""
+        taken = self.select(batch_keys or (), non_tensor_batch_keys or (), meta_info_keys or ())
+        self.batch = self.batch.exclude(*taken._tensors)
+        self.non_tensor_batch = {k: v for k, v in self.non_tensor_batch.items() if k not in taken.non_tensor_batch}
+        self.meta_info = {key: value for key, value in self.meta_info.items() if key not in taken.meta_info}
+        return taken
+
+    def rename(self, old_keys: str | Sequence[str], new_keys: str | Sequence[str]) -> "Batch":
+        """Rename columns in place, and return this batch."""
+        old, new = ([keys] if isinstance(keys, str) else keys for keys in (old_keys, new_keys))
+        if len(old) != len(new):
+            raise ValueError(f"there are {len(old)} old_keys but {len(new)} new_keys")
+        names = {name: name for name in [*self._tensors, *self.non_tensor_batch]}
+        names |= dict(zip(_pick(names, old), new, strict=True))
+        if len(set(names.values())) < len(names):
+            raise ValueError(f"renaming {list(old)} to {list(new)} gives two columns the same name")
+        tensors = {names[name]: column for name, column in self._tensors.items()}
+        objects = {names[name]: values for name, values in self.non_tensor_batch.items()}
+        return self._fill(tensors, objects, self.meta_info, len(self))
+
+    def to_tensordict(self) -> TensorDict:
+        """One TensorDict, with object columns as `NonTensorStack` and metadata as `NonTensorData`."""
+        if both := [key for key in self.meta_info if key in self]:
+            raise ValueError(f"{both[0]!r} is both a column and a key of meta_info")
+        entries: dict[Any, Any] = dict(self._tensors)
+        entries |= {name: NonTensorStack(*map(NonTensorData, values)) for name, values in self.non_tensor_batch.items()}
+        entries |= {key: NonTensorData(value) for key, value in self.meta_info.items()}
+        return TensorDict(entries, batch_size=[len(self)])
 
     def union(self, other: "Batch") -> "Batch":
         """The columns of both batches, which must agree on those they share. In `meta_info`, `other` wins."""
         tensors, objects = self._tensors | other._tensors, self.non_tensor_batch | other.non_tensor_batch
         merged = self._blank()._fill(tensors, objects, self.meta_info | other.meta_info, len(self))
         differing = [name for name, column in self._tensors.items() if not columns.equal(column, tensors[name])]
-        differing += [name for name, values in self.non_tensor_batch.items() if values != objects[name]]
+        differing += [name for name, values in self.non_tensor_batch.items() if not _same(values, objects[name])]
         if differing:
             raise ValueError(f"column {differing[0]!r} differs between the two batches")
         return merged
@@ -229,8 +352,8 @@ class Batch:
             raise ValueError(f"split_size must be at least 1, not {split_size}")
         return [self[start : start + split_size] for start in range(0, len(self), split_size)]
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        tensors = {name: columns.to_state(column) for name, column in self._tensors.items()}
+    def __getstate__(self, compact: bool = True) -> tuple[Any, ...]:
+        tensors = {name: columns.to_state(column, compact) for name, column in self._tensors.items()}
         return tensors, self.non_tensor_batch, self.meta_info, len(self)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -243,6 +366,35 @@ class Batch:
 
 
 DataProto = Batch
+
+
+def pad_dataproto_to_divisor(data: Batch, size_divisor: int) -> tuple[Batch, int]:
+    """`data` with its first rows repeated until their number divides by `size_divisor`, and how many were added."""
+    if size_divisor < 1:
+        raise ValueError(f"size_divisor must be at least 1, not {size_divisor}")
+    added = -len(data) % size_divisor
+    return data[[row % len(data) for row in range(len(data) + added)]], added
+
+
+def unpad_dataproto(data: Batch, pad_size: int) -> Batch:
+    return data[: len(data) - pad_size]
+
+
+def _join_objects(parts: list[Any]) -> Any:
+    if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return np.concatenate(parts)
+    return [value for part in parts for value in part]
+
+
+def _same(left: Any, right: Any) -> bool:
+    """Equality that looks inside arrays and takes NaN as equal to NaN."""
+    if left is right:
+        return True
+    if all(isinstance(side, list | tuple) or getattr(side, "ndim", 0) for side in (left, right)):
+        return len(left) == len(right) and all(map(_same, left, right))
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        return left.keys() == right.keys() and all(_same(value, right[key]) for key, value in left.items())
+    return bool(np.all(left == right) or (left != left and right != right))
 
 
 def _as_columns(values: Mapping[Any, Any]) -> dict[str, Tensor]:

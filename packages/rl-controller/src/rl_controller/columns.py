@@ -85,6 +85,18 @@ def take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
     return taken
 
 
+def narrow(columns: Mapping[str, Tensor], start: int, count: int) -> dict[str, Tensor]:
+    """A view of consecutive rows of every column."""
+    views = {}
+    for name, column in columns.items():
+        if column.is_nested:
+            offsets = offsets_of(column)[start : start + count + 1]
+            views[name] = pack(column.values()[offsets[0] : offsets[-1]], offsets - offsets[0])
+        else:
+            views[name] = column[start : start + count]
+    return views
+
+
 def _positions(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Where the values of `rows` lie, and the offsets of those rows once gathered."""
     lengths = offsets.diff()[rows]
@@ -115,14 +127,11 @@ def equal(left: Tensor, right: Tensor) -> bool:
     return bool(((left == right) | (left.isnan() & right.isnan())).all())
 
 
-def to_state(column: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A column as plain values and offsets, fit for pickling."""
-    if column.is_nested:
-        return _own_bytes(column.values()), _own_bytes(offsets_of(column))
-    return _own_bytes(column), None
+def to_state(column: Tensor, compact: bool) -> tuple[Tensor, Tensor | None]:
+    """A column as plain values and offsets. `compact` is for a pickler that writes the whole storage behind a view."""
 
+    def plain(tensor: Tensor) -> Tensor:
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        return tensor.clone() if compact and tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
-def _own_bytes(tensor: Tensor) -> Tensor:
-    # Pickling a view writes the whole storage behind it.
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+    return (plain(column.values()), plain(offsets_of(column))) if column.is_nested else (plain(column), None)

@@ -1,6 +1,7 @@
-"""How the arguments of a call are split over ranks and the results joined. These are pure functions."""
+"""How the arguments of a call are split over ranks and the results joined."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from operator import itemgetter
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rl_controller.batch import Batch
+from rl_controller.remote import Remote, RemoteBatch
+from rl_controller.shares import Outline, share_out
 
 
 class Dispatch(Enum):
@@ -24,6 +27,10 @@ class Dispatch(Enum):
     """Its share of the rows of each batch, and the other arguments whole. The call returns one joined batch."""
     DP_COMPUTE_METRIC = auto()
     """The same as for DP_COMPUTE_PROTO."""
+    DP_COMPUTE_PROTO_WITH_FUNC = auto()
+    """DP_COMPUTE_PROTO under the name that verl gives it when the first argument is a function."""
+    RANK_ZERO = auto()
+    """The same as `Execute.RANK_ZERO`."""
 
 
 class Execute(Enum):
@@ -32,6 +39,36 @@ class Execute(Enum):
     ALL = auto()
     RANK_ZERO = auto()
     """Rank 0 alone, with the arguments whole. The call returns its result."""
+
+
+@dataclass(frozen=True)
+class MeshDispatch:
+    """Data-parallel dispatch in which the ranks that registered the same `dp_rank` for this mesh get the same share."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class CustomDispatch:
+    """`dispatch_fn(group, *args, **kwargs)` gives `(args, kwargs)` of per-rank lists; `collect_fn(group, outputs)`."""
+
+    dispatch_fn: Callable[..., tuple[Sequence[Any], Mapping[str, Any]]]
+    collect_fn: Callable[[Any, Any], Any]
+
+
+def make_nd_compute_dataproto_dispatch_fn(mesh_name: str) -> MeshDispatch:
+    """The dispatch mode for the mesh that workers describe with `_register_dispatch_collect_info`."""
+    return MeshDispatch(mesh_name)
+
+
+def register_dispatch_mode(
+    dispatch_mode_name: str, dispatch_fn: Callable[..., Any], collect_fn: Callable[[Any, Any], Any]
+) -> None:
+    """Add a mode of your own as `Dispatch.<NAME>`, in capitals."""
+    name = dispatch_mode_name.upper()
+    if hasattr(Dispatch, name):
+        raise ValueError(f"Dispatch.{name} exists already")
+    setattr(Dispatch, name, CustomDispatch(dispatch_fn, collect_fn))
 
 
 class Call(NamedTuple):
@@ -54,68 +91,91 @@ class Split(NamedTuple):
     join: Callable[[list[Any]], Any] = list
 
 
-def split_call(mode: Dispatch, call: Call, world_size: int) -> Split:
-    """Divide `call` among `world_size` ranks."""
-    if mode in (Dispatch.DP_COMPUTE_PROTO, Dispatch.DP_COMPUTE_METRIC):
-        shares = _shares(call, world_size)
-        calls = [call.map(partial(_take_rows, rows)) for rows in shares]
-        return Split(calls, partial(_join_batches, shares) if mode is Dispatch.DP_COMPUTE_PROTO else list)
-    if mode is not Dispatch.ONE_TO_ALL:
-        kinds = (list, tuple) if mode is Dispatch.DP_COMPUTE else list
-        if all(isinstance(value, kinds) and len(value) == world_size for value in call.values()):
+def split_call(mode: Dispatch, call: Call, world_size: int, *, copy: bool = True) -> Split:
+    """Divide `call` among `world_size` ranks.
+
+    `copy=False` is for ranks in other processes, where sending makes the copy: shares may be views of the caller's
+    batch, and the joined batch a view of a rank's result.
+    """
+    if mode in (Dispatch.DP_COMPUTE_PROTO, Dispatch.DP_COMPUTE_PROTO_WITH_FUNC, Dispatch.DP_COMPUTE_METRIC):
+        shares, calls = _split_batches(call, world_size, copy)
+        return Split(calls, list if mode is Dispatch.DP_COMPUTE_METRIC else partial(_join_proto, shares, copy))
+    if mode is not Dispatch.ONE_TO_ALL and call.values():
+        kinds = (list, tuple) if mode is Dispatch.DP_COMPUTE else (list,)
+        if all(_length(value, kinds) == world_size for value in call.values()):
             return Split([call.map(itemgetter(rank)) for rank in range(world_size)])
         if mode is Dispatch.DP_COMPUTE:
             raise ValueError(f"DP_COMPUTE needs every argument to be a list of {world_size} items, one per rank")
     return Split([call] * world_size)
 
 
-def share_rows(groups: list[list[int]], world_size: int) -> list[list[int]]:
-    """The rows of each rank. None gets more than an even share, rounded up; a group is divided only to keep to that."""
-    capacity = -(-sum(map(len, groups)) // world_size)
-    shares: list[list[int]] = [[] for _ in range(world_size)]
-    divided = []
-    # Large groups go first and divided ones last, so that neither loses its room to rows that could go anywhere.
-    for group in sorted(groups, key=len, reverse=True):
-        emptiest = min(shares, key=len)
-        if len(emptiest) + len(group) <= capacity:
-            emptiest += group
-        else:
-            divided += group
-    while divided:
-        emptiest = min(shares, key=len)
-        room = capacity - len(emptiest)
-        emptiest += divided[:room]
-        del divided[:room]
-    return [sorted(share) for share in shares]
+def split_over_mesh(name: str, places: Sequence[tuple[int, bool] | None], call: Call, *, copy: bool = True) -> Split:
+    """Divide `call` among ranks, given the `(dp_rank, is_collect)` that each has registered."""
+    if None in places:
+        raise ValueError(f"rank {places.index(None)} has not called _register_dispatch_collect_info({name!r}, ...)")
+    dp_ranks = [place[0] for place in places if place]
+    order = sorted(set(dp_ranks))
+    for dp_rank in order:
+        if (count := places.count((dp_rank, True))) != 1:
+            raise ValueError(f"in mesh {name!r}, dp_rank {dp_rank} has {count} ranks with is_collect=True, not 1")
+    shares, calls = _split_batches(call, len(order), copy)
+
+    def join(results: list[Any]) -> Any:
+        kept = [results[places.index((dp_rank, True))] for dp_rank in order]
+        return _join_batches(shares, copy, kept) if all(map(_is_batch, kept)) else kept
+
+    return Split([calls[order.index(dp_rank)] for dp_rank in dp_ranks], join)
 
 
-def _shares(call: Call, world_size: int) -> list[list[int]]:
-    batches = [value for value in call.values() if isinstance(value, Batch)]
+def split_custom(mode: CustomDispatch, execute: Execute, group: Any, call: Call) -> Split:
+    args, kwargs = mode.dispatch_fn(group, *call.args, **call.kwargs)
+    call = Call(tuple(args), dict(kwargs))
+    if execute is Execute.RANK_ZERO:
+        return Split([call], lambda results: mode.collect_fn(group, results[0]))
+    per_rank = all(_length(value, (list, tuple)) == group.world_size for value in call.values())
+    calls = split_call(Dispatch.DP_COMPUTE if per_rank else Dispatch.ONE_TO_ALL, call, group.world_size).calls
+    return Split(calls, partial(mode.collect_fn, group))
+
+
+def _length(value: Any, kinds: tuple[type[Sequence[Any]], ...]) -> int | None:
+    if isinstance(value, Remote):
+        return value.length if value.kind in kinds else None
+    return len(value) if isinstance(value, kinds) else None
+
+
+def _is_batch(value: Any) -> bool:
+    return isinstance(value, Batch | RemoteBatch)
+
+
+def _split_batches(call: Call, ranks: int, copy: bool) -> tuple[list[list[int]], list[Call]]:
+    batches = list(filter(_is_batch, call.values()))
     if not batches:
         raise TypeError("a data-parallel call needs a Batch among its arguments")
-    sizes = [len(batch) for batch in batches]
-    if len(set(sizes)) > 1:
-        raise ValueError(f"the batches of a data-parallel call must have the same number of rows, not {sizes}")
-    for batch in batches:
-        if "group_id" in batch:
-            return share_rows(batch.groups(), world_size)
-    return [rows.tolist() for rows in torch.arange(sizes[0]).tensor_split(world_size)]
+    shares = share_out([Outline.of(batch) if isinstance(batch, Batch) else batch.outline for batch in batches], ranks)
+    return shares, [call.map(partial(_take_rows, rows, copy)) for rows in shares]
 
 
-def _take_rows(rows: list[int], value: Any) -> Any:
-    return value[rows] if isinstance(value, Batch) else value
+def _take_rows(rows: list[int], copy: bool, value: Any) -> Any:
+    if isinstance(value, Batch) and not copy:
+        return value._view(rows)
+    return value[rows] if _is_batch(value) else value
 
 
-def _join_batches(shares: list[list[int]], results: list[Any]) -> Batch | None:
+def _join_proto(shares: list[list[int]], copy: bool, results: list[Any]) -> Any:
     if all(result is None for result in results):
         return None
     for rank, result in enumerate(results):
-        if not isinstance(result, Batch):
+        if not _is_batch(result):
+            kind = result.kind if isinstance(result, Remote) else type(result)
             raise TypeError(
-                f"DP_COMPUTE_PROTO joins batches, but rank {rank} returned {type(result).__name__}; "
+                f"DP_COMPUTE_PROTO joins batches, but rank {rank} returned {kind.__name__}; "
                 "use DP_COMPUTE_METRIC for other results"
             )
-    joined = Batch.concat(results)
+    return _join_batches(shares, copy, results)
+
+
+def _join_batches(shares: list[list[int]], copy: bool, results: list[Any]) -> Any:
+    joined = results[0] if len(results) == 1 and not copy else type(results[0]).concat(results)
     order = [row for rows in shares for row in rows]
     row_for_row = list(map(len, results)) == list(map(len, shares))
-    return joined[torch.tensor(order).argsort()] if row_for_row and order != sorted(order) else joined
+    return joined[torch.tensor(order).argsort().tolist()] if row_for_row and order != sorted(order) else joined

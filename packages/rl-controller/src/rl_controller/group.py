@@ -1,30 +1,36 @@
 """Workers that the driver calls as one object."""
 
-from collections.abc import Callable
-from functools import cache, partial
+import asyncio
+import concurrent.futures
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, Self
 
-from rl_controller.dispatch import Call, Execute, Split, split_call
+from rl_controller.dispatch import (
+    Call,
+    CustomDispatch,
+    Execute,
+    MeshDispatch,
+    Split,
+    split_call,
+    split_custom,
+    split_over_mesh,
+)
 from rl_controller.executor import Executor, InlineExecutor
+from rl_controller.failure import Health
+from rl_controller.fused import role_classes
+from rl_controller.future import CallFuture, Future, Line, Sent, ready
 from rl_controller.worker import ClassWithInitArgs, Registration, ResourcePool, registered_methods
-
-
-class Future:
-    """The result of a call registered with `blocking=False`. As an argument of another call it stands for its value."""
-
-    def __init__(self, wait: Callable[[], Any]) -> None:
-        self._wait = cache(wait)
-
-    def get(self) -> Any:
-        """Wait for the result, or raise the call's error."""
-        return self._wait()
 
 
 class WorkerGroup:
     """Builds a worker for each process of the pool (one by default) and offers their registered methods as its own.
 
-    Once a worker has raised, the state of the ranks is unknown, so the group refuses every further call.
+    Once a worker has raised, the state of the ranks is unknown, so the group refuses every further call. The views
+    from `spawn` and `subgroup` share its workers, its order of calls, its failure and its shutdown.
     """
 
     def __init__(
@@ -32,36 +38,71 @@ class WorkerGroup:
         resource_pool: ResourcePool | None = None,
         cls_with_init: ClassWithInitArgs | None = None,
         *,
-        executor: Callable[[ResourcePool, ClassWithInitArgs], Executor] = InlineExecutor,
+        executor: Callable[[Any, ClassWithInitArgs, Health], Executor] = InlineExecutor,
     ) -> None:
         if cls_with_init is None:
             raise TypeError("a WorkerGroup needs cls_with_init=ClassWithInitArgs(YourWorker, ...)")
-        self._pool = resource_pool or ResourcePool([1])
-        self._worker_name = cls_with_init.cls.__name__
-        self._methods = registered_methods(cls_with_init.cls)
-        if taken := [name for name in self._methods if hasattr(type(self), name)]:
-            raise ValueError(f"{self._worker_name}.{taken[0]} cannot be registered: the group has that name itself")
-        self._failure: tuple[str, Exception] | None = None
-        self._closed = False
-        self._executor = executor(self._pool, cls_with_init)
+        pool = resource_pool or ResourcePool([1])
+        self._classes = role_classes(cls_with_init)
+        self._methods = {role: registered_methods(cls) for role, cls in self._classes.items()}
+        for role, cls in self._classes.items():
+            if taken := [name for name in self._methods[role] if hasattr(type(self), name)]:
+                raise ValueError(f"{cls.__name__}.{taken[0]} cannot be registered: the group has that name itself")
+        self._role: str | None = None
+        self._ranks = list(range(pool.world_size))
+        self._mesh_places: dict[tuple[str | None, str, int], tuple[int, bool] | None] = {}
+        self._health, self._line = Health(), Line()
+        self._executor = executor(pool, cls_with_init, self._health)
 
     @property
     def world_size(self) -> int:
-        return self._pool.world_size
+        return len(self._ranks)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         # Through vars(), because copy and pickle look for attributes on an object that has none yet.
-        methods = vars(self).get("_methods", {})
+        methods = self._methods[self._role] if "_role" in vars(self) else {}
         if name not in methods:
-            raise AttributeError(f"the group has no method {name!r}; those marked with @register are {list(methods)}")
+            hint = "; spawn() gives the views of its roles" if len(vars(self).get("_classes", ())) > 1 else ""
+            raise AttributeError(
+                f"the group has no method {name!r}; those marked with @register are {list(methods)}{hint}"
+            )
         return partial(self._call_async if methods[name].is_async else self._call, name, methods[name])
+
+    def spawn(self, prefix_set: Iterable[str]) -> dict[str, Self]:
+        """A view of each of these roles of a group built from `create_colocated_worker_cls`."""
+        views = {role: copy.copy(self) for role in prefix_set}
+        for role, view in views.items():
+            if role not in self._classes:
+                raise ValueError(f"the group has no role {role!r}; its roles are {list(self._classes)[1:]}")
+            view._role = role
+        return views
+
+    def subgroup(self, ranks: Sequence[int]) -> Self:
+        """A view that calls only these ranks, in this order, as a group of that size."""
+        if not ranks or len(set(ranks)) < len(ranks) or not all(0 <= rank < self.world_size for rank in ranks):
+            raise ValueError(f"a subgroup needs distinct ranks from 0 to {self.world_size - 1}, not {list(ranks)}")
+        view = copy.copy(self)
+        view._ranks = [self._ranks[rank] for rank in ranks]
+        return view
+
+    def check(self) -> None:
+        """Raise if a worker has died or a call has failed, here or in a linked group. It never waits."""
+        self._health.check()
+
+    def link(self, *others: "WorkerGroup") -> None:
+        """From now on, a failure of any of these groups is a failure of all, with the failing rank's error."""
+        for other in others:
+            self._health.link(other._health)
+
+    def start_worker_aliveness_check(self, every_n_seconds: float = 1) -> None:
+        """Workers are always watched, ten times a second. A death is raised by `check` or a call, never as a signal."""
+        if not 0 < every_n_seconds < math.inf:
+            raise ValueError(f"every_n_seconds must be positive, not {every_n_seconds}")
 
     def shutdown(self) -> None:
         """Close the workers. Doing so again has no effect."""
-        if not self._closed:
-            self._closed = True
-            # Its traceback would keep the worker's memory alive.
-            self._failure = None
+        if not self._health.closed:
+            self._health.close()
             self._executor.shutdown()
 
     def __enter__(self) -> Self:
@@ -71,57 +112,80 @@ class WorkerGroup:
         self.shutdown()
 
     def _call(self, name: str, how: Registration, /, *args: Any, **kwargs: Any) -> Any:
-        calls, join = self._prepare(name, how, Call(args, kwargs))
-        try:
-            wait = self._guard(name, partial(self._executor.submit, name, calls))
-        except Exception as error:
-            if how.blocking:
-                raise
-            # A future reports its error from get(), however early the executor learns of it.
-            return Future(partial(_raise, error))
-        if how.blocking:
-            return join(self._guard(name, wait))
-        return Future(lambda: join(self._guard(name, wait)))
+        future = self._start(name, how, Call(args, kwargs))
+        return future.get() if how.blocking else future
+
+    def _start(self, name: str, how: Registration, call: Call) -> CallFuture:
+        admit = partial(self._admit, name)
+        admit()
+        sent = concurrent.futures.Future[Sent]()
+        if not self._executor.remote:
+            sent.set_result(self._send(name, how, call))
+            return CallFuture(sent, admit)
+        with self._line.lock:
+            if self._line.is_empty() and _arguments_ready(call):
+                sent.set_result(self._send(name, how, call))
+            else:
+                if not how.blocking:
+                    call = call.map(lambda value: value if _waits(value) else self._executor.snapshot(value))
+                sent = self._line.join(partial(self._send, name, how, call))
+        return CallFuture(sent, admit)
+
+    def _send(self, name: str, how: Registration, call: Call) -> Sent:
+        calls, join = self._split(name, how, call)
+        reply = self._executor.submit(self._role, name, dict(zip(self._ranks, calls, strict=False)), not how.blocking)
+        return Sent(reply, join, self._executor.remote and not isinstance(how.dispatch_mode, CustomDispatch))
 
     async def _call_async(self, name: str, how: Registration, /, *args: Any, **kwargs: Any) -> Any:
-        calls, join = self._prepare(name, how, Call(args, kwargs))
-        try:
-            results = await self._executor.run_async(name, calls)
-        except Exception as error:
-            self._record(name, error)
-            raise
-        return join(results)
+        call = Call(args, kwargs)
+        while not _arguments_ready(call):
+            self._admit(name)
+            await asyncio.sleep(0.005)
+        calls, join = self._split(name, how, call)
+        return join(await self._executor.run_async(self._role, name, dict(zip(self._ranks, calls, strict=False))))
 
-    def _prepare(self, name: str, how: Registration, call: Call) -> Split:
-        if self._closed:
-            raise RuntimeError(f"cannot call {self._worker_name}.{name}: the group is shut down")
-        if self._failure:
-            failed, error = self._failure
-            raise RuntimeError(
-                f"cannot call {self._worker_name}.{name}: the earlier call to {failed} failed with {error!r}. "
-                "Build a new group."
-            ) from error
-        call = call.map(_resolve)
+    def _admit(self, name: str) -> None:
+        self._health.admit(f"{self._classes[self._role].__name__}.{name}")
+
+    def _split(self, name: str, how: Registration, given: Call) -> Split:
+        mode, remote = how.dispatch_mode, self._executor.remote
+        # The user's own dispatch function runs here, so it needs the values here.
+        resolve = "_stand_in" if remote and not isinstance(mode, CustomDispatch) else "get"
+        call = given.map(lambda value: getattr(value, resolve)() if isinstance(value, Future) else value)
+        self._admit(name)
+        if isinstance(mode, CustomDispatch):
+            return split_custom(mode, how.execute_mode, self, call if how.materialize_futures else given)
         if how.execute_mode is Execute.RANK_ZERO:
-            return Split([call], itemgetter(0))
-        return split_call(how.dispatch_mode, call, self.world_size)
+            split = Split([call], itemgetter(0))
+        elif isinstance(mode, MeshDispatch):
+            split = split_over_mesh(mode.name, self._mesh(mode.name), call, copy=not remote)
+        else:
+            split = split_call(mode, call, self.world_size, copy=not remote)
+        if how.materialize_futures:
+            return split
+        return Split([_as_futures(given, part) for part in split.calls], split.join)
 
-    def _guard[T](self, name: str, action: Callable[[], T]) -> T:
-        try:
-            return action()
-        except Exception as error:
-            self._record(name, error)
-            raise
-
-    def _record(self, name: str, error: Exception) -> None:
-        # The first failure is the cause; calls that were running beside it often fail because of it.
-        if self._failure is None and not self._closed:
-            self._failure = name, error
-
-
-def _resolve(value: Any) -> Any:
-    return value.get() if isinstance(value, Future) else value
+    def _mesh(self, name: str) -> list[tuple[int, bool] | None]:
+        keys = [(self._role, name, rank) for rank in self._ranks]
+        if not all(map(self._mesh_places.get, keys)):
+            reply = self._executor.submit(self._role, "_mesh_place", dict.fromkeys(self._ranks, Call((name,), {})))
+            self._mesh_places.update(zip(keys, reply.values(), strict=True))
+        return [self._mesh_places[key] for key in keys]
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _waits(value: Any) -> bool:
+    return isinstance(value, Future) or (isinstance(value, list | tuple) and any(isinstance(v, Future) for v in value))
+
+
+def _arguments_ready(call: Call) -> bool:
+    return all(value.done() for value in call.values() if isinstance(value, Future))
+
+
+def _as_futures(given: Call, part: Call) -> Call:
+    """`part`, with a future of its argument wherever the caller gave one."""
+
+    def wrap(original: Any, value: Any) -> Any:
+        return ready(value) if isinstance(original, Future) else value
+
+    kwargs = {name: wrap(given.kwargs[name], value) for name, value in part.kwargs.items()}
+    return Call(tuple(map(wrap, given.args, part.args)), kwargs)

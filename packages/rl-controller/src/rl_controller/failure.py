@@ -1,0 +1,68 @@
+"""What a group knows about its own failure, and whom it tells."""
+
+import threading
+
+_lock = threading.RLock()
+
+
+class WorkerError(RuntimeError):
+    """A worker in another process raised or died. The message holds that rank's traceback."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+    def restated(self, preface: str = "") -> "WorkerError":
+        """A copy to raise, since one exception object gathers the traceback of every place that raises it."""
+        error = WorkerError(f"{preface}{self}", self.rank)
+        error.__cause__ = self.__cause__
+        return error
+
+
+class Health:
+    """The first failure among a group and those linked to it. Later ones often follow from it, and are dropped."""
+
+    def __init__(self) -> None:
+        self.failure: tuple[str, Exception] | None = None
+        """The method that failed, and its error."""
+        self.closed = False
+        self._linked = {self}
+
+    def fail(self, method: str, error: Exception) -> None:
+        with _lock:
+            for health in () if self.closed else self._linked:
+                health.failure = health.failure or (method, error)
+
+    def link(self, other: "Health") -> None:
+        with _lock:
+            linked = {health for health in self._linked | other._linked if not health.closed}
+            for health in linked:
+                health._linked = linked
+            if failure := self.failure or other.failure:
+                self.fail(*failure)
+
+    def close(self) -> None:
+        with _lock:
+            self.closed = True
+            self._linked.discard(self)
+            self._linked = set()
+            # The traceback of an inline error would keep the worker's memory alive.
+            if self.failure and not isinstance(self.failure[1], WorkerError):
+                self.failure = None
+
+    def check(self) -> None:
+        if failure := self.failure:
+            _, error = failure
+            raise error.restated() if isinstance(error, WorkerError) else error
+
+    def admit(self, call: str) -> None:
+        """Refuse `call` if the group is shut down or has failed."""
+        if self.closed:
+            raise RuntimeError(f"cannot call {call}: the group is shut down")
+        if failure := self.failure:
+            method, error = failure
+            if isinstance(error, WorkerError):
+                raise error.restated(f"cannot call {call}, so build a new group: ")
+            raise RuntimeError(
+                f"cannot call {call}: the earlier call to {method} failed with {error!r}. Build a new group."
+            ) from error

@@ -1,0 +1,338 @@
+"""Runs a group's workers as Ray actors, and watches them."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import logging
+import os
+import queue
+import re
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import ray
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+
+from rl_config import ConfigError
+from rl_controller.dispatch import Call
+from rl_controller.failure import Health, WorkerError
+from rl_controller.fused import role_classes
+from rl_controller.future import POLL_SECONDS, wait_for
+from rl_controller.ray import head, wire
+from rl_controller.ray.host import HOST, AsyncHost, Failure, Host
+from rl_controller.ray.pool import RayResourcePool
+from rl_controller.ray.session import Connection, is_loopback
+from rl_controller.remote import Remote, stand_in
+from rl_controller.worker import ClassWithInitArgs
+
+log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 3
+_CAUSE_SECONDS = 2
+"""How long an error that looks like an effect waits for its cause to be reported."""
+_SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|://\S*@", re.IGNORECASE)
+
+_HOST: Any = ray.remote(Host)
+# Every call in flight counts towards the limit, and one held back by it could be the one that the others wait for.
+_ASYNC_HOST: Any = ray.remote(max_concurrency=1_000_000)(AsyncHost)  # type: ignore[call-overload]
+_slots_lock = threading.Lock()
+
+
+class RayReply:
+    """One call on its ranks."""
+
+    def __init__(self, connection: Connection, role: str | None, method: str, ranks: list[int]) -> None:
+        self.connection, self.role, self.method, self.ranks = connection, role, method, ranks
+        self.numbers: dict[int, int] = {}
+        self.answers: dict[int, Any] = {}
+        self.references: list[Any] = []
+        """With `keep`, each rank's result in the object store."""
+        self.outcome = concurrent.futures.Future[None]()
+        self.outcome.set_running_or_notify_cancel()
+
+    def end(self, error: Exception | None = None) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.outcome.set_exception(error) if error else self.outcome.set_result(None)
+
+    def done(self) -> bool:
+        return self.outcome.done()
+
+    def values(self) -> list[Any]:
+        wait_for(self.outcome)
+        if not self.references:
+            return [wire.unpack(self.answers.pop(rank), only_reader=True) for rank in self.ranks]
+        if not self.connection.is_open():
+            raise RuntimeError(f"the result of {self.method} is gone: Ray has been shut down")
+        return list(ray.get(self.references))
+
+    def stand_ins(self) -> list[Any]:
+        wait_for(self.outcome)
+        pairs = zip(self.ranks, self.references, strict=True)
+        return [stand_in(wire.unpack(self.answers[rank]), wire.fetch, reference) for rank, reference in pairs]
+
+
+class RayExecutor:
+    remote = True
+
+    def __init__(
+        self,
+        pool: RayResourcePool,
+        cls_with_init: ClassWithInitArgs,
+        health: Health,
+        *,
+        name: str | None,
+        timeout: float,
+    ) -> None:
+        runtime_env = _runtime_env(cls_with_init.options, pool.use_gpu)
+        self._classes, self._health = role_classes(cls_with_init), health
+        self._title = "+".join(role for role in self._classes if role) or cls_with_init.cls.__name__
+        self._slots = list(pool._reserve())
+        self._connection = self._slots[0].connection
+        self._sent = [0] * len(self._slots)
+        self._open: dict[RayReply, None] = {}
+        self._sending = threading.RLock()
+        self._reports = queue.SimpleQueue[tuple[int, RayReply, Any] | None]()
+        self._stopping, self._stopped = False, threading.Event()
+        self.abandoned = False
+        self.actors: list[Any] = []
+        prefix = name or f"{self._title}-{uuid.uuid4().hex[:8]}"
+        self.names = [f"{prefix}-{rank}" for rank in range(len(self._slots))]
+        with _slots_lock:
+            if full := next((slot for slot in self._slots if slot.users >= slot.room), None):
+                raise ConfigError(f"a device of the pool already holds its max_colocate_count={full.room} groups")
+            for slot in self._slots:
+                slot.users += 1
+        self._connection.cleanups[self] = self.shutdown
+        threading.Thread(target=self._watch, name=f"rl-watch-{self._title}", daemon=True).start()
+        try:
+            self._start(pool, cls_with_init, runtime_env, timeout)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _start(
+        self, pool: RayResourcePool, cls_with_init: ClassWithInitArgs, runtime_env: dict[str, Any], timeout: float
+    ) -> None:
+        self.master_address: str = self._slots[0].node["NodeManagerAddress"]
+        machines = [(slot.node["NodeManagerHostname"], slot.node["NodeManagerAddress"]) for slot in self._slots]
+        here = {hostname for hostname, _ in machines} == {socket.gethostname()}
+        hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+        # A cluster shows its runtime environments to all its users.
+        public = {name: value for name, value in hub.items() if not _SECRET.search(f"{name}={value}")}
+        if here:
+            public |= {"HOME": os.path.expanduser("~"), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        runtime_env = runtime_env | {"env_vars": public | runtime_env.get("env_vars", {})}
+        methods = [m for cls in self._classes.values() for _, m in inspect.getmembers(cls, inspect.isroutine)]
+        host = _ASYNC_HOST if any(map(inspect.iscoroutinefunction, methods)) else _HOST
+        with self._connection.held():
+            for rank, slot in enumerate(self._slots):
+                placed = host.options(**slot.options(), name=self.names[rank], runtime_env=runtime_env)
+                self.actors.append(placed.remote(f"{self._title} {rank}"))
+        everyone, deadline = range(len(self.actors)), time.monotonic() + timeout
+
+        def set_up(method: str, calls: dict[int, Call]) -> list[Any]:
+            reply = self.submit(HOST, method, calls)
+            if not _ends_by(reply, deadline):
+                raise WorkerError(f"the processes of {self._title} did not start within {timeout} s")
+            return reply.values()
+
+        self.master_port = str(*set_up("reserve_port", {0: Call((self.master_address,), {})}))
+        shared = (hub if self._connection.own else {}) | (head.LOOPBACK if is_loopback(self.master_address) else {})
+        shared |= runtime_env["env_vars"] | {"MASTER_ADDR": self.master_address, "MASTER_PORT": self.master_port}
+        shared |= {"WORLD_SIZE": str(len(everyone))}
+        neighbours, calls = Counter(machines), {}
+        for rank, local, size in zip(everyone, pool.local_rank_list(), pool.local_world_size_list(), strict=True):
+            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(local), "LOCAL_WORLD_SIZE": str(size)}
+            calls[rank] = Call((variables, neighbours[machines[rank]], os.getcwd() if here else None), {})
+        set_up("prepare", calls)
+        if here and is_loopback(self.master_address):
+            files = os.path.join(self._connection.node.get_session_dir_path(), f"meeting-{uuid.uuid4().hex}")
+            set_up("meet_in_files", dict.fromkeys(everyone, Call((files,), {})))
+        self.submit(HOST, "build", dict.fromkeys(everyone, Call((cls_with_init,), {}))).values()
+
+    def submit(self, role: str | None, method: str, calls: Mapping[int, Call], keep: bool = False) -> RayReply:
+        if self._stopping or not self._connection.is_open():
+            self._health.check()
+            raise RuntimeError(f"cannot call {self._title}.{method}: the group or its Ray is shut down")
+        if role != HOST and not hasattr(self._classes[role], method):
+            raise AttributeError(f"{self._classes[role].__name__} has no method {method!r}")
+        messages = _pack(list(calls.values()))
+        reply = RayReply(self._connection, role, method, list(calls))
+        # Two threads must not reach the ranks in different orders.
+        with self._sending:
+            self._open[reply] = None
+            try:
+                for rank, message in zip(calls, messages, strict=True):
+                    send = self.actors[rank].call.options(num_returns=2) if keep else self.actors[rank].call
+                    answer = send.remote(self._sent[rank], role, method, keep, message)
+                    reply.numbers[rank] = self._sent[rank]
+                    self._sent[rank] += 1
+                    if keep:
+                        answer, reference = answer
+                        reply.references.append(reference)
+                    answer._on_completed(partial(self._receive, reply, rank))
+            except BaseException as error:
+                self._health.fail(method, WorkerError(f"{self._title}.{method} reached only some ranks: {error!r}"))
+                raise
+        if self._stopping:
+            self._end_calls()
+        return reply
+
+    async def run_async(self, role: str | None, method: str, calls: Mapping[int, Call]) -> list[Any]:
+        reply = self.submit(role, method, calls)
+        try:
+            await asyncio.wrap_future(reply.outcome)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeError):
+                self.submit(HOST, "cancel", {rank: Call((number,), {}) for rank, number in reply.numbers.items()})
+            raise
+        if any(answer is None for answer in reply.answers.values()):
+            raise asyncio.CancelledError(f"{method} was cancelled in the worker")
+        return reply.values()
+
+    def snapshot(self, value: Any) -> Any:
+        return wire.unpack(wire.pack(value))
+
+    def shutdown(self) -> None:
+        try:
+            if not self._stopping and self._connection.is_open():
+                reply = self.submit(None, "close", dict.fromkeys(range(len(self.actors)), Call((), {})))
+                if not _ends_by(reply, time.monotonic() + _CLOSE_SECONDS):
+                    log.info("%s did not close within %d s, and is killed.", self._title, _CLOSE_SECONDS)
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        self._reports.put(None)
+        # The watcher does the killing, so that a cluster that has stopped answering can't hang the caller.
+        self._stopped.wait(_CLOSE_SECONDS)
+
+    def _receive(self, reply: RayReply, rank: int, answer: Any) -> None:
+        # This runs on a thread of Ray's, which must not wait for Ray.
+        if isinstance(answer, Failure | BaseException):
+            self._reports.put((rank, reply, answer))
+            return
+        reply.answers[rank] = answer
+        if len(reply.answers) == len(reply.ranks):
+            self._open.pop(reply, None)
+            reply.end()
+
+    def _watch(self) -> None:
+        """Find the first cause of a failure, and end the processes after that or when told to."""
+        suspect: tuple[float, str, WorkerError] | None = None
+        try:
+            while not (self._stopping or self._health.failure) and self._connection.is_open():
+                if self.abandoned and not self._open:
+                    self.abandoned = False
+                    threading.Thread(target=self.shutdown, daemon=True).start()
+                try:
+                    report = self._reports.get(timeout=POLL_SECONDS)
+                except queue.Empty:
+                    report = self._find_death()
+                if report:
+                    rank, reply, problem = report
+                    error = self._explain(rank, reply, problem)
+                    if self._health.closed or reply.method == "close":
+                        if reply.method == "close" and isinstance(problem, Failure) and not problem.secondary:
+                            log.warning("%s", error)
+                        break
+                    if not (isinstance(problem, Failure) and problem.secondary):
+                        self._health.fail(reply.method, error)
+                    suspect = suspect or (time.monotonic() + _CAUSE_SECONDS, reply.method, error)
+                if suspect and time.monotonic() > suspect[0]:
+                    self._health.fail(*suspect[1:])
+        finally:
+            self._stopping = True
+            self._kill()
+
+    def _find_death(self) -> tuple[int, RayReply, Any] | None:
+        with self._connection.held() as is_open:
+            for rank, actor in enumerate(self.actors if is_open else ()):
+                # A call that is under way will report the death itself, with the reason.
+                if actor._get_local_state() == ActorTableData.DEAD and not self._is_busy(rank):
+                    return rank, RayReply(self._connection, None, "", [rank]), None
+        return None
+
+    def _is_busy(self, rank: int) -> bool:
+        return any(rank in reply.ranks and rank not in reply.answers for reply in list(self._open))
+
+    def _explain(self, rank: int, reply: RayReply, problem: Failure | BaseException | None) -> WorkerError:
+        if reply.role in (HOST, None):
+            who = f"{self._title}.{'__init__' if reply.role else reply.method}".rstrip(".")
+        else:
+            who = f"{self._classes[reply.role].__name__}.{reply.method} (role {reply.role})"
+        if not isinstance(problem, Failure):
+            return WorkerError(f"{who}: rank {rank} died. {problem or 'It was not running a call.'}", rank)
+        error = WorkerError(f"{who} failed on rank {rank}:\n{problem.traceback.rstrip()}", rank)
+        with contextlib.suppress(Exception):
+            error.__cause__ = wire.unpack(problem.error) if problem.error else None
+        return error
+
+    def _kill(self) -> None:
+        self._end_calls()
+        try:
+            with self._connection.held() as is_open:
+                for actor in self.actors if is_open else ():
+                    ray.kill(actor)
+        finally:
+            with _slots_lock:
+                for slot in self._slots:
+                    slot.users -= 1
+            self._connection.last_worker_ended = time.monotonic()
+            self._connection.cleanups.pop(self, None)
+            self._stopped.set()
+
+    def _end_calls(self) -> None:
+        for reply in list(self._open):
+            self._open.pop(reply, None)
+            try:
+                self._health.check()
+                raise RuntimeError(f"{self._title} was shut down during a call to {reply.method}")
+            except Exception as error:
+                reply.end(error)
+
+
+def _ends_by(reply: RayReply, deadline: float) -> bool:
+    while not reply.done() and time.monotonic() < deadline:
+        concurrent.futures.wait([reply.outcome], POLL_SECONDS)
+    return reply.done()
+
+
+def _pack(calls: list[Call]) -> list[wire.Message]:
+    """A message for each call. Whatever goes to several ranks is serialised once."""
+    distinct = {id(call): call for call in calls}
+    uses = Counter(key for call in distinct.values() for key in set(map(id, call.values())))
+    shared: dict[int, Remote] = {}
+
+    def prepare(value: Any) -> Any:
+        if isinstance(value, ray.ObjectRef):
+            return Remote(wire.fetch, value)
+        if uses[id(value)] == 1 or isinstance(value, int | float | None):
+            return value
+        if id(value) not in shared:
+            shared[id(value)] = wire.for_many(wire.pack(value))
+        return shared[id(value)]
+
+    messages = {key: wire.pack(tuple(call.map(prepare))) for key, call in distinct.items()}
+    for key, readers in Counter(map(id, calls)).items():
+        if readers > 1 and distinct[key].values():
+            messages[key] = wire.pack(wire.for_many(messages[key]))
+    return [messages[id(call)] for call in calls]
+
+
+def _runtime_env(options: dict[str, Any], use_gpu: bool) -> dict[str, Any]:
+    """The one actor option that is the user's to set. A request for at most the pool's one device is met anyway."""
+    most = {"num_cpus": 1, "num_gpus": int(use_gpu)}
+    for name, value in options.items():
+        if name != "runtime_env" and value is not None and not (name in most and value <= most[name]):
+            raise ConfigError(f"the actor option {name}={value!r} is not supported: the pool and the group decide that")
+    return dict(options.get("runtime_env") or {})

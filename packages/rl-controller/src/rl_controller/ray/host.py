@@ -1,0 +1,213 @@
+"""The Ray actor that one rank's worker lives in."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import importlib
+import inspect
+import os
+import queue
+import re
+import socket
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+import ray
+import torch
+from ray._private import worker as ray_worker
+from ray.exceptions import RayError
+
+from rl_config.host import usable_cpus
+from rl_controller.ray import wire
+from rl_controller.remote import Remote, describe
+from rl_controller.worker import ClassWithInitArgs, Worker
+
+HOST = "<host>"
+"""The role under which the host's own methods are called."""
+
+_LOST_PEER = re.compile(
+    r"connection (reset|closed)|broken pipe|gloo.*(read|write) error|nccl(remote|system)error", re.I
+)
+
+
+class Failure(NamedTuple):
+    """What a call returns in place of a result."""
+
+    traceback: str
+    error: wire.Message | None
+    secondary: bool
+    """Whether it looks like the effect of another failure."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        packed = None
+        with contextlib.suppress(Exception):
+            packed = wire.pack(error, copy=True)
+        secondary = isinstance(error, torch.distributed.DistError) or bool(_LOST_PEER.search(repr(error)))
+        return cls("".join(traceback.format_exception(type(error), error, frames)), packed, secondary)
+
+    def answer(self, keep: bool) -> Any:
+        # ray.get raises a RayError that it finds in the place of a result.
+        return (self, Remote(RayError, self.traceback)) if keep else self
+
+
+class Host:
+    """Runs calls on the process's main thread, in the order Ray delivers them, which is the order they were made."""
+
+    _copies_results = False
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._worker = Worker()
+        self._failure: Failure | None = None
+
+    def __repr__(self) -> str:
+        # Ray labels the process's output with this.
+        return self._name
+
+    def call(self, number: int, role: str | None, method: str, keep: bool, message: wire.Message) -> Any:
+        """The packed result; or with `keep`, a packed description of it and something that unpickles as it."""
+        try:
+            return self._refusal(keep) or self._answer(self._invoke(role, method, message), keep)
+        except BaseException as error:
+            return self._fail(error, keep)
+
+    def _invoke(self, role: str | None, method: str, message: wire.Message) -> Any:
+        args, kwargs = wire.unpack(message, only_reader=True)
+        return (getattr(self, method) if role == HOST else self._worker._role_method(role, method))(*args, **kwargs)
+
+    def _answer(self, result: Any, keep: bool) -> Any:
+        packed = wire.pack(result, copy=self._copies_results)
+        return (wire.pack(describe(result), copy=True), Remote(wire.unpack, packed)) if keep else packed
+
+    def _fail(self, error: BaseException, keep: bool) -> Any:
+        failure = Failure.of(error)
+        self._failure = self._failure or failure._replace(secondary=True)
+        return failure.answer(keep)
+
+    def _refusal(self, keep: bool) -> Any:
+        # A later call could pair up with the collective that the peers are still waiting in.
+        return self._failure.answer(keep) if self._failure else None
+
+    def reserve_port(self, address: str) -> int:
+        """A port that stays taken for everyone who asks for a free one, but that a server may still bind."""
+        self._port = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port.bind((address, 0))
+        return int(self._port.getsockname()[1])
+
+    def prepare(self, variables: dict[str, str], neighbours: int, folder: str | None) -> None:
+        """Set up the process before anything of the user's is imported. `neighbours` includes this rank."""
+        threads = max(1, usable_cpus() // neighbours)
+        gpus = ",".join(map(str, ray.get_gpu_ids()))
+        os.environ.update(variables, OMP_NUM_THREADS=str(threads), CUDA_VISIBLE_DEVICES=gpus)
+        torch.set_num_threads(threads)
+        if folder:
+            os.chdir(folder)
+        if gpus and torch.cuda.is_available():
+            # Until CUDA is in use, a DeviceMesh would select the device numbered LOCAL_RANK, and only 0 is visible.
+            torch.cuda.init()
+
+    def meet_in_files(self, prefix: str) -> None:
+        """Have `init_process_group` use files where it would use MASTER_PORT.
+
+        Even for a loopback address, torch's TCPStore listens on every interface and asks DNS for its peers' names.
+        """
+        rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+        usual, ours, meetings = rendezvous._create_c10d_store, int(os.environ["MASTER_PORT"]), Counter[int]()
+
+        def create(host: str, port: int, rank: int, size: int, timeout: timedelta, *args: Any, **kwargs: Any) -> Any:
+            if port != ours:
+                return usual(host, port, rank, size, timeout, *args, **kwargs)
+            meetings[size] += 1
+            store = rendezvous.FileStore(f"{prefix}-{size}-{meetings[size]}", size)
+            store.set_timeout(timeout)
+            return store
+
+        rendezvous._create_c10d_store = create
+
+    def build(self, cls_with_init: ClassWithInitArgs) -> None:
+        self._worker = cls_with_init.build(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
+
+class AsyncHost(Host):
+    """For a worker with `async def` methods.
+
+    One thread runs the worker's event loop, and stops it for each plain call. So, as inline, the worker's code never
+    runs on two threads. Ray's own loop only passes calls on; it may deliver them out of order, hence their numbers.
+    """
+
+    _copies_results = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._next = 0
+        self._early: dict[int, Callable[[], None]] = {}
+        self._plain = queue.SimpleQueue[Callable[[], None]]()
+        self._tasks: dict[int, asyncio.Task[Any]] = {}
+        self._loop = asyncio.new_event_loop()
+        # Fetching an argument blocks the worker's thread, not the loop that Ray warns about.
+        ray_worker.blocking_get_inside_async_warned = True
+        threading.Thread(target=self._work, name="worker", daemon=True).start()
+
+    async def call(self, number: int, role: str | None, method: str, keep: bool, message: wire.Message) -> Any:
+        answer = concurrent.futures.Future[Any]()
+        self._early[number] = partial(self._begin, answer, number, role, method, keep, message)
+        while self._next in self._early:
+            self._loop.call_soon_threadsafe(self._early.pop(self._next))
+            self._next += 1
+        return await asyncio.wrap_future(answer)
+
+    def cancel(self, number: int) -> None:
+        if task := self._tasks.get(number):
+            task.cancel()
+
+    def _begin(
+        self,
+        answer: concurrent.futures.Future[Any],
+        number: int,
+        role: str | None,
+        method: str,
+        keep: bool,
+        message: Any,
+    ) -> None:
+        async def run() -> None:
+            try:
+                answer.set_result(self._refusal(keep) or self._answer(await self._invoke(role, method, message), keep))
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                answer.set_result(self._fail(error, keep))
+
+        def finish(task: asyncio.Task[Any]) -> None:
+            del self._tasks[number]
+            if task.cancelled():
+                answer.set_result((None, Remote(RayError, f"{method} was cancelled")) if keep else None)
+
+        if role != HOST and inspect.iscoroutinefunction(self._worker._role_method(role, method)):
+            # Eager, so that it starts before a plain call that was made after it.
+            self._tasks[number] = asyncio.Task(run(), loop=self._loop, eager_start=self._plain.empty())
+            self._tasks[number].add_done_callback(finish)
+        else:
+            self._plain.put(lambda: answer.set_result(Host.call(self, number, role, method, keep, message)))
+            self._loop.stop()
+
+    def _work(self) -> None:
+        try:
+            while True:
+                asyncio.set_event_loop(self._loop)
+                self._loop.run_forever()
+                while not self._plain.empty():
+                    self._plain.get()()
+        except BaseException:
+            # A task of the worker's raised SystemExit. With this thread gone, every call would hang.
+            traceback.print_exc()
+            os._exit(1)

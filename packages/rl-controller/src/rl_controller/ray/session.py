@@ -1,0 +1,230 @@
+"""The driver's connection to Ray."""
+
+import atexit
+import concurrent.futures
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any, Self
+
+import ray
+from ray._private import ray_constants, services
+from ray._private import worker as driver
+from ray._private.ray_logging import global_worker_stdstream_dispatcher as output
+
+from rl_config import ConfigError
+from rl_config.host import total_memory, usable_cpus
+from rl_controller.future import wait_for
+from rl_controller.ray import head
+
+_JOIN_SECONDS = 20
+_OUTPUT_SECONDS = 0.5
+"""How long Ray may take to bring a worker's last lines to the driver."""
+_WORKER_BYTES = 512 * 2**20
+"""About what a process needs that has imported torch."""
+
+_lock = threading.RLock()
+_current: "Connection | None" = None
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node's resources as Ray counts them. On a Ray of our own, `cpus` is how many workers memory could hold."""
+
+    cpus: int
+    gpus: int
+
+
+class Connection:
+    """One `ray.init`, whoever made it, and what has to end before it does."""
+
+    def __init__(self, *, own: bool) -> None:
+        self.own = own
+        self.cleanups: dict[object, Callable[[], None]] = {}
+        self.last_worker_ended = 0.0
+        self.closing = contextlib.ExitStack()
+        self.node: Any = driver.global_worker.node
+        atexit.register(self.close)
+
+    def is_open(self) -> bool:
+        return self.node is driver.global_worker.node
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[bool]:
+        """Whether it is open, which then lasts for the block. After `ray.shutdown`, Ray's functions start a new Ray."""
+        with driver._connect_or_shutdown_lock:
+            yield self.is_open()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with self.closing:
+            for cleanup in reversed(list(self.cleanups.values())):
+                cleanup()
+            time.sleep(max(0, self.last_worker_ended + _OUTPUT_SECONDS - time.monotonic()))
+
+
+class Session:
+    """What `start_ray` returns. Leaving its `with` block ends only what that call started."""
+
+    def __init__(self, connection: Connection, *, opened: bool) -> None:
+        self.connection, self._opened = connection, opened
+
+    @property
+    def own(self) -> bool:
+        """Whether this Ray is a private one, started by `start_ray`."""
+        return self.connection.own
+
+    @property
+    def nodes(self) -> list[Node]:
+        resources = [node["Resources"] for node in live_nodes()]
+        return [Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._opened:
+            self.connection.close()
+
+
+def start_ray(address: str | None = None) -> Session:
+    """Use the Ray that this process is connected to, or join `address` or `RAY_ADDRESS`, or start a private one."""
+    global _current
+    with _lock:
+        if ray.is_initialized():
+            if _current is None or not _current.is_open():
+                _current = Connection(own=False)
+            return Session(_current, opened=False)
+        if _current is not None:
+            _current.close()
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        with contextlib.ExitStack() as stack:
+            own = address == "local"
+            if own:
+                stop = stack.enter_context(contextlib.ExitStack())
+                address = stop.enter_context(_private_ray())
+            stack.enter_context(_workers_output_only())
+            _join(address)
+            _current = connection = Connection(own=own)
+            if own:
+                # ray.shutdown() calls this, and its callers expect it to end a Ray that was started for them.
+                connection.node.kill_all_processes = lambda **_: stop.close()
+            stack.callback(lambda: ray.shutdown() if connection.is_open() else None)
+            connection.closing = stack.pop_all()
+        return Session(connection, opened=True)
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return sorted(nodes, key=lambda node: (_numeric(node["NodeManagerAddress"]), node["NodeID"]))
+
+
+def _numeric(host: str) -> bytes:
+    try:
+        return ip_address(host).packed
+    except ValueError:
+        return host.encode()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@contextlib.contextmanager
+def _private_ray() -> Iterator[str]:
+    head.ensure_token()
+    cpus = max(usable_cpus(), total_memory() // _WORKER_BYTES, 8)
+    command = [sys.executable, "-P", head.__file__, str(cpus)]
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True, start_new_session=True) as process,
+    ):
+        assert process.stdin
+        assert process.stdout
+        try:
+            if not (address := process.stdout.readline().strip()):
+                errors.seek(0)
+                raise RuntimeError(f"Ray did not start:\n{errors.read()}")
+            yield address
+        finally:
+            # Closing the pipe would not be noticed while a forked child of the driver holds it too.
+            with contextlib.suppress(OSError):
+                os.write(process.stdin.fileno(), b"\n")
+            process.wait()
+
+
+def _join(address: str) -> None:
+    problem = f"cannot join the Ray cluster at {address}"
+    if "://" in address:
+        raise ConfigError(f"{problem}: Ray Client is not supported. Run on a node of the cluster and give HOST:PORT.")
+    try:
+        found = services.get_ray_address_from_environment(address, None) if address == "auto" else address
+        host, _, port = found.rpartition(":")
+        if not (host := host.strip("[]")) or not port.isdigit():
+            raise ConnectionError("an address has the form HOST:PORT")
+        socket.create_connection((host, int(port)), timeout=5).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"{problem}: {error}") from None
+
+    joined = concurrent.futures.Future[None]()
+    deadline = time.monotonic() + _JOIN_SECONDS
+
+    def init() -> None:
+        try:
+            ray.init(found, logging_level=logging.ERROR)
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(ConfigError(f"{problem}: {error}"))
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise ConfigError(f"{problem}: no answer in {_JOIN_SECONDS} s. Is this machine one of its nodes?")
+
+    with (
+        head.patched(
+            ray_constants,
+            # Ray would swap a loopback address for the machine's outside one, which it finds by routing to 8.8.8.8.
+            ENABLE_RAY_CLUSTER=ray_constants.ENABLE_RAY_CLUSTER and not is_loopback(host),
+            RAY_ENABLE_UV_RUN_RUNTIME_ENV=False,
+            RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True,
+            NUM_REDIS_GET_RETRIES=1,
+        ),
+        # Ray points this at its own debugger.
+        head.environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}),
+    ):
+        # On the main thread, ray.init would replace the driver's SIGTERM handler.
+        threading.Thread(target=init, name="rl-ray-init", daemon=True).start()
+        wait_for(joined, check)
+
+
+@contextlib.contextmanager
+def _workers_output_only() -> Iterator[None]:
+    """Ray's own printer mixes in its chatter, on stdout, and holds back lines that several ranks print."""
+
+    def show(data: dict[str, Any]) -> None:
+        if str(data["pid"]).isdigit():
+            prefix = f"[{data['actor_name'] or data['pid']}] "
+            with contextlib.suppress(OSError, ValueError):
+                stream = sys.stderr if data["is_err"] else sys.stdout
+                stream.write("".join(f"{prefix}{line}\n" for line in data["lines"]))
+                stream.flush()
+
+    output.add_handler(__name__, show)
+    try:
+        with head.patched(driver, _worker_logs_enabled=False):
+            yield
+    finally:
+        output.remove_handler(__name__)

@@ -1,0 +1,120 @@
+"""How arguments and results cross between processes.
+
+Tensors and arrays go beside the pickle as buffers, which Ray copies straight into its object store. Whoever unpacks a
+value may write to it. So a value that several may read is copied out of the store, while the only reader of a message
+takes over the large buffers where they lie: nobody will look at them again.
+"""
+
+import io
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+from ray.actor import ActorHandle
+from ray.cloudpickle import CloudPickler
+
+from rl_controller.batch import Batch
+from rl_controller.remote import Remote
+
+_LARGE = 2**20
+"""Ray keeps anything of this many bytes in its store. What is smaller may share an immutable message."""
+
+
+class Parcel(NamedTuple):
+    pickled: bytes
+    buffers: list[Any]
+    """Views of the sender's memory, until Ray has copied them."""
+    handles: list[Any]
+    """Object references and actor handles. Ray must see them to count them, or it never frees what they name."""
+
+
+type Message = bytes | Parcel
+
+
+class _Pickler(CloudPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.handles: list[Any] = []
+        super().__init__(file, protocol=5, buffer_callback=self.buffers.append)  # type: ignore[no-untyped-call]
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and _is_plain(value):
+            flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1).as_strided((value.numel(),), (1,))
+            data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+            return _tensor, (data, value.dtype, tuple(value.shape), value.requires_grad)
+        if isinstance(value, Batch):
+            # A view on a GPU is pickled the usual way, with its whole storage.
+            compact = any(not column.is_cpu for column in value._tensors.values())
+            return value._blank, (), value.__getstate__(compact)
+        if isinstance(value, ray.ObjectRef | ActorHandle):
+            self.handles.append(value)
+            return _handle, (len(self.handles) - 1,)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+class _Unpickler(pickle.Unpickler):
+    handles: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.handles.__getitem__ if (module, name) == (__name__, "_handle") else super().find_class(module, name)
+
+
+def _handle(index: int) -> Any:
+    """Only a name in pickles, which `_Unpickler` replaces."""
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.is_nested or tensor.is_quantized or vars(tensor)
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.numel() > 0 and not special
+
+
+def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad: bool) -> torch.Tensor:
+    tensor = torch.frombuffer(data, dtype=dtype).view(shape).detach()
+    # Only memory that torch allocated can be resized.
+    return (tensor.clone() if tensor.nbytes < _LARGE else tensor).requires_grad_(requires_grad)
+
+
+def pack(value: Any, *, copy: bool = False) -> Message:
+    """`copy` is for a value that may change before Ray has taken the message."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)  # type: ignore[no-untyped-call]
+    buffers, handles = pickler.buffers, pickler.handles
+    if not buffers and not handles:
+        return file.getvalue()
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    return Parcel(file.getvalue(), [array.copy() for array in arrays] if copy else arrays, handles)
+
+
+def unpack(message: Message, only_reader: bool = False) -> Any:
+    if isinstance(message, bytes):
+        return pickle.loads(message)
+    buffers = [_take_over(b) if only_reader and b.nbytes >= _LARGE else b.copy() for b in message.buffers]
+    unpickler = _Unpickler(io.BytesIO(message.pickled), buffers=buffers)
+    unpickler.handles = message.handles
+    return unpickler.load()
+
+
+class _Writable:
+    """The memory of an array that Ray has marked read-only, though every process maps the store for writing."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._keep_alive = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def _take_over(array: np.ndarray) -> np.ndarray:
+    return np.asarray(_Writable(array))
+
+
+def for_many(message: Message) -> Remote:
+    """What unpickles as the value of `message` for any number of readers, and is stored once if it is large."""
+    size = len(message) if isinstance(message, bytes) else len(message.pickled) + sum(map(len, message.buffers))
+    value = Remote(unpack, message)
+    return Remote(fetch, ray.put(value)) if size > 50_000 else value
+
+
+def fetch(reference: Any) -> Any:
+    return ray.get(reference)
