@@ -27,7 +27,7 @@ from rl_controller.failure import Health, WorkerError
 from rl_controller.fused import role_classes
 from rl_controller.future import POLL_SECONDS, wait_for
 from rl_controller.ray import head, wire
-from rl_controller.ray.host import HOST, AsyncHost, Failure, Host
+from rl_controller.ray.host import HOST, AsyncHost, Failure, Host, Request
 from rl_controller.ray.pool import RayResourcePool
 from rl_controller.ray.session import Connection, is_loopback
 from rl_controller.remote import Remote, stand_in
@@ -134,7 +134,7 @@ class RayExecutor:
         host = _ASYNC_HOST if any(map(inspect.iscoroutinefunction, methods)) else _HOST
         with self._connection.held():
             for rank, slot in enumerate(self._slots):
-                placed = host.options(**slot.options(), name=self.names[rank], runtime_env=runtime_env)
+                placed = host.options(**slot.options(), name=self.names[rank], runtime_env=runtime_env, enable_task_events=False)
                 self.actors.append(placed.remote(f"{self._title} {rank}"))
         everyone, deadline = range(len(self.actors)), time.monotonic() + timeout
 
@@ -172,13 +172,13 @@ class RayExecutor:
             try:
                 for rank, message in zip(calls, messages, strict=True):
                     send = self.actors[rank].call.options(num_returns=2) if keep else self.actors[rank].call
-                    answer = send.remote(self._sent[rank], role, method, keep, message)
+                    answer = send.remote(*Request(self._sent[rank], role, method, keep, message).encode())
                     reply.numbers[rank] = self._sent[rank]
                     self._sent[rank] += 1
                     if keep:
                         answer, reference = answer
                         reply.references.append(reference)
-                    answer._on_completed(partial(self._receive, reply, rank))
+                    answer._on_completed(partial(self._receive, reply, rank, answer))
             except BaseException as error:
                 self._health.fail(method, WorkerError(f"{self._title}.{method} reached only some ranks: {error!r}"))
                 raise
@@ -216,8 +216,8 @@ class RayExecutor:
         # The watcher does the killing, so that a cluster that has stopped answering can't hang the caller.
         self._stopped.wait(_CLOSE_SECONDS)
 
-    def _receive(self, reply: RayReply, rank: int, answer: Any) -> None:
-        # This runs on a thread of Ray's, which must not wait for Ray.
+    def _receive(self, reply: RayReply, rank: int, reference: Any, answer: Any) -> None:
+        # This runs on a thread of Ray's, which must not wait for Ray. Ray aborts if `reference` is dropped before.
         if isinstance(answer, Failure | BaseException):
             self._reports.put((rank, reply, answer))
             return

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import inspect
 import os
+import pickle
 import queue
 import re
 import socket
@@ -33,6 +34,25 @@ HOST = "<host>"
 _LOST_PEER = re.compile(
     r"connection (reset|closed)|broken pipe|gloo.*(read|write) error|nccl(remote|system)error", re.I
 )
+
+
+class Request(NamedTuple):
+    """One call for one rank."""
+
+    number: int
+    """How many went to this rank before."""
+    role: str | None
+    method: str
+    keep: bool
+    message: wire.Message
+
+    def encode(self) -> tuple[Any, ...]:
+        # Ray takes long over each argument, and least over bytes.
+        return (pickle.dumps(self[:]),) if isinstance(self.message, bytes) else (pickle.dumps(self[:-1]), self.message)
+
+    @classmethod
+    def decode(cls, fields: bytes, *parcel: wire.Parcel) -> "Request":
+        return cls._make(pickle.loads(fields) + parcel)
 
 
 class Failure(NamedTuple):
@@ -73,16 +93,24 @@ class Host:
         # Ray labels the process's output with this.
         return self._name
 
-    def call(self, number: int, role: str | None, method: str, keep: bool, message: wire.Message) -> Any:
+    def call(self, *encoded: Any) -> Any:
         """The packed result; or with `keep`, a packed description of it and something that unpickles as it."""
-        try:
-            return self._refusal(keep) or self._answer(self._invoke(role, method, message), keep)
-        except BaseException as error:
-            return self._fail(error, keep)
+        return self._run(Request.decode(*encoded))
 
-    def _invoke(self, role: str | None, method: str, message: wire.Message) -> Any:
-        args, kwargs = wire.unpack(message, only_reader=True)
-        return (getattr(self, method) if role == HOST else self._worker._role_method(role, method))(*args, **kwargs)
+    def _run(self, request: Request) -> Any:
+        try:
+            return self._refusal(request.keep) or self._answer(self._invoke(request), request.keep)
+        except BaseException as error:
+            return self._fail(error, request.keep)
+
+    def _method(self, request: Request) -> Any:
+        if request.role == HOST:
+            return getattr(self, request.method)
+        return self._worker._role_method(request.role, request.method)
+
+    def _invoke(self, request: Request) -> Any:
+        args, kwargs = wire.unpack(request.message, only_reader=True)
+        return self._method(request)(*args, **kwargs)
 
     def _answer(self, result: Any, keep: bool) -> Any:
         packed = wire.pack(result, copy=self._copies_results)
@@ -158,9 +186,9 @@ class AsyncHost(Host):
         ray_worker.blocking_get_inside_async_warned = True
         threading.Thread(target=self._work, name="worker", daemon=True).start()
 
-    async def call(self, number: int, role: str | None, method: str, keep: bool, message: wire.Message) -> Any:
-        answer = concurrent.futures.Future[Any]()
-        self._early[number] = partial(self._begin, answer, number, role, method, keep, message)
+    async def call(self, *encoded: Any) -> Any:
+        request, answer = Request.decode(*encoded), concurrent.futures.Future[Any]()
+        self._early[request.number] = partial(self._begin, request, answer)
         while self._next in self._early:
             self._loop.call_soon_threadsafe(self._early.pop(self._next))
             self._next += 1
@@ -170,34 +198,32 @@ class AsyncHost(Host):
         if task := self._tasks.get(number):
             task.cancel()
 
-    def _begin(
-        self,
-        answer: concurrent.futures.Future[Any],
-        number: int,
-        role: str | None,
-        method: str,
-        keep: bool,
-        message: Any,
-    ) -> None:
+    def _begin(self, request: Request, answer: concurrent.futures.Future[Any]) -> None:
+        keep = request.keep
+
         async def run() -> None:
             try:
-                answer.set_result(self._refusal(keep) or self._answer(await self._invoke(role, method, message), keep))
+                answer.set_result(self._refusal(keep) or self._answer(await self._invoke(request), keep))
             except asyncio.CancelledError:
                 raise
             except BaseException as error:
                 answer.set_result(self._fail(error, keep))
 
         def finish(task: asyncio.Task[Any]) -> None:
-            del self._tasks[number]
+            del self._tasks[request.number]
             if task.cancelled():
-                answer.set_result((None, Remote(RayError, f"{method} was cancelled")) if keep else None)
+                answer.set_result((None, Remote(RayError, f"{request.method} was cancelled")) if keep else None)
 
-        if role != HOST and inspect.iscoroutinefunction(self._worker._role_method(role, method)):
+        is_async = False
+        # Looking the method up again, as part of the call, reports whatever goes wrong here.
+        with contextlib.suppress(Exception):
+            is_async = inspect.iscoroutinefunction(self._method(request))
+        if is_async:
             # Eager, so that it starts before a plain call that was made after it.
-            self._tasks[number] = asyncio.Task(run(), loop=self._loop, eager_start=self._plain.empty())
-            self._tasks[number].add_done_callback(finish)
+            self._tasks[request.number] = task = asyncio.Task(run(), loop=self._loop, eager_start=self._plain.empty())
+            task.add_done_callback(finish)
         else:
-            self._plain.put(lambda: answer.set_result(Host.call(self, number, role, method, keep, message)))
+            self._plain.put(lambda: answer.set_result(self._run(request)))
             self._loop.stop()
 
     def _work(self) -> None:
