@@ -3,6 +3,7 @@
 from rl_config.checks import require
 from rl_config.errors import ConfigError
 from rl_config.loading import load_config
+from rl_config.megatron_options import MegatronOptions
 from rl_config.schema import (
     AlgorithmConfig,
     ClusterConfig,
@@ -23,6 +24,7 @@ from rl_config.schema import (
 )
 from rl_config.syntax import to_yaml
 from rl_config.values import parse_options
+from rl_config.veomni_options import VeOmniOptions
 
 __all__ = [
     "AlgorithmConfig",
@@ -35,6 +37,7 @@ __all__ = [
     "FsdpOptions",
     "LocalSamplerOptions",
     "LoraConfig",
+    "MegatronOptions",
     "ModelConfig",
     "OptimizerConfig",
     "ParallelConfig",
@@ -42,6 +45,7 @@ __all__ = [
     "RewardFunctionConfig",
     "RolloutConfig",
     "TrainerConfig",
+    "VeOmniOptions",
     "load_config",
     "parse_options",
     "require",

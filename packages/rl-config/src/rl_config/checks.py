@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
+from rl_config.backends import BACKENDS
 from rl_config.errors import ConfigError
 from rl_config.keys import lookup, walk
-from rl_config.schema import Config, EngineConfig, FsdpOptions, LocalSamplerOptions, RolloutConfig
+from rl_config.schema import Config, EngineConfig, LocalSamplerOptions, RolloutConfig
 from rl_config.values import parse_options, show
 
-_BACKENDS = "rl_engines.backends"
+_ENTRY_POINTS = "rl_engines.backends"
 
 # Settings that this version can't honour, each with the values that ask for nothing.
 UNAVAILABLE: dict[str, tuple[Any, ...]] = {
@@ -83,18 +84,18 @@ def _check_engine(engine: EngineConfig, key: str) -> None:
         raise ConfigError(f"{key}.devices={engine.devices} must be a multiple of {sizes}.")
     if engine.micro_batch_size and engine.max_tokens_per_micro_batch:
         raise ConfigError(f"Set {key}.micro_batch_size or {key}.max_tokens_per_micro_batch, not both.")
-    if engine.backend == "fsdp":
-        parse_options(FsdpOptions, engine.options, f"{key}.options")
+    if engine.backend in BACKENDS:
+        parse_options(BACKENDS[engine.backend].options, engine.options, f"{key}.options")
     else:
-        _check_installed(engine.backend)
+        _check_installed(engine.backend, key)
 
 
-def _check_installed(backend: str) -> None:
+def _check_installed(backend: str, key: str) -> None:
     from importlib.metadata import entry_points  # Slow to import, and only other packages' backends need it.
 
-    installed = sorted({"fsdp", *entry_points(group=_BACKENDS).names})
+    installed = sorted({*BACKENDS, *entry_points(group=_ENTRY_POINTS).names})
     if backend not in installed:
         raise ConfigError(
-            f"actor.backend={backend} is not available. Installed backends: {', '.join(installed)}. "
-            f"A package adds one through the entry point group {_BACKENDS}."
+            f"{key}.backend={backend} is not available. Installed backends: {', '.join(installed)}. "
+            f"A package adds one through the entry point group {_ENTRY_POINTS}."
         )

@@ -1,0 +1,31 @@
+"""The training backends that come with rl-engines, as far as they can be known without importing them."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from rl_config.errors import ConfigError
+from rl_config.megatron_options import MegatronOptions
+from rl_config.schema import FsdpOptions
+from rl_config.veomni_options import VeOmniOptions
+
+
+class Backend(NamedTuple):
+    options: type
+    library: str | None = None
+    """What the extra with the backend's name installs."""
+
+
+BACKENDS = {
+    "fsdp": Backend(FsdpOptions),
+    "megatron": Backend(MegatronOptions, "megatron"),
+    "veomni": Backend(VeOmniOptions, "veomni"),
+}
+
+
+def require_library(backend: str, key: str) -> None:
+    """A plan needs no library, so only what is about to run an engine calls this."""
+    if backend in BACKENDS and (library := BACKENDS[backend].library) and not find_spec(library):
+        raise ConfigError(
+            f"{key}.backend={backend} needs {library}, which is not installed. Install rl-engines[{backend}]; "
+            f"in a clone, use `uv run --extra {backend} rl ...`."
+        )
