@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,8 @@ class ModelInfo:
     stop_ids: frozenset[int]
     unshareable: str | None
     """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
+    config: Any = field(compare=False, repr=False)
+    """The transformers configuration, for what is particular to a family."""
 
     @classmethod
     def of(cls, module: PreTrainedModel) -> "ModelInfo":
@@ -63,6 +65,7 @@ class ModelInfo:
             context_length=_rope_limit(text) or size("max_position_embeddings", default=0) or None,
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
             unshareable=_unshareable(text) or _irreplaceable(module),
+            config=config,
         )
 
 
