@@ -132,6 +132,11 @@ class Batch:
     @classmethod
     def concat(cls, data: Sequence["Batch"]) -> "Batch":
         """The rows of all batches, in order. For each key of `meta_info`, the first batch that has it wins."""
+        return cls._join(data)
+
+    @classmethod
+    def _join(cls, data: Sequence["Batch"], rows: list[int] | None = None) -> "Batch":
+        """`concat(data)[rows]`, without copying large columns twice."""
         if not data:
             raise ValueError("there are no batches to concatenate")
         # Whoever built a batch from no rows could not know its columns or their types.
@@ -141,12 +146,12 @@ class Batch:
             odd = part._tensors.keys() ^ first._tensors.keys()
             if odd := odd | (part.non_tensor_batch.keys() ^ first.non_tensor_batch.keys()):
                 raise ValueError(f"column {min(odd)!r} is missing from some of the batches")
-        return cls._blank()._fill(
-            {name: columns.concat(name, [part[name] for part in parts]) for name in first._tensors},
-            {name: _join_objects([part[name] for part in parts]) for name in first.non_tensor_batch},
-            {key: value for part in reversed(data) for key, value in part.meta_info.items()},
-            sum(map(len, parts)),
-        )
+        objects = {name: _join_objects([part[name] for part in parts]) for name in first.non_tensor_batch}
+        meta_info = {key: value for part in reversed(data) for key, value in part.meta_info.items()}
+        joined = cls._blank()._fill({}, objects, meta_info, sum(map(len, parts)))
+        if rows is None:
+            return joined._with({name: columns.concat(name, [part[name] for part in parts]) for name in first._tensors})
+        return joined._of_rows(columns.gather([part._tensors for part in parts], rows), rows)
 
     @property
     def _tensors(self) -> dict[str, Tensor]:
@@ -185,8 +190,8 @@ class Batch:
         index = torch.as_tensor(range(len(self))[key] if isinstance(key, slice) else key, device="cpu")
         if index.ndim != 1 or (index.is_floating_point() and len(index)):
             raise TypeError(f"rows are picked by a slice, a list of indices or a mask, not by {key!r}")
-        rows = torch.arange(len(self))[index if index.dtype == torch.bool else index.long()]
-        return self._of_rows(columns.take(self._tensors, rows), rows.tolist())
+        rows = torch.arange(len(self))[index if index.dtype == torch.bool else index.long()].tolist()
+        return self._of_rows(columns.gather([self._tensors], rows), rows)
 
     def _view(self, rows: list[int]) -> "Batch":
         """These rows, without copying their tensors if they are consecutive."""

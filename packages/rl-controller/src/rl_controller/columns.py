@@ -5,14 +5,20 @@ accept an empty selection or work along the row axis.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # torch.nested.nested_tensor_from_jagged builds the same view, but logs an unrelated warning about tracing.
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
+
+
+_HUGE_PAGE_BYTES = 2**22
+_RUN_BYTES = 2**15
+"""From this size on, copying a run of rows as one slice is faster than indexing its values."""
 
 
 def pack(values: Tensor, offsets: Tensor) -> Tensor:
@@ -37,9 +43,25 @@ def join_rows(name: str, rows: Sequence[Any], dtype: torch.dtype | None = None) 
             return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype)
         # An empty row has no say in the type or the trailing shape.
         filled = [row for row in rows if len(row)] or rows
-        return torch.cat([torch.as_tensor(row, dtype=dtype) for row in filled])
+        return _cat([torch.as_tensor(row, dtype=dtype) for row in filled])
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"the rows of column {name!r} do not form one tensor: {error}") from error
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    """`torch.cat`. A large result comes from numpy, whose huge pages make it several times faster to fill."""
+    kind = parts[0].dtype, parts[0].shape[1:]
+    alike = (p.is_cpu and not p.requires_grad and not p.is_nested and (p.dtype, p.shape[1:]) == kind for p in parts)
+    if not all(alike) or sum(part.nbytes for part in parts) < _HUGE_PAGE_BYTES:
+        return torch.cat(parts)
+    joined = np.concatenate([bytes_of(part) for part in parts])
+    return torch.from_numpy(joined).view(kind[0]).view(-1, *kind[1]).detach()
+
+
+def bytes_of(tensor: Tensor) -> np.ndarray:
+    """The values of a tensor on the CPU, copied only if they are not contiguous. numpy lacks types such as bfloat16."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
 
 
 def ragged(name: str, rows: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
@@ -67,8 +89,7 @@ def _is_packed(column: Any) -> bool:
     return bool(column.offsets()[0] == 0 and column.offsets()[-1] == len(column.values()))
 
 
-def take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
-    """A copy of the given rows of every column."""
+def _take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
     taken = {}
     # Per-token columns usually share their offsets, and finding the positions costs more than copying the values.
     plans: dict[int, tuple[Tensor, Tensor]] = {}
@@ -83,6 +104,40 @@ def take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
         else:
             taken[name] = column.index_select(0, index)
     return taken
+
+
+def gather(parts: Sequence[Mapping[str, Tensor]], rows: list[int]) -> dict[str, Tensor]:
+    """A copy of the given rows of the parts laid end to end. Large columns are copied once, in runs of rows."""
+    values = [{name: c.values() if c.is_nested else c for name, c in part.items()} for part in parts]
+    large = [name for name in parts[0] if sum(part[name].nbytes for part in values) >= _HUGE_PAGE_BYTES]
+    runs = _runs([part[large[0]].size(0) for part in parts], rows) if large else []
+    gathered = {}
+    for name in large if runs else ():
+        nested = {part[name].is_nested for part in parts}
+        if len(nested) > 1 or sum(part[name].nbytes for part in values) < _RUN_BYTES * len(runs):
+            continue
+        if not parts[0][name].is_nested:
+            gathered[name] = join_rows(name, [values[part][name][start:end] for part, start, end in runs])
+            continue
+        ends = [offsets_of(part[name]).tolist() for part in parts]
+        slices = [values[part][name][ends[part][start] : ends[part][end]] for part, start, end in runs]
+        lengths = torch.cat([offsets_of(part[name]).diff() for part in parts])
+        gathered[name] = pack(join_rows(name, slices), _offsets_from(lengths[rows]))
+    rest = {
+        name: concat(name, [part[name] for part in parts]) if len(parts) > 1 else column
+        for name, column in parts[0].items()
+        if name not in gathered
+    }
+    gathered |= _take(rest, torch.tensor(rows, dtype=torch.int64))
+    return {name: gathered[name] for name in parts[0]}
+
+
+def _runs(sizes: list[int], rows: list[int]) -> list[tuple[int, int, int]]:
+    """`rows` as runs of consecutive ones, each given as its part and its start and end there."""
+    places = [(part, row) for part, size in enumerate(sizes) for row in range(size)]
+    steps = groupby(enumerate(places[row] for row in rows), lambda step: (step[1][0], step[1][1] - step[0]))
+    runs = [[place for _, place in run] for _, run in steps]
+    return [(*run[0], run[-1][1] + 1) for run in runs]
 
 
 def narrow(columns: Mapping[str, Tensor], start: int, count: int) -> dict[str, Tensor]:

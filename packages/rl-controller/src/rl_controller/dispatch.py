@@ -7,8 +7,6 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import torch
-
 from rl_controller.batch import Batch
 from rl_controller.remote import Remote, RemoteBatch
 from rl_controller.shares import Outline, share_out
@@ -175,7 +173,9 @@ def _join_proto(shares: list[list[int]], copy: bool, results: list[Any]) -> Any:
 
 
 def _join_batches(shares: list[list[int]], copy: bool, results: list[Any]) -> Any:
-    joined = results[0] if len(results) == 1 and not copy else type(results[0]).concat(results)
+    if len(results) == 1 and not copy:
+        return results[0]
     order = [row for rows in shares for row in rows]
     row_for_row = list(map(len, results)) == list(map(len, shares))
-    return joined[torch.tensor(order).argsort().tolist()] if row_for_row and order != sorted(order) else joined
+    rows = sorted(range(len(order)), key=order.__getitem__) if row_for_row and order != sorted(order) else None
+    return type(results[0])._join(results, rows)

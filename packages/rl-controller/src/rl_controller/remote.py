@@ -1,19 +1,17 @@
 """Stand-ins for results that the driver passes on without fetching them. Unpickling one yields its value."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
-from operator import getitem, itemgetter
+from itertools import accumulate
+from operator import getitem
 from types import NoneType
 from typing import Any
-
-import torch
 
 from rl_controller.batch import Batch
 from rl_controller.shares import Outline
 
 
 class Remote:
-    """Stands for `load(*args)`. `kind` is the value's type where known, and `length` that of a list or tuple."""
+    """Stands for `load(*args)`. `kind` is the value's type where known, and `length` its length."""
 
     def __init__(self, load: Callable[..., Any], *args: Any, kind: type = object, length: int = 0) -> None:
         self._recipe = load, args
@@ -37,14 +35,15 @@ class RemoteBatch:
         self._sample = sample
 
     @classmethod
-    def concat(cls, parts: Sequence["RemoteBatch"]) -> "RemoteBatch":
-        """As `Batch.concat`."""
+    def _join(cls, parts: Sequence["RemoteBatch"], rows: list[int] | None) -> "RemoteBatch":
+        """As `Batch._join`."""
         filled = [part for part in parts if len(part)] or parts[:1]
         names = [name for name in filled[0].outline.columns if all(name in part.outline.columns for part in filled)]
         columns = {name: [value for part in filled for value in part.outline.columns[name]] for name in names}
         places = [place for part in filled for place in part._places]
         meta_info = {key: value for part in reversed(parts) for key, value in part._meta_info.items()}
-        return cls(places, Outline(len(places), columns), meta_info, filled[0]._sample)
+        joined = cls(places, Outline(len(places), columns), meta_info, filled[0]._sample)
+        return joined if rows is None else joined[rows]
 
     def __len__(self) -> int:
         return self.outline.size
@@ -56,15 +55,13 @@ class RemoteBatch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the batches that hold some of the rows are named, and so fetched.
-        order = sorted(range(len(self)), key=lambda row: id(self._places[row][0]))
-        by_batch = groupby((self._places[row] for row in order), itemgetter(0))
-        pieces = [(batch, [row for _, row in places]) for batch, places in by_batch]
-        return _assemble, (pieces or [(self._sample, [])], order, self._meta_info)
+        batches = list(dict.fromkeys(batch for batch, _ in self._places)) or [self._sample]
+        starts = dict(zip(batches, accumulate((batch.length for batch in batches), initial=0), strict=False))
+        return _assemble, (batches, [starts[batch] + row for batch, row in self._places], self._meta_info)
 
 
-def _assemble(pieces: list[tuple[Batch, list[int]]], order: list[int], meta_info: dict[str, Any]) -> Batch:
-    parts = [batch._view(rows) for batch, rows in pieces]
-    joined = (parts[0] if len(parts) == 1 else Batch.concat(parts))._view(torch.tensor(order).argsort().tolist())
+def _assemble(batches: list[Batch], rows: list[int], meta_info: dict[str, Any]) -> Batch:
+    joined = batches[0]._view(rows) if len(batches) == 1 else Batch._join(batches, rows)
     joined.meta_info = dict(meta_info)
     return joined
 
@@ -81,6 +78,7 @@ def stand_in(description: tuple[type, Any], load: Callable[..., Any], *args: Any
     """A stand-in for `load(*args)`, given what `describe` said of that value."""
     kind, details = description
     if kind is Batch:
-        (outline, meta_info), batch = details, Remote(load, *args)
+        outline, meta_info = details
+        batch = Remote(load, *args, kind=Batch, length=outline.size)
         return RemoteBatch([(batch, row) for row in range(outline.size)], outline, meta_info, batch)
     return None if kind is NoneType else Remote(load, *args, kind=kind, length=details)

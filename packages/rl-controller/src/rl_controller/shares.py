@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import Tensor
@@ -97,6 +97,15 @@ def share_tokens(groups: list[list[int]], prompts: list[int], responses: list[in
         held[rank][group] = sorted(groups[group], key=cost.__getitem__, reverse=True)
         loads[rank] += totals[group]
     whole, whole_peak = shares(), max(loads)
+    # Consecutive rows travel without being gathered first, so groups go in their order where that is as even.
+    in_order: list[list[int]] = [[] for _ in range(ranks)]
+    spent, total = [0] * ranks, sum(totals)
+    for rows, tokens, end in zip(groups, totals, accumulate(totals), strict=True):
+        rank = (2 * end - tokens) * ranks // (2 * total)
+        in_order[rank] += rows
+        spent[rank] += tokens
+    if max(spent) <= whole_peak:
+        whole = [sorted(rows) for rows in in_order]
 
     # Each round lowers a busiest rank and raises no other to its old load, so this ends.
     while max(loads) * ranks > _TOLERANCE * sum(loads):

@@ -16,6 +16,7 @@ from ray.actor import ActorHandle
 from ray.cloudpickle import CloudPickler
 
 from rl_controller.batch import Batch
+from rl_controller.columns import bytes_of
 from rl_controller.remote import Remote
 
 _LARGE = 2**20
@@ -41,8 +42,7 @@ class _Pickler(CloudPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and _is_plain(value):
-            flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1).as_strided((value.numel(),), (1,))
-            data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
+            data = pickle.PickleBuffer(bytes_of(value))
             return _tensor, (data, value.dtype, tuple(value.shape), value.requires_grad)
         if isinstance(value, Batch):
             # A view on a GPU is pickled the usual way, with its whole storage.
