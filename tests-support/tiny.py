@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rl_config import ClusterConfig
+from rl_controller import Batch
 from rl_controller.models import Device
 
 PAD, BOS, EOS = 0, 1, 2
@@ -39,6 +40,16 @@ PLAIN = {
     "recurrent": ("falcon_mamba", {"hidden_size": 32, "state_size": 4}),
 }
 FAMILIES = {**FAST, **PLAIN}
+_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+# These matter only where a model is split over ranks.
+AWKWARD = {
+    "odd-heads": ("llama", {**_LLAMA, "hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}),
+    "stored-buffer": (
+        "deepseek_v3",
+        {**_LLAMA, **_LATENT, **_ROUTED, "head_dim": 4, "num_key_value_heads": 4, "first_k_dense_replace": 1},
+    ),
+}
 
 _HOME = tempfile.TemporaryDirectory(prefix="rl-tiny-")
 
@@ -52,14 +63,14 @@ def tokenizer():
 
 
 def save_model(folder, family="llama", **changes):
-    kind, sizes = FAMILIES.get(family, (family, _LLAMA))
+    kind, sizes = (FAMILIES | AWKWARD).get(family, (family, _LLAMA))
     ids = {"pad_token_id": None, "bos_token_id": BOS, "eos_token_id": EOS}
     # Large weights make the output depend strongly on the context, so that attending wrongly shows.
     shared = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 256, "initializer_range": 0.2}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**shared, **ids, **sizes, **changes}))
-    for name, weight in model.named_parameters():
-        if name.endswith("bias"):
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        if name.endswith("bias") and weight.is_floating_point():
             torch.nn.init.normal_(weight, std=0.1)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -93,3 +104,25 @@ def logprobs(model, prompt, response, temperature=1.0):
 
 def random_ids(rng: random.Random, shortest, longest):
     return [rng.randrange(VOCAB) for _ in range(rng.randint(shortest, longest))]
+
+
+def uneven_batch(seed):
+    """Shuffled groups of unequal size, with a repeated row, one-token rows and masked tokens."""
+    rng = random.Random(seed)
+    prompts = [random_ids(rng, n, n) for n in (1, 9, 9, 23)]
+    rows = [(p, random_ids(rng, 2, 21)) for p, size in zip(prompts, (2, 1, 3, 4), strict=True) for _ in range(size)]
+    rows += [rows[-1], (prompts[1], [EOS])]
+    rng.shuffle(rows)
+    return weighted_batch(rows, rng)
+
+
+def weighted_batch(rows, rng: random.Random):
+    """(prompt, response) pairs, with a random mask and a random `weight` for each response token."""
+    return Batch.from_dict(
+        {
+            "prompt_ids": [prompt for prompt, _ in rows],
+            "response_ids": [response for _, response in rows],
+            "loss_mask": [[rng.random() < 0.8 for _ in response] for _, response in rows],
+            "weight": [[rng.gauss(0, 1) for _ in response] for _, response in rows],
+        }
+    )

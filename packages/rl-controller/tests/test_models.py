@@ -1,4 +1,6 @@
 import json
+import shutil
+import socket
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import tiny
 from rl_config import ClusterConfig, ConfigError, ModelConfig
-from rl_controller.models import CausalLM, Device, load_info, load_model, load_tokenizer
+from rl_controller.models import CausalLM, Device, load_info, load_model, load_tokenizer, read_weights
 
 
 def load(path):
@@ -70,6 +72,48 @@ def test_longrope_limits_the_context_to_where_its_frequencies_are_fixed(tmp_path
         "phi3", max_position_embeddings=8192, rope_parameters={"rope_type": "longrope", **factors}
     )
     assert info_of(config, tmp_path).context_length == 4096
+
+
+def test_a_published_models_parameters_are_counted_from_its_configuration(tmp_path):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = AutoConfig.for_model("llama", vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **sizes)
+    info = info_of(config, tmp_path)
+    assert (info.parameters, info.heads, info.key_heads, info.tied) == (134_515_008, 9, 3, True)
+    assert info.outer_parameters == 49153 * 576 == info.parameters - 30 * info.layer_parameters
+
+
+def test_a_cached_configuration_is_read_without_the_network(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--nobody--tiny", "0" * 40
+    shutil.copytree(tiny.model_path(), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("The network was used."))
+    assert load_info(ModelConfig(path="nobody/tiny")) == load(tiny.model_path()).info
+
+
+@pytest.mark.parametrize(("family", "form"), [("llama", "torch"), ("qwen3-moe", "split"), ("gpt2", "bare")])
+def test_weights_read_one_at_a_time_are_those_that_transformers_loads(tmp_path, family, form):
+    module = tiny.reference(tiny.model_path(family))
+    if form == "torch":
+        torch.save(module.state_dict(), tmp_path / "pytorch_model.bin")
+    else:
+        (module.base_model if form == "bare" else module).save_pretrained(tmp_path, max_shard_size="10KB")
+    module.config.save_pretrained(tmp_path)
+    weights = dict(read_weights(ModelConfig(path=str(tmp_path))))
+    torch.testing.assert_close(weights, dict(module.named_parameters()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"intermediate_size": 50}, "has the shape"), ({"quantization_config": {"quant_method": "fp8"}}, "quantized")],
+)
+def test_weights_that_do_not_match_their_configuration_are_not_read(tmp_path, change, message):
+    file = shutil.copytree(tiny.model_path(), tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ConfigError, match=message):
+        list(read_weights(ModelConfig(path=str(file.parent))))
 
 
 def test_a_model_that_sees_ahead_is_refused(tmp_path):

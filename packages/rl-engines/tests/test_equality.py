@@ -13,25 +13,6 @@ from rl_engines import FsdpEngine
 TEMPERATURE = 0.6
 
 
-def uneven_batch(seed):
-    """Shuffled groups of unequal size, with a repeated row, one-token rows and masked tokens."""
-    rng = random.Random(seed)
-    prompts = [tiny.random_ids(rng, n, n) for n in (1, 9, 9, 23)]
-    rows = [
-        (p, tiny.random_ids(rng, 2, 21)) for p, size in zip(prompts, (2, 1, 3, 4), strict=True) for _ in range(size)
-    ]
-    rows += [rows[-1], (prompts[1], [tiny.EOS])]
-    rng.shuffle(rows)
-    return Batch.from_dict(
-        {
-            "prompt_ids": [prompt for prompt, _ in rows],
-            "response_ids": [response for _, response in rows],
-            "loss_mask": [[rng.random() < 0.8 for _ in response] for _, response in rows],
-            "weight": [[rng.gauss(0, 1) for _ in response] for _, response in rows],
-        }
-    )
-
-
 def loss(outputs, batch):
     return ((outputs.logprobs + 0.3 * outputs.entropy) * batch.flat("weight")).sum(), {"rows": len(batch)}
 
@@ -69,7 +50,7 @@ def assert_equal(engine, batch, reference):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logprobs_entropy_and_gradients_are_equal_for_each_cut(family):
-    batch = uneven_batch(0)
+    batch = tiny.uneven_batch(0)
     reference = expected(tiny.model_path(family), batch)
     engine = engine_for(family, head_chunk_tokens=40)
     assert (engine.model.declined is None) == (family in tiny.FAST)
@@ -80,20 +61,20 @@ def test_logprobs_entropy_and_gradients_are_equal_for_each_cut(family):
 
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_random_batches_budgets_and_chunks(seed):
-    rng, batch = random.Random(seed), uneven_batch(seed)
+    rng, batch = random.Random(seed), tiny.uneven_batch(seed)
     engine = engine_for("llama", rng.randint(1, 200), head_chunk_tokens=rng.randint(1, 50))
     assert_equal(engine, batch, expected(tiny.model_path("llama"), batch))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe", "gpt2", "softcap", "logit-scale", "recurrent"])
 def test_gradient_checkpointing_changes_nothing(family):
-    batch = uneven_batch(0)
+    batch = tiny.uneven_batch(0)
     assert_equal(engine_for(family, gradient_checkpointing=True), batch, expected(tiny.model_path(family), batch))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe", "softcap"])
 def test_bfloat16_is_close(family):
-    batch = uneven_batch(0)
+    batch = tiny.uneven_batch(0)
     logprobs, _, _, gradients = expected(tiny.model_path(family), batch)
     engine = engine_for(family, 60, "bfloat16")
     assert {weight.dtype for weight in engine.model.module.parameters()} == {torch.bfloat16}

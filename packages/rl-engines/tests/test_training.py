@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM
 import tiny
 from rl_config import ConfigError, EngineConfig, ModelConfig, OptimizerConfig
 from rl_controller import Batch
+from rl_controller.models import load_skeleton
 from rl_engines import EngineRegistry, FsdpEngine, learning_rate
+from rl_engines.export import write_model
 
 PROMPT, RESPONSES = [5, 6, 7, 8, 9], [[10, 11, 12], [13, 14], [15, 16, 17, 18]]
 BATCH = Batch.from_dict({"prompt_ids": [PROMPT] * 3, "response_ids": RESPONSES})
@@ -117,6 +119,32 @@ def test_the_export_holds_the_masters_and_stays_tied(tmp_path, family, dtype):
     assert engine.model.dtype == getattr(torch, dtype)
 
 
+def test_a_large_export_is_split_over_files_and_replaces_the_last_one(tmp_path):
+    path = tiny.model_path("qwen3-moe")
+    build("qwen3").export(tmp_path)
+    wanted = tiny.reference(path).state_dict()
+    write_model(load_skeleton(ModelConfig(path=path)), wanted.items(), tmp_path, file_bytes=10_000)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+    torch.testing.assert_close(tiny.reference(tmp_path).state_dict(), wanted, atol=0, rtol=0)
+
+
+def test_weights_that_a_sampler_may_share_are_not_offloaded():
+    with pytest.raises(ValueError, match="offload_weights"):
+        build().offload(weights=True, optimizer=False)
+
+
+def test_a_value_model_gives_small_values_and_nothing_else():
+    engine = EngineRegistry.new("value_model", ModelConfig(path=tiny.model_path("gpt2")), EngineConfig(), tiny.device())
+    outputs = engine.forward(BATCH)
+    assert 0 < outputs.values.abs().max() < 1
+    assert torch.equal(outputs.values, engine.forward(BATCH).values)
+    assert engine.model is None
+    with pytest.raises(AttributeError, match="gives `values`"):
+        _ = outputs.logprobs
+    with pytest.raises(ValueError, match="no entropy"):
+        engine.forward(BATCH, entropy=True)
+
+
 def test_a_prompt_and_a_repeated_response_are_computed_once():
     engine = build()
     passes = record(engine.model.module.get_input_embeddings())
@@ -191,7 +219,7 @@ def test_schedules(settings, rates):
 def test_what_the_engine_cannot_do_is_refused_by_name():
     with pytest.raises(ConfigError, match="nonesuch has no engine"):
         build(backend="nonesuch")
-    with pytest.raises(ConfigError, match="devices"):
+    with pytest.raises(ConfigError, match=r"actor\.devices=2 needs a process for each device.*torchrun"):
         build(devices=2)
     with pytest.raises(ConfigError, match=r"actor\.options\.recompute"):
         build(options={"recompute": True})

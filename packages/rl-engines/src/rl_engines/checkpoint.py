@@ -15,11 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from rl_engines.world import World
 
@@ -59,9 +63,7 @@ def save_pieces(pieces: Mapping[str, Piece], folder: Path, world: World) -> None
         files[name], size = 1 + size // _FILE_BYTES, size + piece.tensor.nbytes
     writer = _Writer(str(folder), files, save_distributed=True)
     with _plain_errors():
-        dcp.save(
-            {}, storage_writer=writer, planner=_Saver(pieces), process_group=world.host_group, no_dist=world.size == 1
-        )
+        save({}, storage_writer=writer, planner=_Saver(pieces), process_group=world.host_group, no_dist=world.size == 1)
 
 
 class SavedPieces:
@@ -83,7 +85,7 @@ class SavedPieces:
 
     def read_into(self, pieces: Mapping[str, Piece]) -> None:
         with _plain_errors():
-            dcp.load({}, storage_reader=self._reader, planner=_Loader(pieces), no_dist=True)
+            load({}, storage_reader=self._reader, planner=_Loader(pieces), no_dist=True)
 
     def read(self, name: str) -> Tensor:
         saved: Any = self._reader.read_metadata().state_dict_metadata[name]
@@ -99,45 +101,45 @@ def _plain_errors() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is .*in a single process")
             yield
-    except dcp.CheckpointException as error:
+    except CheckpointException as error:
         raise error.failures[min(error.failures)][0] from error
 
 
-class _Saver(dcp.DefaultSavePlanner):
+class _Saver(DefaultSavePlanner):
     def __init__(self, pieces: Mapping[str, Piece]) -> None:
         super().__init__(flatten_state_dict=False)
         self._pieces = pieces
 
-    def create_local_plan(self) -> dcp.SavePlan:
+    def create_local_plan(self) -> SavePlan:
         items = []
         for name, piece in self._pieces.items():
             if piece.tensor.numel():
                 data = TensorWriteData(piece.chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.whole_shape))
                 items.append(WriteItem(MetadataIndex(name, piece.offsets), WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
+        return SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
         return self._pieces[index.fqn].tensor.contiguous()
 
 
-class _Loader(dcp.DefaultLoadPlanner):
+class _Loader(DefaultLoadPlanner):
     def __init__(self, pieces: Mapping[str, Piece]) -> None:
         super().__init__(flatten_state_dict=False)
         self._pieces = pieces
 
-    def create_local_plan(self) -> dcp.LoadPlan:
+    def create_local_plan(self) -> LoadPlan:
         metadata: Any = self.metadata
         items = []
         for name, piece in self._pieces.items():
             if piece.tensor.numel():
                 items += create_read_items_for_chunk_list(name, metadata.state_dict_metadata[name], [piece.chunk])
-        return dcp.LoadPlan(items)
+        return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self._pieces[index.fqn].tensor.detach()
 
 
-class _Writer(dcp.HuggingFaceStorageWriter):
+class _Writer(HuggingFaceStorageWriter):
     def finish(self, metadata: Any, results: Any) -> None:
         """Without a list of the files, a reader would take a lost shard for a smaller tensor or leave a gap."""
         folder = Path(self.path)
@@ -147,10 +149,10 @@ class _Writer(dcp.HuggingFaceStorageWriter):
         (folder / _INDEX).write_text(json.dumps({"files": files, "shapes": shapes}))
 
 
-class _Reader(dcp.HuggingFaceStorageReader):
+class _Reader(HuggingFaceStorageReader):
     _metadata: Metadata | None = None
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         """Once, since it opens every file."""
         self._metadata = self._metadata or super().read_metadata()
         return self._metadata

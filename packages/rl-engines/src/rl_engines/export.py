@@ -27,13 +27,14 @@ def write_model(skeleton: PreTrainedModel, weights: Weights, folder: Path, file_
     folder.mkdir(parents=True, exist_ok=True)
     for stale in [*folder.glob("model-*.safetensors"), *folder.glob("model.safetensors*")]:
         stale.unlink()
-    parts, total = [], 0
+    parts: list[list[str]] = []
+    total = 0
     for tensors in _files(skeleton, weights, file_bytes):
         save_file(tensors, folder / f"model-{len(parts)}.safetensors", {"format": "pt"})
         parts.append(list(tensors))
         total += sum(tensor.nbytes for tensor in tensors.values())
         tensors.clear()
-    places = {}
+    places: dict[str, str] = {}
     for index, keys in enumerate(parts):
         name = f"model-{index + 1:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
         (folder / f"model-{index}.safetensors").rename(folder / name)
@@ -43,7 +44,7 @@ def write_model(skeleton: PreTrainedModel, weights: Weights, folder: Path, file_
         (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
 
     if skeleton._auto_class is not None:
-        custom_object_save(skeleton, folder, config=skeleton.config)
+        custom_object_save(skeleton, folder, config=skeleton.config)  # type: ignore[arg-type]
     skeleton.config.save_pretrained(folder)
     if generation := getattr(skeleton, "generation_config", None):
         # `save_pretrained` would refuse settings that many published models have.

@@ -77,7 +77,7 @@ def _attend(
     arrived = _Exchange.apply(outgoing, None, None, group).split([part.shape[2:].numel() for part in parts], dim=1)
     query, key, value = (x.unflatten(1, part.shape[2:]) for x, part in zip(arrived, parts, strict=True))
     output: Tensor = _Exchange.apply(attention(layer, query, key, value, scale), None, None, group)
-    return output.unflatten(0, (size, -1)).transpose(0, 1).flatten(1, 2)[:, :heads]
+    return output.view(size, -1, *output.shape[1:]).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
 class _Exchange(torch.autograd.Function):

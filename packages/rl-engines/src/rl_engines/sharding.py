@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -60,7 +60,7 @@ class ShardedWeights(Weights):
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "ignored_params": {module.get_parameter(name) for name in whole},
         }
-        self._root: Any = _Root(module)
+        self._root = cast(Any, _Root(module))
         for unit in [*_separable_layers(module), self._root]:
             fully_shard(unit, **options)
         self._root.set_reshard_after_backward(False, recurse=False)

@@ -1,0 +1,77 @@
+"""What an engine says about a layout before anything is started."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import tiny
+from rl_config import ConfigError, EngineConfig, ModelConfig, ParallelConfig
+from rl_controller.models import Device, load_info
+from rl_engines import EngineRegistry, FsdpEngine
+
+H100 = Device(torch.device("cuda"), 80 * 2**30, True)
+QWEN3_8B = 8_190_735_360
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen3-8b")
+    sizes = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    AutoConfig.for_model("qwen3", **sizes).save_pretrained(folder)
+    return load_info(ModelConfig(path=str(folder)))
+
+
+def estimate(info, devices, sequence=1, head="language_model", trainable=True, tokens=4096, **options):
+    config = EngineConfig(devices=devices, parallel=ParallelConfig(sequence=sequence), options=options)
+    return EngineRegistry.get_engine_cls(head, "fsdp", "cuda").estimate_memory(
+        info, config, H100, torch.bfloat16, pass_tokens=tokens, response_tokens=tokens, trainable=trainable
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "settings", "message"),
+    [
+        ("llama", {"tensor": 2}, {}, "critic.parallel.tensor=2 is not available"),
+        ("llama", {"pipeline": 2}, {}, "critic.parallel.pipeline=2 is not available"),
+        ("qwen3-moe", {"expert": 2}, {}, "critic.parallel.expert=2 is not available"),
+        ("llama", {"data": 2}, {}, "critic.parallel.data=2 can't be set"),
+        ("llama", {"sequence": 3}, {}, "critic.parallel.sequence=3 must divide critic.devices=8"),
+        ("llama", {"sequence": 8}, {}, "critic.parallel.sequence=8 exceeds the model's 4 attention heads"),
+        ("sliding-window", {"sequence": 2}, {}, "critic.parallel.sequence=2 .*sliding_window"),
+        ("alibi", {"sequence": 2}, {}, "critic.parallel.sequence=2 .*can't be replaced"),
+        ("llama", {}, {"options": {"shard_devices": 3}}, "critic.options.shard_devices=3 must divide critic.devices=8"),
+        ("llama", {"sequence": 2}, {"micro_batch_size": 3}, "critic.micro_batch_size=3 .* which is 4"),
+        ("llama", {}, {"micro_batch_size": 8, "max_tokens_per_micro_batch": 9}, "only one of"),
+    ],
+)
+def test_layouts_are_refused_with_their_keys_and_values(family, parallel, settings, message):
+    info = load_info(ModelConfig(path=tiny.model_path(family)))
+    with pytest.raises(ConfigError, match=message):
+        FsdpEngine.check(info, EngineConfig(devices=8, parallel=ParallelConfig(**parallel), **settings), "critic")
+
+
+def test_state_is_divided_by_the_devices_that_hold_one_copy(large):
+    one, eight = estimate(large, 1), estimate(large, 8)
+    assert (one.weights, one.gradients, one.optimizer) == (6 * QWEN3_8B, 4 * QWEN3_8B, 8 * QWEN3_8B)
+    assert eight.optimizer == QWEN3_8B
+    assert QWEN3_8B / 2 < eight.weights < QWEN3_8B
+    assert estimate(large, 64, shard_devices=8) == eight
+    assert estimate(large, 64).max_tokens_per_micro_batch > eight.max_tokens_per_micro_batch
+
+
+def test_a_frozen_model_and_a_value_model_take_less(large):
+    frozen = estimate(large, 1, trainable=False)
+    assert (frozen.weights, frozen.gradients, frozen.optimizer) == (2 * QWEN3_8B, 0, 0)
+    assert estimate(large, 1, head="value_model").optimizer == 8 * (QWEN3_8B - 151936 * 4096 + 4097)
+
+
+def test_splitting_sequences_multiplies_the_budget(large):
+    whole, split = estimate(large, 8, tokens=2048), estimate(large, 8, sequence=4, tokens=8192)
+    assert split.max_tokens_per_micro_batch == 4 * whole.max_tokens_per_micro_batch
+    assert split.activations == whole.activations
+
+
+@pytest.mark.parametrize("checkpointing", [None, True])
+def test_a_pass_at_the_chosen_budget_fits(large, checkpointing):
+    memory = estimate(large, 8, tokens=10**6, gradient_checkpointing=checkpointing)
+    assert 0.6 < (memory.weights + memory.gradients + memory.optimizer + memory.activations) / H100.memory_bytes < 0.8
