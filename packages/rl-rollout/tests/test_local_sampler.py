@@ -12,6 +12,7 @@ from rl_controller.models import load_model
 from rl_rollout import LocalSampler, Request, SamplingParams, derive_seed, single_turn
 from rl_rollout.local import cache, sampler, shared
 from rl_rollout.local.choose import choose
+from rl_rollout.routed import ReplicaEnd, RoutedSampler
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.6)
 
@@ -248,6 +249,53 @@ def test_an_unknown_or_missing_weight_is_an_error():
         local.load_weights([*weights, ("nonsense", torch.zeros(1))], version=1)
     with pytest.raises(ValueError, match=r"no value for 1 weights, such as model\.norm\.weight"):
         local.load_weights(weights[:-1], version=1)
+    with pytest.raises(RuntimeError, match="the last load of its weights failed"):
+        sample(local, mixed_requests())
+
+
+def test_sleep_frees_the_weights_and_three_cycles_leave_greedy_output_unchanged():
+    local, requests = sampler_for(tiny.model_path()), [Request([5, 6], SamplingParams(max_new_tokens=9, temperature=0))]
+    before = sample(local, requests)
+    for _ in range(3):
+        local.sleep()
+        assert not any(weight.untyped_storage().nbytes() for weight in local.model.module.parameters())
+        local.wake()
+        with pytest.raises(RuntimeError, match="needs load_weights"):
+            sample(local, requests)
+        local.load_weights(tiny.reference(tiny.model_path()).named_parameters(), version=0)
+        assert sample(local, requests) == before
+
+
+def test_routed_replicas_give_the_same_samples_and_each_prompt_goes_to_one():
+    replicas, orders = [sampler_for(tiny.model_path()) for _ in range(2)], []
+
+    def exchange_of(end):
+        return lambda order, new, wanted: (orders.append(new), end.exchange(order, new, wanted))[1]
+
+    requests = mixed_requests()
+    routed = sample(RoutedSampler([exchange_of(ReplicaEnd(replica)) for replica in replicas]), requests)
+    assert [result.ids for result in routed] == [result.ids for result in sample(replicas[0], requests)]
+    first, second = ({tuple(request.prompt_ids) for request in order} for order in orders if order)
+    assert not first & second
+
+
+def test_a_routed_request_fails_or_is_aborted_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_rollout.routed._POLL_SECONDS", 0)
+    local = sampler_for(tiny.save_model(tmp_path, eos_token_id=None))
+    routed, counts = RoutedSampler([ReplicaEnd(local).exchange]), record_inputs(local)
+
+    async def run():
+        requests = [Request([5], SamplingParams(max_new_tokens=200)), Request([10**6], PARAMS), Request([5], PARAMS)]
+        long, bad, kept = (asyncio.ensure_future(routed.generate(request)) for request in requests)
+        assert len((await kept).ids) == 20
+        with pytest.raises(ValueError, match="outside the model's vocabulary"):
+            await bad
+        long.cancel()
+        while len(asyncio.all_tasks()) > 1:
+            await asyncio.sleep(0)
+
+    asyncio.run(run())
+    assert len(counts) < 40
 
 
 def test_cancelled_requests_stop_costing_anything(tmp_path):

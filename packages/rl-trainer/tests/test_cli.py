@@ -4,22 +4,6 @@ import sys
 
 import pytest
 
-from rl_trainer import cli
-
-
-@pytest.fixture
-def rl(project, monkeypatch, capsys):
-    """Runs the command in this process, and returns its status, stdout and stderr."""
-
-    def run(*arguments):
-        monkeypatch.chdir(project)
-        monkeypatch.setattr(sys, "argv", ["rl", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
 
 def test_train_ends_by_showing_answers_before_and_after(rl):
     status, out, err = rl("train", "config.yaml")
@@ -81,6 +65,9 @@ def test_a_step_without_any_reward_exits_with_1_and_only_the_rewards_traceback(r
         ("reward.functions=unimportable.py:score", "nonesuch"),
         ("reward.functions=needy.py:score", "`difficulty`"),
         ("rollout.samples_per_prompt=1", "rollout.samples_per_prompt"),
+        ("rollout.backend=external", "rollout.backend=external is not available"),
+        ("trainer.mode=train_only", "trainer.replay is required"),
+        ("actor.devices=2", "Install rl-trainer[ray]"),
         ("trainer.output_dir=train.jsonl/run", "trainer.output_dir"),
     ],
 )
@@ -89,7 +76,7 @@ def test_a_mistake_exits_with_2_and_one_message_before_torch_is_imported(project
     (project / "empty.jsonl").write_text("\n")
     (project / "unimportable.py").write_text("import nonesuch\n")
     (project / "needy.py").write_text("def score(completion, difficulty):\n    return 1\n")
-    program = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; import rl_trainer.__main__"
+    program = "import sys; sys.modules.update(torch=None, transformers=None, ray=None); import rl_trainer.__main__"
     command = [sys.executable, "-c", program, "train", "config.yaml", override]
     result = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "")

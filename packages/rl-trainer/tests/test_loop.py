@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiny
 from rl_config import ConfigError, load_config
 from rl_engines import FsdpEngine
-from rl_trainer import TrainingError, evaluate, loop
+from rl_trainer import TrainingError, evaluate
 from rl_trainer.algorithms import losses
+from rl_trainer.experience import Experience
 from rl_trainer.run.files import read_lines
 
 
@@ -30,7 +31,7 @@ def spy(monkeypatch):
     def note_gradient(engine, lr):
         seen["gradients"].append(torch.cat([gradient.flatten() for _, gradient in engine.named_gradients()]))
 
-    wrap(loop, "with_advantages", seen["episodes"].append)
+    wrap(Experience, "of", seen["episodes"].append)
     wrap(FsdpEngine, "optimizer_step", note_gradient)
     for name in ("forward", "forward_backward", "__init__"):
         wrap(FsdpEngine, name, lambda _, first, *rest, name=name: seen[name].append(first))

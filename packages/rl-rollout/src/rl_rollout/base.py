@@ -1,10 +1,8 @@
 """What every sampler takes and gives."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
-
-from torch import Tensor
 
 from rl_config import RolloutConfig
 
@@ -64,6 +62,3 @@ class Sampler(Protocol):
 
         Cancelling the call aborts the request.
         """
-
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]] | None, version: int) -> None:
-        """Takes every weight, by its transformers name. None says that a shared model was changed in place."""

@@ -1,16 +1,25 @@
 """The Python entry points. Everything that can be checked cheaply is checked before torch is imported."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, load_config
+from rl_config import Config, ConfigError, load_config
 from rl_reward import RewardLoop
 from rl_trainer import display
 from rl_trainer.metrics import validation_metrics
+from rl_trainer.planning.placement import place
 from rl_trainer.run import identity
-from rl_trainer.run.folder import open_run
+from rl_trainer.run.folder import RunFolder, open_run
+from rl_trainer.run.replay import replay_files
+from rl_trainer.signals import deferred_signals
 from rl_trainer.task import Reward, Rows, Vocabulary, check_rewards, read_examples, require_model
+
+if TYPE_CHECKING:
+    from rl_trainer.roles import Roles
 
 Settings = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -31,7 +40,11 @@ def train(
         rewards: Functions, each alone or as `(function, weight)`, that are added to `reward.functions`.
     """
     config, callables = load_config(config), _listed(rewards)
-    require_model(config)
+    _check_runnable(config)
+    if config.trainer.mode == "train_only":
+        if train_rows is not None or val_rows is not None or callables:
+            raise ConfigError("trainer.mode=train_only trains on trainer.replay, so it takes no rows or rewards.")
+        return _replay(config)
     train_examples = read_examples(config, "train", train_rows)
     val_examples = read_examples(config, "val", val_rows) if config.data.val or val_rows is not None else []
     with RewardLoop(config.reward, callables) as reward_loop:
@@ -41,16 +54,63 @@ def train(
             prompts, val = vocabulary.prompts(train_examples, "train"), vocabulary.prompts(val_examples, "val")
 
             from rl_trainer.collect import Collector
+            from rl_trainer.experience import Experience
             from rl_trainer.loop import Loop
-            from rl_trainer.roles import start_roles
 
-            with start_roles(config) as roles:
-                config.actor.max_tokens_per_micro_batch = roles.actor.max_tokens_per_micro_batch()
-                display.plan(config, len(prompts), len(val), roles.actor.hardware(), folder.resume_step)
-                collector = Collector(config, vocabulary, roles.sampler, reward_loop)
-                with display.Progress(config.trainer.steps, folder.resume_step) as progress:
-                    Loop(config, prompts, val, roles, collector, folder, progress).run()
+            with _running(config, folder, len(prompts), len(val)) as (roles, check, progress):
+                collector = Collector(config, vocabulary, roles.sampler, reward_loop, check)
+
+                def sample(step: int) -> Experience:
+                    return Experience.of(collector.for_training(prompts, step))
+
+                validate = partial(collector.for_validation, val) if val else None
+                Loop(config, sample, validate, vocabulary, roles, folder, progress).run()
             return folder.history()
+
+
+def _replay(config: Config) -> list[dict[str, Any]]:
+    files = replay_files(config)
+    with open_run(config, {}) as folder:
+        from rl_trainer.experience import Experience, check_file
+        from rl_trainer.loop import Loop
+
+        vocabulary = Vocabulary.load(config)
+        for file in files[folder.resume_step :]:
+            check_file(file, vocabulary.checksum)
+        with _running(config, folder) as (roles, check, progress):
+
+            def read(step: int) -> Experience:
+                check()
+                return Experience.load(files[step - 1])
+
+            Loop(config, read, None, vocabulary, roles, folder, progress).run()
+        return folder.history()
+
+
+@contextlib.contextmanager
+def _running(
+    config: Config, folder: RunFolder, prompts: int = 0, val: int = 0
+) -> Iterator[tuple["Roles", Callable[[], None], display.Progress]]:
+    """The started roles, a function that raises after a signal or a worker's failure, and the progress bar."""
+    from rl_trainer.launch import start_roles
+    from rl_trainer.planning.plan import Plan
+
+    plan, hardware = Plan.of(config), ""
+    with start_roles(plan) as roles, deferred_signals() as check_signals:
+        if plan.engines:
+            device, budget = roles.engines["actor"].describe()
+            count, dtype = plan.placement.total_devices, str(device.compute_dtype(config.model.dtype))
+            hardware = f"{f'{count} x ' * (count > 1)}{device.kind} in {dtype.removeprefix('torch.')}"
+            if not config.actor.micro_batch_size:
+                config.actor.max_tokens_per_micro_batch = budget
+        display.settings(config, prompts, val, hardware, folder.resume_step)
+
+        def check() -> None:
+            roles.check()
+            check_signals()
+
+        with display.Progress(config.trainer.steps, folder.resume_step) as progress:
+            yield roles, check, progress
 
 
 def evaluate(
@@ -58,7 +118,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics."""
     config = load_config(config)
-    require_model(config)
+    config.trainer.mode = "rollout_only"
+    _check_runnable(config)
     examples = read_examples(config, "val", val_rows)
     with RewardLoop(config.reward, _listed(rewards)) as reward_loop:
         check_rewards(reward_loop, examples)
@@ -66,10 +127,23 @@ def evaluate(
         prompts = vocabulary.prompts(examples, "val")
 
         from rl_trainer.collect import Collector
-        from rl_trainer.roles import start_sampler
+        from rl_trainer.launch import start_roles
+        from rl_trainer.planning.plan import Plan
 
-        with start_sampler(config) as sampler:
-            return validation_metrics(Collector(config, vocabulary, sampler, reward_loop).for_validation(prompts, 0))
+        with start_roles(Plan.of(config)) as roles:
+            collector = Collector(config, vocabulary, roles.sampler, reward_loop, roles.check)
+            return validation_metrics(collector.for_validation(prompts, 0))
+
+
+def _check_runnable(config: Config) -> None:
+    require_model(config)
+    if config.rollout.backend == "external" and config.trainer.mode != "train_only":
+        raise ConfigError("rollout.backend=external is not available in this version, except to rl plan.")
+    if not (placement := place(config)).inline and not find_spec("ray"):
+        raise ConfigError(
+            f"This run needs Ray for its {placement.total_devices} device(s), and Ray is not installed. "
+            "Install rl-trainer[ray], or use one device with cluster.executor=inline."
+        )
 
 
 def _listed(rewards: Reward | Sequence[Reward]) -> list[Reward]:

@@ -12,10 +12,12 @@ import typer
 from rl_config import ConfigError, load_config
 from rl_trainer import api, display
 from rl_trainer.errors import Interrupted, TrainingError
+from rl_trainer.export import export_checkpoint
+from rl_trainer.planning.drawing import draw
 from rl_trainer.run.files import json_line, read_lines
 from rl_trainer.run.folder import samples_file
 from rl_trainer.scoring import score_file
-from rl_trainer.task import load_prompts
+from rl_trainer.task import load_prompts, require_model
 
 app = typer.Typer(
     help="Reinforcement-learning post-training for Hugging Face language models.",
@@ -44,6 +46,9 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
     except Interrupted as stop:
         _exit(str(stop), 128 + stop.signal)
     run = Path(str(config.trainer.output_dir))
+    if config.trainer.mode == "rollout_only":
+        print(f"The batches are in {run / 'batches'}. Train on them with trainer.mode=train_only trainer.replay={run}")
+        return
     before, after = (read_lines(samples_file(run, "validation", step)) for step in (0, config.trainer.steps))
     print(display.summary(history, before, after))
     print(f"The trained model is in {run / 'model'}")
@@ -95,6 +100,34 @@ def score(
         print(f"Mean reward {fmean(rewards):.4g} ({len(rewards)} scored).", file=sys.stderr)
     if errors := [(number, result.error) for number, result in enumerate(scores, 1) if result.reward is None]:
         print(f"{len(errors)} of {len(scores)} rows are unscored. Row {errors[0][0]}: {errors[0][1]}", file=sys.stderr)
+
+
+@command()
+def plan(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Show which devices a run would use, and how much memory.
+
+    It reads only the model's configuration. With cluster.device and cluster.device_memory_gib it plans for other
+    hardware than this machine's.
+    """
+    config = load_config(config_file, overrides or [])
+    require_model(config)
+
+    from rl_trainer.planning.plan import Hardware, Plan
+
+    planned, hardware = Plan.of(config), Hardware.described(config)
+    planned.check(hardware.device.kind)
+    summary = planned.summary(hardware)
+    sys.stdout.write(json_line(summary) if json else draw(summary) + "\n")
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")],
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the last whole one.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A new folder. Default: RUN/exports/step-NNNNNN.")] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face model folder, and print its path."""
+    print(export_checkpoint(run, step, output))
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from rl_reward import RewardLoop, Sample, Score
 from rl_rollout import Request, Sampler, SamplingParams, derive_seed, single_turn
 from rl_trainer.data import Prompt
 from rl_trainer.errors import TrainingError
+from rl_trainer.order import prompt_indices
 from rl_trainer.task import Vocabulary, as_sample
 
 log = logging.getLogger(__name__)
@@ -42,17 +43,21 @@ class Episode:
 
 
 class Collector:
-    def __init__(self, config: Config, vocabulary: Vocabulary, sampler: Sampler, rewards: RewardLoop) -> None:
-        self._config, self.vocabulary, self._sampler, self._rewards = config, vocabulary, sampler, rewards
+    """`check` is called before and during sampling, which it can end by raising."""
+
+    def __init__(
+        self, config: Config, vocabulary: Vocabulary, sampler: Sampler, rewards: RewardLoop, check: Callable[[], None]
+    ) -> None:
+        self._config, self._vocabulary, self._sampler, self._rewards = config, vocabulary, sampler, rewards
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
-        self._warned = False
-        self.check_for_stop: Callable[[], None] = lambda: None
-        """Called before and during sampling, which it can end by raising."""
+        self._check, self._warned = check, False
 
     def for_training(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
+        """The step's share of `prompts`, sampled."""
+        chosen = [prompts[index] for index in prompt_indices(self._config, len(prompts), step)]
         samples = self._config.rollout.samples_per_prompt
         # Rewards are told how many steps are finished, as TRL tells them.
-        return self._collect(prompts, samples, self._params, f"step {step}", finished_steps=step - 1)
+        return self._collect(chosen, samples, self._params, f"step {step}", finished_steps=step - 1)
 
     def for_validation(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
         params = dataclasses.replace(self._params, temperature=self._config.trainer.eval_temperature)
@@ -69,14 +74,14 @@ class Collector:
             request = Request(prompt.ids, params, derive_seed(self._config.trainer.seed, occasion, episode))
             row = prompt.example.row
             trajectory = await single_turn(self._sampler, request, group_id=group, episode_id=episode, row=row)
-            completion = self.vocabulary.decode(trajectory.response_ids)
+            completion = self._vocabulary.decode(trajectory.response_ids)
             sampled[episode] = prompt, trajectory, completion
             return as_sample(prompt.example, completion, trajectory.response_ids, group)
 
-        self.check_for_stop()
+        self._check()
         pending = [sample(episode) for episode in range(len(prompts) * samples)]
         scoring = self._rewards.score(pending, step=finished_steps, total_steps=self._config.trainer.steps)
-        scores = _run(scoring, self.check_for_stop)
+        scores = _run(scoring, self._check)
         errors = [score.error for score in scores if score.reward is None]
         if len(errors) == len(scores):
             raise TrainingError(f"None of the {len(scores)} samples of {occasion} got a reward. {errors[0]}")

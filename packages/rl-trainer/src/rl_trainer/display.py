@@ -21,18 +21,24 @@ def say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def plan(config: Config, train_prompts: int, val_prompts: int, hardware: str, start: int) -> None:
-    trainer, samples = config.trainer, config.rollout.samples_per_prompt
-    updates = config.algorithm.updates_per_step
-    say(
-        f"Training {config.model.path} with {config.algorithm.name} on {hardware}.\n"
-        f"Prompts: {train_prompts} for training, {val_prompts} for validation. Steps: {trainer.steps}.\n"
-        f"Each step: {trainer.prompts_per_step} prompts x {samples} samples "
-        f"= {trainer.prompts_per_step * samples} samples, in {updates} update{'s' * (updates > 1)}.\n"
-        f"Sampling: temperature {config.rollout.temperature}, top_p {config.rollout.top_p}, "
-        f"top_k {config.rollout.top_k or 'off'}, at most {config.rollout.max_new_tokens} new tokens.\n"
-        f"Run folder: {trainer.output_dir}" + (f" (resuming after step {start})" if start else "")
-    )
+def settings(config: Config, train_prompts: int, val_prompts: int, hardware: str, start: int) -> None:
+    trainer, rollout, updates = config.trainer, config.rollout, config.algorithm.updates_per_step
+    samples = trainer.prompts_per_step * rollout.samples_per_prompt
+    size = f"Each step: {trainer.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = {samples} samples"
+    if trainer.mode == "rollout_only":
+        say(f"Sampling from {config.model.path}, without training.\n{size}.")
+    else:
+        say(f"Training {config.model.path} with {config.algorithm.name} on {hardware}.")
+        say(f"{size}, in {updates} update{'s' * (updates > 1)}.")
+    if trainer.mode == "train_only":
+        say(f"Batches: those of {trainer.replay}. There is no sampler, and so no validation. Steps: {trainer.steps}.")
+    else:
+        say(
+            f"Prompts: {train_prompts} for training, {val_prompts} for validation. Steps: {trainer.steps}.\n"
+            f"Sampling: temperature {rollout.temperature}, top_p {rollout.top_p}, "
+            f"top_k {rollout.top_k or 'off'}, at most {rollout.max_new_tokens} new tokens."
+        )
+    say(f"Run folder: {trainer.output_dir}" + (f" (resuming after step {start})" if start else ""))
 
 
 class Progress:
@@ -56,8 +62,8 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def trained(self, step: int, metrics: Metrics) -> None:
-        self._learnt |= metrics["actor/trained_samples"] > 0
+    def stepped(self, step: int, metrics: Metrics) -> None:
+        self._learnt |= metrics.get("actor/trained_samples") != 0
         if not self._learnt and step == min(self._start + 5, self._steps):
             say(
                 f"Nothing was learnt in steps {self._start + 1} to {step}: within each group, all samples got the same "
@@ -89,7 +95,9 @@ def summary(
         lines += [f"after:  {excerpt(new['completion'])}", ""]
     first, last = history[0], history[-1]
     names = [name for name in last if name.startswith("val/") and name in first] or ["reward/mean"]
-    return "\n".join(lines + [f"{name}: {first[name]:.3g} -> {last[name]:.3g}" for name in names if name in first])
+    return "\n".join(
+        lines + [f"{name}: {first[name]:.3g} -> {last[name]:.3g}" for name in names if name in first and name in last]
+    )
 
 
 def excerpt(text: str, limit: int = 240) -> str:

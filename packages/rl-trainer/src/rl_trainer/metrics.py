@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Metrics = dict[str, float]
 
 
-def training_metrics(episodes: Sequence[Episode], step: int) -> Metrics:
+def training_metrics(episodes: Sequence[Episode]) -> Metrics:
     rewards, trajectories = _rewards(episodes), [episode.trajectory for episode in episodes]
     own = {"mean": fmean(rewards), "std": pstdev(rewards), "unscored": len(episodes) - len(rewards)}
     return {
@@ -21,7 +21,6 @@ def training_metrics(episodes: Sequence[Episode], step: int) -> Metrics:
         "response/length": fmean(len(trajectory.response_ids) for trajectory in trajectories),
         "response/truncated": fmean(trajectory.truncated for trajectory in trajectories),
         "rollout/entropy": -fmean(logprob for trajectory in trajectories for logprob in trajectory.logprobs),
-        "rollout/staleness": max(step - 1 - version for t in trajectories for _, version in t.versions),
     }
 
 

@@ -1,51 +1,73 @@
-"""Starts the worker groups of a run, and moves weights between them."""
+"""The running roles of a run: whose turn it is on shared devices, and how weights move between them."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import cast
 
-from rl_config import Config
-from rl_controller import ClassWithInitArgs, WorkerGroup
-from rl_controller.models import CausalLM
+from rl_controller import WorkerGroup
 from rl_rollout import Sampler
-from rl_trainer.workers import PolicyWorker, RolloutWorker
+from rl_rollout.routed import RoutedSampler
 
 
 @dataclass(frozen=True)
 class Roles:
-    actor: WorkerGroup
-    reference: WorkerGroup | None
-    """Always the initial model, also after a resume. There is none without a KL term."""
-    sampler: Sampler
+    engines: dict[str, WorkerGroup]
+    """By role. A run that only samples has none."""
+    colocated: WorkerGroup | None
+    """The replicas in the actor's processes."""
+    separate: list[WorkerGroup]
+    """The replicas on devices of their own."""
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        beside = (
+            [self.colocated.subgroup([rank]) for rank in range(self.colocated.world_size)] if self.colocated else []
+        )
+        return RoutedSampler([replica.exchange for replica in [*beside, *self.separate]])
+
+    def connect(self) -> None:
+        """Joins the actor and the separate replicas, for weights and in failure."""
+        first, *others = *self.engines.values(), *self.separate
+        first.link(*others)
+        if self.engines and self.separate:
+            address = first.listen(len(self.separate))
+            joined = [
+                replica.connect(address, index, len(self.separate)) for index, replica in enumerate(self.separate)
+            ]
+            first.connect()
+            for future in joined:
+                future.get()
+
+    def check(self) -> None:
+        """Raises if a worker has failed, though nobody is waiting for it."""
+        for group in [*self.engines.values(), *self.separate]:
+            group.check()
+
+    def begin_training(self) -> None:
+        if self.colocated:
+            self.colocated.sleep()
 
     def publish_weights(self, version: int) -> None:
-        # The sampler runs the actor's own model, so only the version is news to it.
-        self.sampler.load_weights(None, version)
+        """Ends training's turn. The optimizer has left the device by now, and the actor's weights leave last."""
+        actor = self.engines["actor"]
+        if self.colocated or self.separate:
+            received = [replica.receive(version) for replica in self.separate]
+            actor.publish(version)
+            for future in received:
+                future.get()
+        actor.rest()
 
     def save(self, checkpoint: Path) -> None:
-        self.actor.save(checkpoint / "actor")
+        for role in self._trained:
+            self.engines[role].save(checkpoint / role)
 
     def load(self, checkpoint: Path, step: int) -> None:
-        self.actor.load(checkpoint / "actor")
-        self.publish_weights(step)
+        if self.engines:
+            self.begin_training()
+            for role in self._trained:
+                self.engines[role].load(checkpoint / role)
+            self.publish_weights(step)
 
-
-@contextlib.contextmanager
-def start_roles(config: Config) -> Iterator[Roles]:
-    with contextlib.ExitStack() as stack:
-
-        def policy(*, trainable: bool) -> WorkerGroup:
-            worker = ClassWithInitArgs(PolicyWorker, config, trainable=trainable)
-            return stack.enter_context(WorkerGroup(cls_with_init=worker))
-
-        actor = policy(trainable=True)
-        reference = policy(trainable=False) if config.algorithm.kl_coef else None
-        yield Roles(actor, reference, stack.enter_context(start_sampler(config, actor.model())))
-
-
-@contextlib.contextmanager
-def start_sampler(config: Config, model: CausalLM | None = None) -> Iterator[Sampler]:
-    with WorkerGroup(cls_with_init=ClassWithInitArgs(RolloutWorker, config, model)) as group:
-        yield cast(Sampler, group)
+    @property
+    def _trained(self) -> list[str]:
+        return [role for role in self.engines if role != "reference"]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import json
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -87,6 +90,22 @@ class Vocabulary:
                 limit = f"the model's context of {self.context_length} tokens allows"
             log.warning("%s: dropped %d of %d prompts that are longer than %s.", key, dropped, len(examples), limit)
         return prompts
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Equal for two tokenizers in which each id means the same."""
+        return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+
+    def save(self, folder: Path) -> None:
+        """Completes an exported model, so that it answers in plain transformers as the policy did in validation."""
+        from transformers import GenerationConfig
+
+        tokenizer = self.tokenizer
+        tokenizer.save_pretrained(folder)
+        # The first id is what transformers pads with, so the tokenizer's own comes first.
+        stops = sorted(self.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
+        ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
+        GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
 
     def decode(self, ids: list[int]) -> str:
         """A response's text, without its stop id and other special tokens."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from statistics import fmean
 
 import torch
@@ -12,30 +12,25 @@ from rl_config import Config
 from rl_controller import Batch, WorkerGroup
 from rl_engines import learning_rate
 from rl_trainer.algorithms import PolicyLoss, grpo_advantages, token_weights
-from rl_trainer.collect import Episode
 from rl_trainer.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-def with_advantages(episodes: Sequence[Episode]) -> Batch:
-    """The scored episodes. The others count in no baseline and in no denominator."""
-    scored = [episode for episode in episodes if episode.score.reward is not None]
-    rewards = torch.tensor([episode.score.reward for episode in scored], dtype=torch.float64)
-    batch = Batch.from_trajectories([episode.trajectory for episode in scored]).with_columns(reward=rewards)
+def update(config: Config, batch: Batch, step: int, engines: Mapping[str, WorkerGroup]) -> Metrics:
+    actor, reference = engines["actor"], engines.get("reference")
+    staleness = max(step - 1 - version for spans in batch["versions"] for _, version in spans)
     lengths = torch.tensor(batch.lengths("response_ids"))
-    return batch.with_tokens(advantages=grpo_advantages(batch).repeat_interleave(lengths))
-
-
-def update_actor(config: Config, batch: Batch, step: int, actor: WorkerGroup, reference: WorkerGroup | None) -> Metrics:
-    parts = _mini_batches(config, batch)
+    batch = batch.with_tokens(advantages=grpo_advantages(batch).repeat_interleave(lengths))
     tokens = int(batch.flat("loss_mask").sum())
     if reference is not None:
-        parts = [reference.add_logprobs(part, "ref_logprobs") if len(part) else part for part in parts]
-    # The first update that changes the weights sees those that sampled, so its own pass gives the old log-probs.
+        batch = batch.with_tokens(ref_logprobs=_scores(reference, batch))
+        reference.rest()
+    parts = _mini_batches(config, batch)
+    # The first update that changes the weights sees the old ones, so its own pass gives the old log-probs.
     first = next((index for index, part in enumerate(parts) if len(part)), 0)
     parts[first + 1 :] = [
-        actor.add_logprobs(part, "old_logprobs") if len(part) else part for part in parts[first + 1 :]
+        part.with_tokens(old_logprobs=_scores(actor, part)) if len(part) else part for part in parts[first + 1 :]
     ]
 
     lr = learning_rate(config.actor.optimizer, step, config.trainer.steps)
@@ -55,8 +50,14 @@ def update_actor(config: Config, batch: Batch, step: int, actor: WorkerGroup, re
         "actor/clip_fraction": totals["clipped"] / max(tokens, 1),
         "actor/trained_samples": sum(map(len, parts)),
         "rollout/logprob_gap": totals["logprob_gap"] / max(totals["tokens"], 1),
+        "rollout/staleness": staleness,
     }
     return metrics if reference is None else {**metrics, "actor/kl": totals["kl"] / len(parts)}
+
+
+def _scores(engine: WorkerGroup, batch: Batch) -> torch.Tensor:
+    scored: Batch = engine.score(batch.select(["prompt_ids", "response_ids", "loss_mask", "group_id"], [], []))
+    return scored.flat("scores")
 
 
 def _mini_batches(config: Config, batch: Batch) -> list[Batch]:

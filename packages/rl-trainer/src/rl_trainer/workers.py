@@ -1,89 +1,164 @@
 """The roles of a run, as workers that the driver calls through groups."""
 
+import dataclasses
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from transformers import GenerationConfig
+import torch
 
-from rl_config import Config
-from rl_config.host import keep_freed_memory
-from rl_controller import Batch, Dispatch, Execute, Worker, register
-from rl_controller.models import CausalLM, Device, load_model
+from rl_config import Config, ConfigError
+from rl_config.host import keep_freed_memory, usable_cpus
+from rl_controller import Batch, Dispatch, Execute, Worker, make_nd_compute_dataproto_dispatch_fn, register
+from rl_controller.models import Device, load_model
+from rl_controller.transport import Address, WeightReceiver, WeightSender
 from rl_engines import EngineRegistry, LossFunction
-from rl_rollout import Generation, LocalSampler, Request
-from rl_trainer.task import Vocabulary
+from rl_rollout import LocalSampler, Request
+from rl_rollout.routed import ReplicaEnd, Results
+from rl_trainer.planning.placement import place
+from rl_trainer.planning.plan import Plan, share_of_host
+from rl_trainer.trained import TrainedModel
+
+_BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")
 
 
-class PolicyWorker(Worker):
-    """The actor, or with `trainable=False` the reference."""
+@dataclass(frozen=True)
+class Neighbours:
+    """The run's processes on one machine, and how many of them compute at a time."""
 
-    def __init__(self, config: Config, *, trainable: bool = True) -> None:
-        self._config = config
-        self._device = device = Device.select(config.cluster)
-        self._engine = EngineRegistry.new("language_model", config.model, config.actor, device, trainable=trainable)
-        if device.kind == "cpu":
+    processes: int = 1
+    busy: int = 1
+
+    def device(self, config: Config) -> Device:
+        """This process's device, and its share of the machine's cores and memory."""
+        torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // self.busy, 1)))
+        return share_of_host(Device.select(config.cluster), config, self.processes)
+
+
+class EngineWorker(Worker):
+    """One rank of a training engine."""
+
+    def __init__(self, config: Config, model: TrainedModel, neighbours: Neighbours, marker: Path | None) -> None:
+        if marker and not marker.exists():
+            raise ConfigError(
+                f"trainer.output_dir: the node of rank {self.rank} doesn't see {marker.parent}, and each rank writes "
+                "its part of a checkpoint there. Choose a folder on a file system that all nodes share."
+            )
+        self._config, self._model, self._device = config, model, neighbours.device(config)
+        self.engine = EngineRegistry.new(
+            model.model_type, model.model, model.engine, self._device, trainable=model.trainable
+        )
+        data = self.engine.data_parallel
+        self._register_dispatch_collect_info("engine", data.rank, data.collects)
+        self._sender: WeightSender | None = None
+        self.rest()
+        if self._device.kind == "cpu":
             keep_freed_memory()
 
     @register(execute_mode=Execute.RANK_ZERO)
-    def model(self) -> CausalLM | None:
-        return self._engine.model
+    def describe(self) -> tuple[Device, int]:
+        """The device, and the token budget in use."""
+        return self._device, self.engine.max_tokens_per_micro_batch
 
-    @register(execute_mode=Execute.RANK_ZERO)
-    def max_tokens_per_micro_batch(self) -> int:
-        return self._engine.max_tokens_per_micro_batch
+    @register(_BY_DATA_RANK)
+    def score(self, batch: Batch) -> Batch:
+        """Each response token's log-prob, in the column `scores`."""
+        outputs = self.engine.forward(batch, temperature=self._config.rollout.temperature)
+        return batch.with_tokens(scores=outputs.logprobs).select(["scores"], [], [])
 
-    @register(execute_mode=Execute.RANK_ZERO)
-    def hardware(self) -> str:
-        return f"{self._device.kind} in {self._device.compute_dtype(self._config.model.dtype)}".replace("torch.", "")
-
-    @register(Dispatch.DP_COMPUTE_PROTO)
-    def add_logprobs(self, batch: Batch, column: str) -> Batch:
-        outputs = self._engine.forward(batch, temperature=self._config.rollout.temperature)
-        return batch.with_tokens(**{column: outputs.logprobs})
-
-    @register(Dispatch.DP_COMPUTE_METRIC)
+    @register(_BY_DATA_RANK)
     def forward_backward(self, batch: Batch, loss: LossFunction) -> dict[str, float]:
-        return self._engine.forward_backward(batch, loss, temperature=self._config.rollout.temperature)
+        return self.engine.forward_backward(batch, loss, temperature=self._config.rollout.temperature)
 
     @register(Dispatch.ONE_TO_ALL)
     def optimizer_step(self, lr: float) -> float:
-        return self._engine.optimizer_step(lr)
+        norm = self.engine.optimizer_step(lr)
+        self.rest(weights=False)
+        return norm
+
+    @register(Dispatch.ONE_TO_ALL)
+    def rest(self, weights: bool = True) -> None:
+        """Offloads what the settings ask for. The engine brings it back when it needs it."""
+        settings = self._model.engine
+        if (weights := weights and settings.offload_weights) or settings.offload_optimizer:
+            self.engine.offload(weights=weights, optimizer=settings.offload_optimizer)
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    def listen(self, receivers: int) -> Address:
+        host, _ = self.get_master_addr_port()
+        self._sender = WeightSender(host, receivers, self._device.place)
+        return self._sender.address
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    def connect(self) -> None:
+        cast(WeightSender, self._sender).connect()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def publish(self, version: int) -> None:
+        """One pass over the weights serves the sampler in this process and, from rank 0, all the separate ones."""
+        neighbour = cast(RolloutWorker | None, self.get_fused_worker_by_name("rollout"))
+        sampler = neighbour.sampler if neighbour else None
+        weights = self.engine.named_weights(master=False)
+        if self._sender:
+            weights = self._sender.passing(weights)
+        if sampler:
+            sampler.load_weights(None if sampler.model is self.engine.model else weights, version)
+        if self._sender or self.world_size > 1:
+            # Gathering takes every rank, whether or not it has a use for the result.
+            deque(weights, maxlen=0)
 
     @register(Dispatch.ONE_TO_ALL)
     def save(self, folder: Path) -> None:
-        self._engine.save(folder)
+        self.engine.save(folder)
+        self.rest()
 
     @register(Dispatch.ONE_TO_ALL)
     def load(self, folder: Path) -> None:
-        self._engine.load(folder)
+        self.engine.load(folder)
+        self.rest()
 
     @register(Dispatch.ONE_TO_ALL)
-    def export(self, folder: Path, vocabulary: Vocabulary) -> None:
-        """Writes a folder that answers in plain transformers as the policy did in validation."""
-        tokenizer = vocabulary.tokenizer
-        self._engine.export(folder)
-        tokenizer.save_pretrained(folder)
-        # The first id is what transformers pads with, so the tokenizer's own comes first.
-        stops = sorted(vocabulary.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
-        ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-        GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
+    def export(self, folder: Path) -> None:
+        self.engine.export(folder)
 
     def close(self) -> None:
-        del self._engine
+        del self.engine
 
 
 class RolloutWorker(Worker):
-    """Samples from `model`, which is the actor's own; without one it loads `model.path`."""
+    """A replica of the local sampler, alone or in an actor's process. There, ranks beyond the last replica are idle."""
 
-    def __init__(self, config: Config, model: CausalLM | None = None) -> None:
-        self._sampler = LocalSampler(model or load_model(config.model, Device.select(config.cluster)), config.rollout)
+    def __init__(self, config: Config, neighbours: Neighbours) -> None:
+        actor = cast(EngineWorker | None, self.get_fused_worker_by_name("actor"))
+        self.sampler: LocalSampler | None = None
+        if actor and self.rank not in place(config).colocated:
+            return
+        plan, device = Plan.of(config), neighbours.device(config)
+        lent = actor.engine.model if actor else None
+        fraction = plan.estimator(device).cache_limit(trains=bool(actor)) / device.memory_bytes
+        settings = dataclasses.replace(config.rollout, memory_fraction=fraction)
+        self.sampler = LocalSampler(lent or load_model(config.model, device), settings)
+        self._end, self._own_weights = ReplicaEnd(self.sampler), lent is None
 
     @register(execute_mode=Execute.RANK_ZERO)
-    async def generate(self, request: Request) -> Generation:
-        return await self._sampler.generate(request)
+    async def exchange(self, order: int, new: Sequence[Request], wanted: Sequence[int]) -> Results:
+        return await self._end.exchange(order, new, wanted)
 
     @register(Dispatch.ONE_TO_ALL)
-    def load_weights(self, weights: None, version: int) -> None:
-        self._sampler.load_weights(weights, version)
+    def sleep(self) -> None:
+        if self.sampler and self._own_weights:
+            self.sampler.sleep()
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def connect(self, address: Address, index: int, receivers: int) -> None:
+        self._receiver = WeightReceiver(address, index, receivers, cast(LocalSampler, self.sampler).model.device.place)
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def receive(self, version: int) -> None:
+        cast(LocalSampler, self.sampler).load_weights(self._receiver.receive(), version)
 
     def close(self) -> None:
-        del self._sampler
+        vars(self).pop("_end", None)
+        self.sampler = None

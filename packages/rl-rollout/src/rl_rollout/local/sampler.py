@@ -55,14 +55,18 @@ class LocalSampler:
         self._decoder: Decoder | None = None
         self._prepacked: Prepacked | None = None
         self._task: asyncio.Task[None] | None = None
+        self._asleep: dict[Tensor, torch.Size] = {}
+        self._unusable: str | None = None
 
     async def generate(self, request: Request) -> Generation:
         """See `Sampler.generate`. A sample also ends, as truncated, at the end of the model's context."""
+        if self._unusable:
+            raise RuntimeError(f"The sampler can't be used: {self._unusable}.")
         prompt, info = tuple(request.prompt_ids), self.model.info
         room = info.context_length - len(prompt) if info.context_length else request.params.max_new_tokens
         if not prompt or room < 1:
             raise ValueError(f"A prompt has {len(prompt)} tokens. It needs 1 or more, and room in the model's context.")
-        if min(prompt) < 0 or max(prompt) >= info.vocab_size:
+        if prompt not in self._waiting and (min(prompt) < 0 or max(prompt) >= info.vocab_size):
             raise ValueError(f"A prompt has token ids outside the model's vocabulary of {info.vocab_size}.")
         row = Row(prompt, min(request.params.max_new_tokens, room))
         loop = asyncio.get_running_loop()
@@ -74,12 +78,14 @@ class LocalSampler:
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]] | None, version: int) -> None:
-        """See `Sampler.load_weights`. An unknown, missing or misshapen weight is an error."""
-        if any(not job.result.done() for job in self._jobs.values()):
-            raise RuntimeError("Weights can't change while samples are in progress.")
-        # Requests that were just cancelled may still hold a cache, which the old weights computed.
-        self._clear()
+        """Takes every weight, by its transformers name. None says that a shared model was changed in place.
+
+        An unknown, missing or misshapen weight is an error, after which nothing is sampled until a load succeeds.
+        """
+        self._require_idle()
         if weights is not None:
+            self.wake()
+            self._unusable = "the last load of its weights failed"
             own = dict(self.model.module.named_parameters(remove_duplicate=False))
             missing = {id(weight): name for name, weight in reversed(own.items())}
             for name, weight in weights:
@@ -91,7 +97,30 @@ class LocalSampler:
                 raise ValueError(
                     f"The sampler got no value for {len(missing)} weights, such as {min(missing.values())}."
                 )
+            self._unusable = None
         self.version = version
+
+    def sleep(self) -> None:
+        """Frees the weights, which `load_weights` must then bring. Never do this to an engine's own model."""
+        self._require_idle()
+        self._unusable = "it has slept, and needs load_weights"
+        for weight in self.model.module.parameters():
+            self._asleep.setdefault(weight, weight.shape)
+            weight.data = weight.new_empty(0)
+        if self.model.device.kind != "cpu":
+            torch.accelerator.empty_cache()
+
+    def wake(self) -> None:
+        """Takes back the memory for the weights. `load_weights` does so by itself."""
+        while self._asleep:
+            weight, shape = self._asleep.popitem()
+            weight.data = weight.new_empty(shape)
+
+    def _require_idle(self) -> None:
+        if any(not job.result.done() for job in self._jobs.values()):
+            raise RuntimeError("Weights can't change while samples are in progress.")
+        # Requests that were just cancelled may still hold a cache, which the old weights computed.
+        self._clear()
 
     async def _serve(self) -> None:
         try:

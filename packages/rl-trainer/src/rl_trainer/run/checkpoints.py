@@ -31,7 +31,7 @@ class Checkpoints:
         """The step to resume after, or 0 if nothing was saved."""
         faults: list[str] = []
         for step in reversed(self.steps()):
-            if not (fault := self._fault(step)):
+            if not (fault := self.fault(step)):
                 for passed_over in faults:
                     log.warning("%s Resuming after step %d instead.", passed_over, step)
                 return step
@@ -58,7 +58,8 @@ class Checkpoints:
         for other in set(steps) - set(kept):
             remove_folder(self.path(other))
 
-    def _fault(self, step: int) -> str | None:
+    def fault(self, step: int) -> str | None:
+        """What is wrong with a checkpoint, if anything is."""
         folder = self.path(step)
         try:
             manifest = json.loads((folder / _MANIFEST).read_text())

@@ -32,9 +32,13 @@ def read_lines(path: Path) -> list[Any]:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, contents: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
+    draft.write_bytes(contents)
     sync(draft)
     draft.replace(path)
 

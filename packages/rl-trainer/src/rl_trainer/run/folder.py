@@ -16,7 +16,7 @@ from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.files import json_line, read_lines, step_name, sync, write_folder, write_text
 
 FORMAT_VERSION = 1
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples", "validation", "checkpoints", "model")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "samples", "validation", "batches", "checkpoints", "model")
 
 
 @contextlib.contextmanager
@@ -55,7 +55,8 @@ class RunFolder:
         kept = [line for line in self.history() if self.resume_step and line["step"] <= self.resume_step]
         write_text(self._metrics, "".join(map(json_line, kept)))
         self._last_line = kept[-1] if kept else {}
-        for file in [*self.path.glob("samples/step-*.jsonl"), *self.path.glob("validation/step-*.jsonl")]:
+        patterns = ("samples/step-*.jsonl", "validation/step-*.jsonl", "batches/step-*.safetensors")
+        for file in [file for pattern in patterns for file in self.path.glob(pattern)]:
             number = file.stem.removeprefix("step-")
             if number.isdigit() and (int(number) > self.resume_step or not self.resume_step):
                 file.unlink()

@@ -13,8 +13,13 @@ from rl_trainer.task import Reward
 
 # These decide speed, memory, length and bookkeeping, not what a step learns. Data is compared by its content.
 MAY_CHANGE = (
+    "actor.devices",
     "actor.max_tokens_per_micro_batch",
+    "actor.micro_batch_size",
+    "actor.offload_optimizer",
+    "actor.offload_weights",
     "actor.options",
+    "actor.parallel",
     "cluster",
     "data.train",
     "data.val",
@@ -23,8 +28,10 @@ MAY_CHANGE = (
     "reward.timeout_seconds",
     "reward.workers",
     "rollout.backend",
+    "rollout.devices",
     "rollout.memory_fraction",
     "rollout.options",
+    "rollout.parallel",
     "trainer.eval_every",
     "trainer.keep_checkpoints",
     "trainer.output_dir",

@@ -1,0 +1,75 @@
+"""What a step trains on, and its file, which `rollout_only` writes and `train_only` reads."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors
+import safetensors.torch
+import torch
+
+from rl_config import ConfigError
+from rl_controller import Batch
+from rl_trainer.collect import Episode
+from rl_trainer.metrics import Metrics, training_metrics
+from rl_trainer.run.files import json_line, write_bytes
+
+FORMAT_VERSION = 1
+_LENGTHS = "/lengths"
+
+
+@dataclass(frozen=True)
+class Experience:
+    batch: Batch
+    """The scored episodes, with their `reward`. The others count in no baseline and in no denominator."""
+    metrics: Metrics
+    records: list[dict[str, Any]]
+    """The lines of the step's samples file."""
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Self:
+        scored = [episode for episode in episodes if episode.score.reward is not None]
+        rewards = torch.tensor([episode.score.reward for episode in scored], dtype=torch.float64)
+        batch = Batch.from_trajectories([episode.trajectory for episode in scored]).with_columns(reward=rewards)
+        # Rows are for rewards. They may be large, and need not be fit to leave this process.
+        batch = batch.select(non_tensor_batch_keys=["versions"])
+        return cls(batch, training_metrics(episodes), [episode.record() for episode in episodes])
+
+    def save(self, file: Path, vocabulary: str) -> None:
+        """As safetensors: each column's values, a ragged one's lengths beside them, and the rest as JSON bytes."""
+        tensors = {}
+        for name, column in self.batch.batch.items():
+            tensors[name] = self.batch.flat(name) if column.is_nested else column
+            if column.is_nested:
+                tensors[name + _LENGTHS] = torch.tensor(self.batch.lengths(name))
+        rest = {"versions": self.batch["versions"], "metrics": self.metrics, "records": self.records}
+        tensors["json"] = torch.frombuffer(bytearray(json_line(rest).encode()), dtype=torch.uint8)
+        metadata = {"format_version": str(FORMAT_VERSION), "vocabulary": vocabulary}
+        write_bytes(file, safetensors.torch.save(tensors, metadata))
+
+    @classmethod
+    def load(cls, file: Path) -> Self:
+        tensors = safetensors.torch.load(file.read_bytes())
+        rest = json.loads(tensors.pop("json").numpy().tobytes())
+        columns = {
+            name: list(values.split(tensors[name + _LENGTHS].tolist())) if name + _LENGTHS in tensors else values
+            for name, values in tensors.items()
+            if not name.endswith(_LENGTHS)
+        }
+        return cls(Batch.from_dict(columns, {"versions": rest["versions"]}), rest["metrics"], rest["records"])
+
+
+def check_file(file: Path, vocabulary: str) -> None:
+    """Refuses a batch that is damaged, too new, or in other token ids. Only its header is read."""
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            metadata = opened.metadata() or {}
+        version = int(metadata["format_version"])
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise ConfigError(f"trainer.replay: {file} is damaged: {error}.") from None
+    if version > FORMAT_VERSION:
+        raise ConfigError(f"trainer.replay: {file} has format version {version}, which needs a newer rl-trainer.")
+    if metadata.get("vocabulary") != vocabulary:
+        raise ConfigError(f"trainer.replay: {file} was sampled with another vocabulary than that of model.path.")

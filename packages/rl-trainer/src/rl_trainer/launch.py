@@ -1,0 +1,108 @@
+"""Carries a plan out: reserves its devices and starts its workers, inline or on Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rl_config import Config, ConfigError
+from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
+from rl_controller.models import Device
+from rl_trainer.errors import TrainingError
+from rl_trainer.planning.placement import Placement
+from rl_trainer.planning.plan import Plan
+from rl_trainer.roles import Roles
+from rl_trainer.workers import EngineWorker, Neighbours, RolloutWorker
+
+if TYPE_CHECKING:
+    from rl_controller.ray import RayResourcePool
+
+
+@contextlib.contextmanager
+def start_roles(plan: Plan) -> Iterator[Roles]:
+    """A worker's failure inside comes out as a `TrainingError`, or as the `ConfigError` that it was."""
+    try:
+        with contextlib.ExitStack() as stack:
+            groups = (_inline if plan.placement.inline else _on_ray)(plan, stack)
+            engines, colocated = {}, None
+            if plan.placement.actor:
+                engines = groups.pop(0).spawn(plan.roles(0))
+                if rollout := engines.pop("rollout", None):
+                    colocated = rollout.subgroup(plan.placement.colocated)
+            roles = Roles({model.role: engines[model.role] for model, _ in plan.engines}, colocated, groups)
+            roles.connect()
+            yield roles
+    except WorkerError as error:
+        if isinstance(error.__cause__, ConfigError):
+            raise ConfigError(str(error.__cause__)) from error
+        raise TrainingError(str(error)) from error
+
+
+def _workers(plan: Plan, neighbours: Neighbours, marker: Path | None) -> list[ClassWithInitArgs]:
+    """For the actor's devices, all their roles in one process. Then a replica for each further device."""
+    rollout = ClassWithInitArgs(RolloutWorker, plan.config, neighbours)
+    roles = {m.role: ClassWithInitArgs(EngineWorker, plan.config, m, neighbours, marker) for m, _ in plan.engines}
+    if plan.placement.colocated:
+        roles["rollout"] = rollout
+    return [*([create_colocated_worker_cls(roles)] if roles else []), *[rollout] * len(plan.placement.separate)]
+
+
+def _inline(plan: Plan, stack: contextlib.ExitStack) -> list[WorkerGroup]:
+    plan.check(Device.select(plan.config.cluster).kind)
+    return [stack.enter_context(WorkerGroup(cls_with_init=worker)) for worker in _workers(plan, Neighbours(), None)]
+
+
+def _on_ray(plan: Plan, stack: contextlib.ExitStack) -> list[WorkerGroup]:
+    from rl_controller.ray import RayWorkerGroup
+
+    # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.
+    plan.check("cuda" if plan.config.cluster.device == "cuda" else "cpu")
+    pools, neighbours = stack.enter_context(reserve(plan.config, plan.placement))
+    with _marker(plan) as marker:
+        workers = _workers(plan, neighbours, marker)
+        return _at_once([partial(RayWorkerGroup, *pair) for pair in zip(pools, workers, strict=True)], stack)
+
+
+@contextlib.contextmanager
+def reserve(config: Config, placement: Placement) -> Iterator[tuple[list[RayResourcePool], Neighbours]]:
+    """The placement's devices: a pool for the actor, if there is one, and then one for each other device."""
+    from rl_controller.ray import RayResourcePool, split_resource_pool, start_ray
+
+    cluster, total = config.cluster, placement.total_devices
+    with start_ray(cluster.address) as ray:
+        gpus = 0 if cluster.device == "cpu" else max(node.gpus for node in ray.nodes)
+        if cluster.device == "cuda" and not gpus and ray.own:
+            raise ConfigError(f"cluster.device=cuda: the run wants {total} GPUs, and this machine has 0 available.")
+        per_node = cluster.devices_per_node or gpus or (total if ray.own else max(node.cpus for node in ray.nodes))
+        nodes = [len(node) for node in placement.nodes(max(per_node, 1))]
+        processes = total if ray.own else nodes[0]
+        neighbours = Neighbours(processes, min(processes, max(len(placement.actor), len(placement.rollout))))
+        with RayResourcePool(nodes, use_gpu=bool(gpus) or cluster.device == "cuda") as pool:
+            pool.get_placement_groups()
+            training = [len(placement.actor)] if placement.actor else []
+            yield split_resource_pool(pool, training + [1] * (total - len(placement.actor))), neighbours
+
+
+@contextlib.contextmanager
+def _marker(plan: Plan) -> Iterator[Path | None]:
+    """A new file in the run folder, which shows a worker whether it has that same folder."""
+    if plan.engines:
+        with tempfile.NamedTemporaryFile(prefix=".seen-", dir=plan.config.trainer.output_dir) as file:
+            yield Path(file.name)
+    else:
+        yield None
+
+
+def _at_once(starts: list[Callable[[], WorkerGroup]], stack: contextlib.ExitStack) -> list[WorkerGroup]:
+    """The first failure is raised without waiting for the others, which end when their devices are released."""
+    threads = ThreadPoolExecutor(len(starts))
+    futures = [threads.submit(start) for start in starts]
+    threads.shutdown(wait=False)
+    for future in as_completed(futures):
+        stack.enter_context(future.result())
+    return [future.result() for future in futures]

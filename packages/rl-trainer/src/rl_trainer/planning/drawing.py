@@ -1,0 +1,58 @@
+"""A plan's summary as text."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+_LETTERS = {"actor": "A", "critic": "C", "reference": "F", "rollout": "R"}
+
+
+def draw(summary: Mapping[str, Any]) -> str:
+    kind, total = {"cpu": "CPU process", "cuda": "GPU"}[summary["device"]], summary["total_devices"]
+    where = "in this process" if summary["executor"] == "inline" else "on Ray"
+    lines = [
+        f"Model: {summary['parameters'] / 1e6:,.1f} million parameters.",
+        f"Devices: {total}, each a {kind} with {summary['device_memory_gib']:.3g} GiB, {where}.",
+        f"Rollout replicas: {summary['replicas']['rollout']}.",
+    ]
+    if summary["assumed"]:
+        lines.append(f"This machine has no such device, so common values stand for {' and '.join(summary['assumed'])}.")
+    return "\n".join([*lines, "", *_nodes(summary["nodes"]), "", *_memory(summary)])
+
+
+def _nodes(nodes: list[list[list[str]]]) -> list[str]:
+    lines = []
+    for devices, alike in itertools.groupby(enumerate(nodes), lambda pair: pair[1]):
+        numbers = [number for number, _ in alike]
+        cells = " ".join(f"[{''.join(_LETTERS[role] for role in roles) or ' '}]" for roles in devices)
+        lines.append(f"node {_span(numbers[0], numbers[-1]):8}{cells}")
+    used = dict.fromkeys(role for node in nodes for roles in node for role in roles)
+    return [*lines, " " * 13 + (", ".join(f"{_LETTERS[role]}: {role}" for role in used) or "Nothing runs on these.")]
+
+
+def _memory(summary: Mapping[str, Any]) -> list[str]:
+    if not summary["memory"]:
+        return []
+    names = list(summary["memory"][0]["parts_gib"])
+    lines = [
+        "Estimated GiB on each device at its fullest, with the longest prompts and responses allowed:",
+        f"{'devices':9}{'fullest in':11}" + "".join(f"{name:>12}" for name in [*names, "total"]),
+    ]
+    for usage in summary["memory"]:
+        sizes = "".join(f"{size:12.2f}" for size in [*usage["parts_gib"].values(), usage["peak_gib"]])
+        lines.append(f"{_span(*usage['devices']):9}{usage['fullest_in']:11}{sizes}")
+    return [*lines, "", verdict(summary)]
+
+
+def verdict(summary: Mapping[str, Any]) -> str:
+    if summary["fits"]:
+        return "It fits."
+    peak = max(usage["peak_gib"] for usage in summary["memory"])
+    problem = f"It won't fit: a device needs about {peak:.1f} GiB, and has {summary['device_memory_gib']:.1f}."
+    if not summary["remedies"]:
+        return f"{problem} Lower data.max_prompt_tokens or rollout.max_new_tokens, or choose a smaller model.path."
+    return f"{problem} It would with {' or with '.join(summary['remedies'])}."
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"

@@ -1,0 +1,178 @@
+"""The plan of a run: `rl plan` prints it, and `rl train` carries it out."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from rl_config import Config, ConfigError, load_config
+from rl_controller.models import Device, ModelInfo, load_info
+from rl_engines import EngineRegistry
+from rl_trainer.planning.memory import Estimator, Parts
+from rl_trainer.planning.placement import Placement, place
+from rl_trainer.trained import TrainedModel, trained_models
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    devices_per_node: int
+    assumed: tuple[str, ...] = ()
+    """The settings for which a common value stands in, since this machine can't tell."""
+
+    @classmethod
+    def described(cls, config: Config) -> Self:
+        """What `cluster` says, and for the rest this machine. No cluster is asked."""
+        cluster = config.cluster
+        if cluster.device == "cuda" and not torch.cuda.is_available():
+            device = Device(torch.device("cuda"), int((cluster.device_memory_gib or 80) * 2**30), native_bfloat16=True)
+            unset = [name for name in ("device_memory_gib", "devices_per_node") if getattr(cluster, name) is None]
+            return cls(device, cluster.devices_per_node or 8, tuple(f"cluster.{name}" for name in unset))
+        device, total = Device.select(cluster), place(config).total_devices
+        per_node = cluster.devices_per_node or (total if device.kind == "cpu" else torch.cuda.device_count())
+        return cls(share_of_host(device, config, min(per_node, total) if cluster.address else total), per_node)
+
+
+def share_of_host(device: Device, config: Config, processes: int) -> Device:
+    """CPU devices on one machine share its memory."""
+    if device.kind != "cpu" or config.cluster.device_memory_gib:
+        return device
+    return dataclasses.replace(device, memory_bytes=device.memory_bytes // processes)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Neighbouring devices with the same roles, and what each holds at its fullest."""
+
+    devices: range
+    roles: tuple[str, ...]
+    phase: str
+    parts: Parts
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    placement: Placement
+    policy: ModelInfo
+    engines: list[tuple[TrainedModel, ModelInfo]]
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Reads the models' configurations, and nothing else."""
+        placement, policy = place(config), load_info(config.model)
+        engines = [(m, policy if m.model is config.model else load_info(m.model)) for m in trained_models(config)]
+        return cls(config, placement, policy, engines)
+
+    def check(self, kind: str) -> None:
+        """Refuses a layout that an engine can't run on this kind of device."""
+        for model, info in self.engines:
+            if model.trainable:
+                engine = EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, kind)
+                engine.check(info, model.engine, model.role)
+
+    def roles(self, device: int) -> tuple[str, ...]:
+        training = [model.role for model, _ in self.engines if device in self.placement.actor]
+        return (*training, *["rollout"] * (device in self.placement.rollout))
+
+    def estimator(self, device: Device) -> Estimator:
+        return Estimator(self.config, self.placement, device, self.policy, self.engines)
+
+    def usage(self, device: Device) -> list[Usage]:
+        usages = []
+        for roles, run in itertools.groupby(range(self.placement.total_devices), self.roles):
+            devices = list(run)
+            if phases := self.estimator(device).phases(devices[0]):
+                phase = max(phases, key=lambda name: sum(phases[name].values()))
+                usages.append(Usage(range(devices[0], devices[-1] + 1), roles, phase, phases[phase]))
+        return usages
+
+    def fits(self, device: Device) -> bool:
+        return all(usage.peak <= device.memory_bytes for usage in self.usage(device))
+
+    def remedies(self) -> list[str]:
+        """Overrides with which the run would fit: each that is enough alone, or else one combination that is."""
+        changes = list(_savings(self.config))
+        if alone := [change for change in changes if self._fits_with([change])]:
+            # Of several values for one key, the first is the smallest change.
+            return list(reversed({change.partition("=")[0]: change for change in reversed(alone)}.values()))
+        for count in range(2, len(changes) + 1):
+            if self._fits_with(needed := changes[:count]):
+                for change in changes[: count - 1]:
+                    if self._fits_with(fewer := [other for other in needed if other != change]):
+                        needed = fewer
+                return [" ".join(needed)]
+        return []
+
+    def _fits_with(self, overrides: list[str]) -> bool:
+        try:
+            config = load_config(copy.deepcopy(self.config), overrides)
+            engines = [(model, info) for model, (_, info) in zip(trained_models(config), self.engines, strict=True)]
+            changed, device = Plan(config, place(config), self.policy, engines), Hardware.described(config).device
+            changed.check(device.kind)
+        except ConfigError:
+            return False
+        return changed.fits(device)
+
+    def summary(self, hardware: Hardware) -> dict[str, Any]:
+        """What `rl plan --json` prints."""
+        placement, device, fits = self.placement, hardware.device, self.fits(hardware.device)
+        external = self.config.rollout.backend == "external" and self.config.trainer.mode != "train_only"
+        return {
+            "total_devices": placement.total_devices,
+            "rollout_offset": placement.rollout_offset,
+            "replicas": {"rollout": len(self.config.rollout.urls if external else placement.rollout)},
+            "executor": "inline" if placement.inline else "ray",
+            "device": device.kind,
+            "device_memory_gib": _gib(device.memory_bytes),
+            "assumed": list(hardware.assumed),
+            "parameters": self.policy.parameters,
+            "nodes": [
+                [list(self.roles(index)) for index in node] for node in placement.nodes(hardware.devices_per_node)
+            ],
+            "memory": [
+                {
+                    "devices": [usage.devices[0], usage.devices[-1]],
+                    "roles": list(usage.roles),
+                    "fullest_in": usage.phase,
+                    "peak_gib": _gib(usage.peak),
+                    "parts_gib": {name: _gib(size) for name, size in usage.parts.items()},
+                }
+                for usage in self.usage(device)
+            ],
+            "fits": fits,
+            "remedies": [] if fits else self.remedies(),
+        }
+
+
+def _savings(config: Config) -> Iterator[str]:
+    """Changes that may save memory and leave the result as it is, the least costly first."""
+    if config.rollout.memory_fraction:
+        yield "rollout.memory_fraction=null"
+    for model in trained_models(config):
+        if model.trainable:
+            for change in (
+                "max_tokens_per_micro_batch=null",
+                "micro_batch_size=null",
+                "options.gradient_checkpointing=true",
+                "offload_optimizer=true",
+                "offload_weights=true",
+            ):
+                yield f"{model.role}.{change}"
+    yield "cluster.colocate=false"
+    for factor in (2, 4, 8, 16, 32):
+        yield f"actor.devices={config.actor.devices * factor}"
+    for factor in (2, 4, 8):
+        yield f"actor.parallel.sequence={config.actor.parallel.sequence * factor}"
+
+
+def _gib(size: int) -> float:
+    return round(size / 2**30, 3)

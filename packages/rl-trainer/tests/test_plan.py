@@ -1,0 +1,127 @@
+import json
+import select
+import socket
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import Qwen3Config
+
+from projects import PLACEMENTS
+from rl_config import ConfigError, load_config
+from rl_trainer.planning.placement import place
+
+GPUS = ["cluster.device=cuda", "cluster.device_memory_gib=80", "cluster.devices_per_node=8", "model.dtype=auto"]
+
+
+@pytest.fixture
+def plan(rl):
+    def run(*overrides):
+        status, out, err = rl("plan", "config.yaml", *overrides, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+@pytest.fixture
+def large(project):
+    """The shape of Qwen3-8B, with no weights and no tokenizer."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    Qwen3Config(**sizes, vocab_size=151936, num_attention_heads=32, head_dim=128).save_pretrained(project / "large")
+    return ["model.path=./large", *GPUS]
+
+
+@pytest.mark.parametrize(("overrides", "total", "offset", "training", "sampling"), PLACEMENTS)
+def test_the_table_of_placements(plan, overrides, total, offset, training, sampling):
+    planned = plan("actor.devices=16", *overrides.split(), *GPUS)
+    assert (planned["total_devices"], planned["rollout_offset"]) == (total, offset)
+    assert planned["replicas"] == {"rollout": len(sampling)}
+    assert [len(node) for node in planned["nodes"]] == [8] * (total // 8)
+    devices = [roles for node in planned["nodes"] for roles in node]
+    assert devices == [["actor"] * (index in training) + ["rollout"] * (index in sampling) for index in range(total)]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.integers(1, 40),
+    st.none() | st.integers(0, 40),
+    st.sampled_from(["full", "rollout_only", "train_only"]),
+    st.sampled_from(["auto", "external"]),
+    st.booleans(),
+    st.sampled_from(["auto", "ray", "inline"]),
+    st.integers(1, 9),
+)
+def test_every_accepted_config_gives_each_worker_a_device(actor, rollout, mode, backend, colocate, executor, per_node):
+    settings = {"actor": {"devices": actor}, "rollout": {"devices": rollout, "backend": backend}}
+    settings |= {"trainer": {"mode": mode}, "cluster": {"colocate": colocate, "executor": executor}}
+    try:
+        placement = place(load_config(settings))
+    except ConfigError:
+        assert executor == "inline"
+        return
+    nodes = placement.nodes(per_node)
+    devices = [device for node in nodes for device in node]
+    assert devices == list(range(placement.total_devices)) != []
+    assert all(0 < len(node) <= per_node for node in nodes)
+    assert len(placement.actor) == (0 if mode == "rollout_only" else actor)
+    assert len(placement.rollout) == (0 if mode == "train_only" or backend == "external" else rollout or actor)
+    assert {*placement.actor, *placement.rollout} <= set(devices)
+    assert [*placement.colocated, *placement.separate] == list(placement.rollout)
+    assert set(placement.colocated) == set(placement.actor) & set(placement.rollout)
+    assert colocate or not placement.colocated
+    assert len(devices) == 1 or not placement.inline
+
+
+def test_a_plan_opens_no_data_reward_or_replay_and_contacts_no_server(plan, project):
+    missing = ["data.train=absent.jsonl", "reward.functions=absent.py:score"]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        servers = [f"cluster.address={address}", "rollout.backend=external", f"rollout.urls=http://{address}"]
+        assert plan(*missing, *servers)["replicas"] == {"rollout": 1}
+        assert not select.select([server], [], [], 0)[0]
+    assert plan(*missing, "trainer.mode=train_only", "trainer.replay=absent")["total_devices"] == 1
+    assert not (project / "run").exists()
+
+
+def test_training_state_is_sharded_and_the_samplers_weights_are_not(plan, large):
+    planned = plan(*large, "actor.devices=8", "rollout.devices=4", "cluster.colocate=false")
+    (actor, rollout), gib = planned["memory"], planned["parameters"] / 2**30
+    assert planned["parameters"] == 8_190_735_360
+    assert (actor["devices"], rollout["devices"], planned["fits"]) == ([0, 7], [8, 11], True)
+    assert actor["parts_gib"]["optimizer"] == pytest.approx(8 * gib / 8, rel=0.01)
+    assert rollout["parts_gib"]["weights"] == pytest.approx(2 * gib, rel=0.01)
+    # One prompt and its 4 samples, at 2 bytes for each of 36 x 2 x 1024 numbers a token.
+    assert rollout["parts_gib"]["cache"] == pytest.approx((1024 + 4 * 10) * 147456 / 2**30, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        ("actor.devices=1", "actor.devices"),
+        ("actor.devices=8 rollout.max_new_tokens=16000 actor.options.gradient_checkpointing=false", "checkpointing"),
+    ],
+)
+def test_what_will_not_fit_comes_with_settings_that_do(plan, rl, large, overrides, key):
+    planned = plan(*large, *overrides.split())
+    assert not planned["fits"]
+    assert any(key in remedy for remedy in planned["remedies"])
+    for remedy in planned["remedies"]:
+        assert plan(*large, *overrides.split(), *remedy.split())["fits"]
+    out = rl("plan", "config.yaml", *large, *overrides.split())[1]
+    assert all(text in out for text in ("won't fit", planned["remedies"][0], "node 0", "[AR]", "gradients"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("cluster.executor=inline actor.devices=2", "actor.devices=2"),
+        ("cluster.executor=inline cluster.address=auto", "cluster.address"),
+        ("actor.devices=2 actor.parallel.pipeline=2", "actor.parallel.pipeline=2"),
+        ("actor.devices=4 actor.options.shard_devices=3", "shard_devices=3"),
+    ],
+)
+def test_a_layout_that_cannot_run_is_refused(rl, overrides, message):
+    status, _, err = rl("plan", "config.yaml", *overrides.split())
+    assert status == 2
+    assert message in err

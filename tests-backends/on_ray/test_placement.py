@@ -1,0 +1,49 @@
+"""The table of placements, against real placement groups on two nodes with 24 pretend GPUs each."""
+
+import time
+
+import pytest
+import ray
+
+import local_ray
+from projects import PLACEMENTS
+from rl_config import ConfigError, load_config
+from rl_trainer.launch import reserve
+from rl_trainer.planning.placement import place
+
+
+@pytest.fixture(scope="module")
+def settings():
+    with local_ray.cluster(nodes=[{"num_cpus": 24, "num_gpus": 24}] * 2) as cluster:
+        yield lambda overrides: load_config(None, [f"cluster.address={cluster.address}", *overrides.split()])
+
+
+def reserved():
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
+    return {group["placement_group_id"]: group for group in groups}
+
+
+@pytest.mark.parametrize(("overrides", "total", "offset", "training", "sampling"), PLACEMENTS)
+def test_each_row_reserves_its_devices_and_gives_each_worker_one(
+    settings, overrides, total, offset, training, sampling
+):
+    config = settings(f"actor.devices=16 cluster.devices_per_node=8 {overrides}")
+    with reserve(config, placement := place(config)) as (pools, _):
+        groups = reserved()
+        assert [bundle["GPU"] for group in groups.values() for bundle in group["bundles"].values()] == [1] * total
+        devices = [(slot.group.id.hex(), slot.bundle) for pool in pools for slot in pool._reserve()]
+        assert sorted(devices) == sorted((name, bundle) for name in groups for bundle in range(8))
+
+        nodes = [groups[name]["bundles_to_node_id"][bundle] for name, bundle in devices]
+        assert nodes == sorted(nodes, key=nodes.index)
+        sizes = [len(training)] * bool(training) + [1] * (total - len(training))
+        assert [pool.world_size for pool in pools] == sizes
+        assert (placement.rollout_offset, list(placement.rollout)) == (offset, list(sampling))
+    assert not reserved()
+
+
+def test_a_run_that_the_cluster_can_never_hold_is_refused_with_both_counts(settings):
+    config, began = settings("actor.devices=32 cluster.colocate=false"), time.monotonic()
+    with pytest.raises(ConfigError, match=r"wants .* 64 GPUs.* available .* 48 GPUs"), reserve(config, place(config)):
+        pass
+    assert time.monotonic() - began < 30

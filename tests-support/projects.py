@@ -1,0 +1,65 @@
+"""A user's project on a tiny model, and the placements that the docs promise."""
+
+import json
+from pathlib import Path
+
+REWARD = """
+def vowels(completion):
+    share = sum(letter in "aeiou" for letter in completion) / max(len(completion), 1)
+    return {"score": share + len(completion) / 1000, "some": share > 0}
+"""
+
+# Overrides beside actor.devices=16; total devices; rollout offset; devices that train; devices that sample.
+PLACEMENTS = [
+    ("rollout.devices=32 cluster.colocate=false", 48, 16, range(16), range(16, 48)),
+    ("rollout.devices=32", 32, 0, range(16), range(32)),
+    ("rollout.devices=0", 16, 0, range(16), range(16)),
+    ("rollout.devices=8", 16, 0, range(16), range(8)),
+    ("rollout.devices=16", 16, 0, range(16), range(16)),
+    ("rollout.devices=32 trainer.mode=train_only cluster.colocate=false", 16, 0, range(16), range(0)),
+    ("rollout.devices=32 trainer.mode=rollout_only cluster.colocate=false", 32, 0, range(0), range(32)),
+    ("rollout.devices=32 rollout.backend=external", 16, 16, range(16), range(0)),
+    ("rollout.devices=32 rollout.backend=external trainer.mode=rollout_only", 16, 0, range(0), range(0)),
+]
+
+
+def write_project(folder):
+    """A config for a tiny model, six prompts and a reward."""
+    import tiny
+
+    prompts = ["a", "one two", "what is 1+1?", "say it", "b c d e f g", "hello"]
+    rows = [json.dumps({"prompt": prompt, "answer": str(index)}) + "\n" for index, prompt in enumerate(prompts)]
+    (folder / "train.jsonl").write_text("".join(rows))
+    (folder / "val.jsonl").write_text("".join(rows[:3]))
+    (folder / "reward.py").write_text(REWARD)
+    config = {
+        "model": {"path": tiny.model_path(), "dtype": "float32"},
+        "data": {"train": "train.jsonl", "val": "val.jsonl"},
+        "reward": {"functions": "reward.py:vowels", "workers": 1},
+        "rollout": {"samples_per_prompt": 4, "max_new_tokens": 10},
+        "actor": {"optimizer": {"lr": 1e-3}},
+        "cluster": {"device": "cpu"},
+        "trainer": {"steps": 2, "prompts_per_step": 2, "output_dir": "run"},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return folder
+
+
+def run_project(project, *overrides, name="run", **arguments):
+    """Trains into the folder `name` and returns the metrics, without the timings."""
+    from rl_config import load_config
+    from rl_trainer import train
+
+    own = ["reward.functions=[]"] if "rewards" in arguments else []
+    config = load_config(project / "config.yaml", [f"trainer.output_dir={project / name}", *own, *overrides])
+    history = train(config, **arguments)
+    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in history]
+
+
+def weights(folder):
+    """All of a model folder's weights, as one vector."""
+    import torch
+
+    import tiny
+
+    return torch.nn.utils.parameters_to_vector(tiny.reference(Path(folder)).parameters()).detach()
