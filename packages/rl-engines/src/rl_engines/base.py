@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -54,6 +55,9 @@ class Engine(ABC):
     With several devices each is a process, and all of them call each method together. A rank is given the share of
     the rows that `data_parallel` names. Shares may be uneven or empty.
     """
+
+    position_ids_sliced_by: ClassVar[Literal["inputs", "model"]] = "inputs"
+    """Who takes a rank's part of the position ids where ranks split a sequence. The other leaves them as they are."""
 
     max_tokens_per_micro_batch: int
     """The token budget in use, whether it was given or chosen. Ranks that split a sequence share it."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
@@ -27,7 +28,7 @@ from rl_engines.offload import Stash
 from rl_engines.optimizer import MasterOptimizer
 from rl_engines.recompute import recomputing
 from rl_engines.registry import EngineRegistry
-from rl_engines.sequence import sliced
+from rl_engines.sequence import attend_across_ranks, sliced
 from rl_engines.value_head import ValueHead
 from rl_engines.weights import Weights, WholeWeights
 from rl_engines.world import World
@@ -35,8 +36,11 @@ from rl_engines.world import World
 
 @EngineRegistry.register("language_model", "fsdp", ["cpu", "cuda"])
 class FsdpEngine(Engine):
+    position_ids_sliced_by = "inputs"
     _head: ClassVar[type[Head]] = Head
     _key: ClassVar[str] = "actor"
+    _options: ClassVar[type[FsdpOptions]] = FsdpOptions
+    _attend = staticmethod(attend_across_ranks)
 
     def __init__(
         self,
@@ -56,19 +60,12 @@ class FsdpEngine(Engine):
         self._footprint = self._footprint_of(info, config, device, device.compute_dtype(model.dtype))
         self.max_tokens_per_micro_batch = config.max_tokens_per_micro_batch or self._footprint.fitting_tokens
 
-        if shards := self._footprint.shards:
-            from rl_engines.sharding import ShardedWeights  # FSDP is slow to import.
-
-            self._weights: Weights = ShardedWeights(model, self._head, device, trainable, world, shards)
-        else:
-            self._weights = WholeWeights(model, self._head, device, trainable)
-            self.model = self._weights.model if self._head is Head and not config.offload_weights else None
+        self._weights, self._sequence_group = self._load(trainable)
         self._stash = Stash(device.place)
         self._optimizer = MasterOptimizer(self._weights.masters, config.optimizer, world) if trainable else None
 
         sequence = config.parallel.sequence
         _check_sequence(self._weights.model.declined, config, self._key)
-        self._sequence_group = world.mesh(device.kind, sequence).get_group("inner") if sequence > 1 else None
         self.data_parallel = DataParallel(world.rank // sequence, data_size(config), world.rank % sequence == 0)
 
     @classmethod
@@ -83,7 +80,7 @@ class FsdpEngine(Engine):
         _check_sequence(info.unshareable, config, key)
         if (sequence := config.parallel.sequence) > info.heads:
             raise ConfigError(f"{key}.parallel.sequence={sequence} exceeds the model's {info.heads} attention heads.")
-        shards = parse_options(FsdpOptions, config.options, f"{key}.options").shard_devices
+        shards = parse_options(cls._options, config.options, f"{key}.options").shard_devices
         if shards and config.devices % shards:
             raise ConfigError(f"{key}.options.shard_devices={shards} must divide {key}.devices={config.devices}.")
 
@@ -191,7 +188,7 @@ class FsdpEngine(Engine):
 
     @classmethod
     def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
-        options = parse_options(FsdpOptions, config.options, f"{cls._key}.options")
+        options = parse_options(cls._options, config.options, f"{cls._key}.options")
         return Footprint(
             info=cls._head.resized(info),
             device=device,
@@ -201,6 +198,21 @@ class FsdpEngine(Engine):
             gradient_checkpointing=options.gradient_checkpointing,
             chosen_chunk_tokens=options.head_chunk_tokens,
         )
+
+    def _load(self, trainable: bool) -> tuple[Weights, dist.ProcessGroup | None]:
+        """The weights, and the ranks with which this one splits its sequences."""
+        arguments, sequence = (self._source, self._head, self._device, trainable), self._config.parallel.sequence
+        if not (shards := self._footprint.shards):
+            whole = WholeWeights(*arguments)
+            self.model = whole.model if self._head is Head and not self._config.offload_weights else None
+            return whole, None
+        from rl_engines.sharding import ShardedWeights  # FSDP is slow to import.
+
+        weights = ShardedWeights(*arguments, self._world, shards)
+        return weights, self._world.mesh(self._device.kind, sequence).get_group("inner") if sequence > 1 else None
+
+    def _recomputes(self, tokens: int) -> bool:
+        return self._footprint.recomputes(tokens)
 
     def _training(self) -> MasterOptimizer:
         if self._optimizer is None:
@@ -239,8 +251,9 @@ class FsdpEngine(Engine):
             whole = inputs.padded(sequences, place)
         else:
             whole = inputs.packed(sequences, place, footprint.dtype, multiple=footprint.sequence)
-        own = whole if self._sequence_group is None else sliced(whole, self._sequence_group)
-        recompute = torch.is_grad_enabled() and footprint.recomputes(whole.ids.numel())
+        group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"
+        own = whole if group is None else sliced(whole, group, self._attend, positions)
+        recompute = torch.is_grad_enabled() and self._recomputes(whole.ids.numel())
 
         def run() -> Tensor:
             with recomputing(model.module) if recompute else contextlib.nullcontext():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,11 @@ class SlicedInputs(Inputs):
         return super().spread(_Join.apply(scores, self.group))
 
 
-def sliced(whole: Inputs, group: dist.ProcessGroup) -> SlicedInputs:
-    """This rank's part of a packed row, whose length must be a multiple of the group's size."""
+def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor], positions: bool) -> SlicedInputs:
+    """This rank's part of a packed row, whose length must be a multiple of the group's size.
+
+    `attend` has the job of `attend_across_ranks`. Without `positions` the position ids stay whole.
+    """
     rank, size = group.rank(), group.size()
     width, each = whole.ids.shape[1] // size, -(-len(whole.labels) // size)
     # The last label is repeated to fill the parts. No slot points to the repeats.
@@ -41,8 +45,8 @@ def sliced(whole: Inputs, group: dist.ProcessGroup) -> SlicedInputs:
     holders = (sources // width).view(size, each)
     own = slice(rank * width, (rank + 1) * width)
     keywords = {
-        "position_ids": whole.keywords["position_ids"][:, own],
-        "attention": functools.partial(_attend, whole.keywords["attention"], group),
+        "position_ids": whole.keywords["position_ids"][..., own if positions else slice(None)],
+        "attention": functools.partial(attend, whole.keywords["attention"], group),
     }
     return SlicedInputs(
         ids=whole.ids[:, own],
@@ -56,7 +60,7 @@ def sliced(whole: Inputs, group: dist.ProcessGroup) -> SlicedInputs:
     )
 
 
-def _attend(
+def attend_across_ranks(
     attention: Attention,
     group: dist.ProcessGroup,
     layer: nn.Module,
@@ -65,6 +69,7 @@ def _attend(
     value: Tensor,
     scale: float,
 ) -> Tensor:
+    """From this rank's tokens to its heads, through `attention` over the whole row, and back."""
     size, heads = group.size(), query.shape[1]
     each, sharing = -(-heads // size), heads // key.shape[1]
     if key.shape[1] % size:

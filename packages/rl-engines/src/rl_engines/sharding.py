@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError, ModelConfig
@@ -22,7 +22,7 @@ from rl_engines.weights import Weights, compute_types
 from rl_engines.world import World
 
 
-class _Root(nn.Module):
+class Root(nn.Module):
     """FSDP gathers the weights outside the layers for this module's forward pass, so the head runs inside it too."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -39,12 +39,12 @@ class ShardedWeights(Weights):
     def __init__(
         self, model: ModelConfig, head: type[Head], device: Device, trainable: bool, world: World, shards: int
     ) -> None:
-        dtype, mesh = device.compute_dtype(model.dtype), world.mesh(device.kind, shards)
+        dtype = device.compute_dtype(model.dtype)
         # FSDP takes the mean over the ranks. Its own option for a sum isn't available on gloo.
         self.loss_scale = world.size
-        self._shard, self._shards = world.rank % shards, shards
+        self._world, self._kind, self._shards = world, device.kind, shards
         with world.together():
-            module = load_skeleton(model)
+            module = self._skeleton(model)
         buffers = _computed_buffers(module)
         initial = head.install(module, dtype)
         self.compute_types = compute_types(module, head, dtype)
@@ -55,14 +55,7 @@ class ShardedWeights(Weights):
             if not trainable:
                 weight.requires_grad_(False).data = weight.data.to(self.compute_types[name])
 
-        options: dict[str, Any] = {
-            "mesh": mesh if shards < world.size else mesh["inner"],
-            "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            "ignored_params": {module.get_parameter(name) for name in whole},
-        }
-        self._root = cast(Any, _Root(module))
-        for unit in [*_separable_layers(module), self._root]:
-            fully_shard(unit, **options)
+        self._root = cast(Any, self._shard(module, dtype, whole))
         self._root.set_reshard_after_backward(False, recurse=False)
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             # Where each expert has parameters of its own, a rank may use none of an expert that another rank uses.
@@ -75,7 +68,7 @@ class ShardedWeights(Weights):
             self.model = self._root(lambda: CausalLM(module, device))
         self._root.reshard()
         self._parameters = dict(module.named_parameters())
-        self.masters = {name: self._piece(weight) for name, weight in self._parameters.items()}
+        self.masters = {name: self._piece(name, weight) for name, weight in self._parameters.items()}
         for name in whole:
             if self._parameters[name].requires_grad:
                 self._parameters[name].register_hook(_mean_over_ranks)
@@ -104,14 +97,32 @@ class ShardedWeights(Weights):
         super().clear_gradients()
         self._root.zero_grad()
 
-    def _piece(self, tensor: Tensor) -> Piece:
+    def _skeleton(self, model: ModelConfig) -> PreTrainedModel:
+        return load_skeleton(model)
+
+    def _shard(self, module: PreTrainedModel, dtype: torch.dtype, whole: set[str]) -> Root:
+        """Hands FSDP all parameters but those in `whole`, to compute in `dtype`."""
+        mesh, root = self._world.mesh(self._kind, self._shards), Root(module)
+        options: dict[str, Any] = {
+            "mesh": mesh if self._shards < self._world.size else mesh["inner"],
+            "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "ignored_params": {module.get_parameter(name) for name in whole},
+        }
+        for unit in [*_separable_layers(module), root]:
+            fully_shard(unit, **options)
+        return root
+
+    def _piece(self, name: str, tensor: Tensor) -> Piece:
         if not isinstance(tensor, DTensor):
             return Piece.whole(tensor.detach())
-        start = min(self._shard * -(-len(tensor) // self._shards), len(tensor))
-        return Piece(_local(tensor), (start, *[0] * (tensor.ndim - 1)), tuple(tensor.shape))
+        # FSDP shards over the mesh's last axis.
+        mesh, axis = tensor.device_mesh, cast(Shard, tensor.placements[-1]).dim
+        offsets, size = [0] * tensor.ndim, tensor.shape[axis]
+        offsets[axis] = min(mesh.get_local_rank(mesh.ndim - 1) * -(-size // mesh.size(-1)), size)
+        return Piece(_local(tensor), tuple(offsets), tuple(tensor.shape))
 
     def _fill(self, module: nn.Module, model: ModelConfig, others: Iterable[tuple[str, Tensor]]) -> None:
-        pieces = {name: self._piece(x) for name, x in [*module.named_parameters(), *module.named_buffers()]}
+        pieces = {name: self._piece(name, x) for name, x in [*module.named_parameters(), *module.named_buffers()]}
         filled = set()
         for name, tensor in itertools.chain(read_weights(model), others):
             if (piece := pieces.get(name)) is None or not piece.tensor.numel():
@@ -143,7 +154,7 @@ def _computed_buffers(module: PreTrainedModel) -> dict[str, Tensor]:
     for tensor in stored.values():
         vars(tensor)["_is_hf_initialized"] = True
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
-        if name not in stored:
+        if name not in stored and buffer.is_meta:
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, torch.empty_like(buffer, device="cpu"))
     module.initialize_weights()

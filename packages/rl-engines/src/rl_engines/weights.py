@@ -67,7 +67,7 @@ class WholeWeights(Weights):
 
     def __init__(self, model: ModelConfig, head: type[Head], device: Device, trainable: bool) -> None:
         dtype = device.compute_dtype(model.dtype)
-        self.model = load_model(model, device, torch.float32 if trainable else dtype)
+        self.model = self._load(model, device, torch.float32 if trainable else dtype)
         head.install(self.model.module, dtype)
         self.compute_types = compute_types(self.model.module, head, dtype)
         self.masters = {}
@@ -89,6 +89,9 @@ class WholeWeights(Weights):
     def refresh(self) -> None:
         for weight, master in self._copies:
             weight.copy_(master)
+
+    def _load(self, model: ModelConfig, device: Device, dtype: torch.dtype) -> CausalLM:
+        return load_model(model, device, dtype)
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
