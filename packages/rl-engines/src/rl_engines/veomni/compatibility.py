@@ -50,7 +50,19 @@ def loading_veomni() -> Iterator[None]:
         # transformers prints a complaint for each argument that VeOmni's models leave undocumented.
         enter(contextlib.redirect_stdout(io.StringIO()))
         importlib.import_module("veomni")
-        # Its own handler writes to stdout, where results go.
-        logging.getLogger("veomni").handlers = [logging.StreamHandler()]
-        warnings.filterwarnings("ignore", category=FutureWarning, module=r"veomni\.")
+        _quieten()
         yield
+
+
+def _quieten() -> None:
+    # VeOmni's own handler writes to stdout, where results go.
+    logging.getLogger("veomni").handlers = [logging.StreamHandler()]
+    # A user can do nothing about the deprecated calls that it makes.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"veomni\.")
+    warnings.filterwarnings("ignore", "Slicing a flattened dim from root mesh")
+    for name in ("modeling_utils", "utils.generic"):
+        logging.getLogger(f"transformers.{name}").addFilter(_not_about_old_arguments)
+
+
+def _not_about_old_arguments(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(("`torch_dtype` is deprecated", "`past_key_values`/`cache_params` are"))

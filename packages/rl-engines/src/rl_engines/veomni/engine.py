@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_config import EngineConfig, ModelConfig, parse_options
+from rl_config import EngineConfig, parse_options
 from rl_config.backends import require_library
 from rl_config.veomni_options import VeOmniOptions
 from rl_controller.models import Device, ModelInfo
@@ -40,7 +40,9 @@ class VeOmniEngine(FsdpEngine):
     def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
         if count := expert_count(info):
             # A layer gathers only this rank's experts.
-            elsewhere = 3 * info.hidden_size * info.config.moe_intermediate_size * (count - count // config.parallel.expert)
+            elsewhere = (
+                3 * info.hidden_size * info.config.moe_intermediate_size * (count - count // config.parallel.expert)
+            )
             # Each expert's input and output are kept too, and the footprint counts 4 values for each unit of width.
             routed = 2 * info.config.num_experts_per_tok * info.hidden_size // 4
             info = replace(info, layer_parameters=info.layer_parameters - elsewhere, mlp_size=info.mlp_size + routed)
