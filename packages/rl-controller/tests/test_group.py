@@ -1,12 +1,27 @@
 import asyncio
 import gc
+import importlib
+import sys
 import threading
 import weakref
 
 import pytest
 import torch
 
-from rl_controller import Batch, ClassWithInitArgs, Dispatch, Execute, ResourcePool, Worker, WorkerGroup, register
+from rl_controller import (
+    Batch,
+    ClassWithInitArgs,
+    Dispatch,
+    Execute,
+    Future,
+    ResourcePool,
+    Worker,
+    WorkerGroup,
+    create_colocated_worker_cls,
+    make_nd_compute_dataproto_dispatch_fn,
+    register,
+    register_dispatch_mode,
+)
 
 
 class Base(Worker):
@@ -186,6 +201,115 @@ def test_a_constructors_error_keeps_its_type():
         WorkerGroup(ResourcePool([1]), ClassWithInitArgs(Broken))
 
 
+class Role(Example):
+    def __init__(self, log, name):
+        super().__init__(log)
+        self.name, self.first = name, self.get_fused_worker_by_name("first")
+        log.append(f"build {name}")
+        if name == "broken":
+            raise OSError("no model")
+
+    @register(make_nd_compute_dataproto_dispatch_fn("mesh"))
+    def over_mesh(self, data):
+        return self.name, len(data)
+
+    @register(Dispatch.RANK_ZERO, materialize_futures=False)
+    def lazy(self, value):
+        return value
+
+    def close(self):
+        self.log.append(f"close {self.name}")
+
+
+def fused(log, *names):
+    roles = {name: ClassWithInitArgs(Role, log, name) for name in names}
+    return WorkerGroup(cls_with_init=create_colocated_worker_cls(roles))
+
+
+def test_fused_roles_see_each_other_and_close_in_reverse():
+    log = []
+    with fused(log, "first", "second") as group:
+        views = group.spawn({"first", "second"})
+        assert views["second"].subgroup([0]).run(lambda worker: (worker.name, worker.first.name)) == ("second", "first")
+        assert views["first"].run(lambda worker: worker.get_fused_worker_by_name("second").name) == "second"
+        assert views["first"].run(lambda worker: worker.get_fused_worker_by_name("third")) is None
+        with pytest.raises(ZeroDivisionError):
+            views["first"].run(lambda worker: 1 / 0)
+        with pytest.raises(RuntimeError, match="call to run failed"):
+            views["second"].place()
+    assert log == ["build first", "build second", "close second", "close first"]
+    assert start().run(lambda worker: worker.get_fused_worker_by_name("first")) is None
+
+
+def test_a_role_that_cannot_be_built_closes_the_earlier_ones():
+    log = []
+    with pytest.raises(OSError, match="role 'broken'"):
+        fused(log, "first", "broken")
+    assert log == ["build first", "build broken", "close first"]
+
+
+def test_each_role_registers_its_own_mesh_at_any_time():
+    first, second = fused([], "first", "second").spawn(["first", "second"]).values()
+    batch = Batch.from_dict({"x": [1, 2]})
+    for view, name in (first, "first"), (second, "second"):
+        with pytest.raises(ValueError, match="has not called"):
+            view.over_mesh(batch)
+        view.run(lambda worker: worker._register_dispatch_collect_info("mesh", 0, True))
+        assert view.over_mesh(batch) == [(name, 2)]
+    with pytest.raises(ValueError, match="registered already"):
+        first.run(lambda worker: worker._register_dispatch_collect_info("mesh", 1, True))
+
+
+def test_a_future_can_arrive_as_one():
+    view = fused([], "first").spawn(["first"])["first"]
+    arrived = view.lazy(start().add(Batch.from_dict({"x": [1]})))
+    assert isinstance(arrived, Future)
+    assert arrived.get()["x"].tolist() == [2]
+
+
+def test_a_failure_reaches_linked_groups_but_a_shutdown_does_not():
+    first, second, third, closed = start(), start(), start(), start()
+    first.link(second, closed)
+    closed.shutdown()
+    first.check()
+    with pytest.raises(ZeroDivisionError):
+        second.run(lambda worker: 1 / 0)
+    third.link(first)
+    for group in first, second, third:
+        with pytest.raises(ZeroDivisionError):
+            group.check()
+
+
+def test_a_dispatch_mode_of_ones_own():
+    def double(group, *args, **kwargs):
+        return [[2 * value] * group.world_size for value in args], {name: [-value] for name, value in kwargs.items()}
+
+    register_dispatch_mode("doubled", double, lambda group, outputs: (group.world_size, outputs))
+
+    class Own(Worker):
+        @register(Dispatch.DOUBLED)
+        def both(self, a, b):
+            return a, b
+
+    assert WorkerGroup(cls_with_init=ClassWithInitArgs(Own)).both(2, b=3) == (1, [(4, -3)])
+    with pytest.raises(ValueError, match="DOUBLED exists"):
+        register_dispatch_mode("doubled", double, double)
+    del Dispatch.DOUBLED
+
+
+def test_a_pool_lists_its_local_ranks():
+    pool = ResourcePool([2])
+    pool.add_node(1)
+    assert (pool.store, pool.local_rank_list(), pool.local_world_size_list()) == ([2, 1], [0, 1, 0], [2, 2, 1])
+
+
+def test_without_ray_the_import_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "rl_controller.ray", raising=False)
+    with pytest.raises(ImportError, match=r"rl-controller\[ray\]"):
+        importlib.import_module("rl_controller.ray")
+
+
 class Clashing(Worker):
     @register()
     def shutdown(self):
@@ -200,6 +324,12 @@ class Clashing(Worker):
         (lambda: WorkerGroup(ResourcePool([1])), TypeError, "cls_with_init"),
         (lambda: ResourcePool([]), ValueError, "at least 1"),
         (lambda: ResourcePool([1, 0]), ValueError, "at least 1"),
+        (lambda: ResourcePool([4], n_gpus_per_node=2), ValueError, "n_gpus_per_node=2"),
+        (lambda: Worker(cuda_visible_devices="0"), ValueError, "cuda_visible_devices"),
+        (lambda: start().spawn(["actor"]), ValueError, "no role 'actor'"),
+        (lambda: start().subgroup([1]), ValueError, "from 0 to 0"),
+        (lambda: start().subgroup([0, 0]), ValueError, "distinct"),
+        (lambda: register({"dispatch_fn": print}), TypeError, "collect_fn"),
         (lambda: ClassWithInitArgs(dict), TypeError, "subclass of Worker"),
         (lambda: register(lambda self: None), TypeError, r"@register\(\)"),
     ],

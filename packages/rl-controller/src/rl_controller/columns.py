@@ -15,7 +15,6 @@ from torch import Tensor
 # torch.nested.nested_tensor_from_jagged builds the same view, but logs an unrelated warning about tracing.
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
-
 _HUGE_PAGE_BYTES = 2**22
 _RUN_BYTES = 2**15
 """From this size on, copying a run of rows as one slice is faster than indexing its values."""

@@ -80,7 +80,7 @@ class Line:
     """Sends a group's calls in the order they were made, though one may have to wait for its arguments."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self._lock = threading.Lock()
         self._last = threading.Event()
         self._last.set()
 
@@ -88,20 +88,19 @@ class Line:
         return self._last.is_set()
 
     def join(self, send: Callable[[], Sent]) -> concurrent.futures.Future[Sent]:
-        """Run `send` in the background after those that joined before. The caller holds `lock`."""
-        sent = concurrent.futures.Future[Sent]()
-        ahead, gone = self._last, threading.Event()
+        """Run `send` in the background after those that joined before."""
+        sent, gone = concurrent.futures.Future[Sent](), threading.Event()
 
-        def run() -> None:
+        def run(ahead: threading.Event) -> None:
             ahead.wait()
             try:
                 sent.set_result(send())
             except BaseException as error:
                 sent.set_exception(error)
-            finally:
-                gone.set()
+            gone.set()
 
-        # A daemon, since an executor's threads would keep a failed driver from exiting.
-        threading.Thread(target=run, name="rl-waiting-call", daemon=True).start()
-        self._last = gone
+        with self._lock:
+            # A daemon, since a thread pool would keep a failed driver from exiting.
+            threading.Thread(target=run, args=[self._last], name="rl-waiting-call", daemon=True).start()
+            self._last = gone
         return sent

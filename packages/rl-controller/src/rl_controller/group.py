@@ -112,23 +112,21 @@ class WorkerGroup:
         self.shutdown()
 
     def _call(self, name: str, how: Registration, /, *args: Any, **kwargs: Any) -> Any:
-        future = self._start(name, how, Call(args, kwargs))
+        call = Call(args, kwargs)
+        if how.blocking and self._line.is_empty() and _arguments_ready(call):
+            return self._send(name, how, call).value()
+        future = self._start(name, how, call)
         return future.get() if how.blocking else future
 
     def _start(self, name: str, how: Registration, call: Call) -> CallFuture:
         admit = partial(self._admit, name)
         admit()
+        if self._executor.remote and not (self._line.is_empty() and _arguments_ready(call)):
+            if not how.blocking:
+                call = call.map(lambda value: value if _futures_in(value) else self._executor.snapshot(value))
+            return CallFuture(self._line.join(partial(self._send, name, how, call)), admit)
         sent = concurrent.futures.Future[Sent]()
-        if not self._executor.remote:
-            sent.set_result(self._send(name, how, call))
-            return CallFuture(sent, admit)
-        with self._line.lock:
-            if self._line.is_empty() and _arguments_ready(call):
-                sent.set_result(self._send(name, how, call))
-            else:
-                if not how.blocking:
-                    call = call.map(lambda value: value if _waits(value) else self._executor.snapshot(value))
-                sent = self._line.join(partial(self._send, name, how, call))
+        sent.set_result(self._send(name, how, call))
         return CallFuture(sent, admit)
 
     def _send(self, name: str, how: Registration, call: Call) -> Sent:
@@ -151,8 +149,8 @@ class WorkerGroup:
         mode, remote = how.dispatch_mode, self._executor.remote
         # The user's own dispatch function runs here, so it needs the values here.
         resolve = "_stand_in" if remote and not isinstance(mode, CustomDispatch) else "get"
-        call = given.map(lambda value: getattr(value, resolve)() if isinstance(value, Future) else value)
         self._admit(name)
+        call = given.map(lambda value: getattr(value, resolve)() if isinstance(value, Future) else value)
         if isinstance(mode, CustomDispatch):
             return split_custom(mode, how.execute_mode, self, call if how.materialize_futures else given)
         if how.execute_mode is Execute.RANK_ZERO:
@@ -173,12 +171,14 @@ class WorkerGroup:
         return [self._mesh_places[key] for key in keys]
 
 
-def _waits(value: Any) -> bool:
-    return isinstance(value, Future) or (isinstance(value, list | tuple) and any(isinstance(v, Future) for v in value))
+def _futures_in(value: Any) -> list[Future]:
+    """The argument if it is a future, or else those that it lists."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if isinstance(item, Future)]
 
 
 def _arguments_ready(call: Call) -> bool:
-    return all(value.done() for value in call.values() if isinstance(value, Future))
+    return all(future.done() for value in call.values() for future in _futures_in(value))
 
 
 def _as_futures(given: Call, part: Call) -> Call:

@@ -43,6 +43,7 @@ _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|://\S*@", re.IGNORECASE)
 _HOST: Any = ray.remote(Host)
 # Every call in flight counts towards the limit, and one held back by it could be the one that the others wait for.
 _ASYNC_HOST: Any = ray.remote(max_concurrency=1_000_000)(AsyncHost)  # type: ignore[call-overload]
+_NO_ARGUMENTS = wire.pack(((), {}))
 _slots_lock = threading.Lock()
 
 
@@ -134,7 +135,9 @@ class RayExecutor:
         host = _ASYNC_HOST if any(map(inspect.iscoroutinefunction, methods)) else _HOST
         with self._connection.held():
             for rank, slot in enumerate(self._slots):
-                placed = host.options(**slot.options(), name=self.names[rank], runtime_env=runtime_env, enable_task_events=False)
+                placed = host.options(
+                    **slot.options(), name=self.names[rank], runtime_env=runtime_env, enable_task_events=False
+                )
                 self.actors.append(placed.remote(f"{self._title} {rank}"))
         everyone, deadline = range(len(self.actors)), time.monotonic() + timeout
 
@@ -159,8 +162,8 @@ class RayExecutor:
         self.submit(HOST, "build", dict.fromkeys(everyone, Call((cls_with_init,), {}))).values()
 
     def submit(self, role: str | None, method: str, calls: Mapping[int, Call], keep: bool = False) -> RayReply:
+        self._health.check()
         if self._stopping or not self._connection.is_open():
-            self._health.check()
             raise RuntimeError(f"cannot call {self._title}.{method}: the group or its Ray is shut down")
         if role != HOST and not hasattr(self._classes[role], method):
             raise AttributeError(f"{self._classes[role].__name__} has no method {method!r}")
@@ -191,7 +194,8 @@ class RayExecutor:
         try:
             await asyncio.wrap_future(reply.outcome)
         except asyncio.CancelledError:
-            with contextlib.suppress(RuntimeError):
+            # The group may have failed or been shut down meanwhile.
+            with contextlib.suppress(Exception):
                 self.submit(HOST, "cancel", {rank: Call((number,), {}) for rank, number in reply.numbers.items()})
             raise
         if any(answer is None for answer in reply.answers.values()):
@@ -203,7 +207,7 @@ class RayExecutor:
 
     def shutdown(self) -> None:
         try:
-            if not self._stopping and self._connection.is_open():
+            if not (self._stopping or self._health.failure) and self._connection.is_open():
                 reply = self.submit(None, "close", dict.fromkeys(range(len(self.actors)), Call((), {})))
                 if not _ends_by(reply, time.monotonic() + _CLOSE_SECONDS):
                     log.info("%s did not close within %d s, and is killed.", self._title, _CLOSE_SECONDS)
@@ -309,6 +313,8 @@ def _ends_by(reply: RayReply, deadline: float) -> bool:
 
 def _pack(calls: list[Call]) -> list[wire.Message]:
     """A message for each call. Whatever goes to several ranks is serialised once."""
+    if not any(call.args or call.kwargs for call in calls):
+        return [_NO_ARGUMENTS] * len(calls)
     distinct = {id(call): call for call in calls}
     uses = Counter(key for call in distinct.values() for key in set(map(id, call.values())))
     shared: dict[int, Remote] = {}
@@ -324,7 +330,7 @@ def _pack(calls: list[Call]) -> list[wire.Message]:
 
     messages = {key: wire.pack(tuple(call.map(prepare))) for key, call in distinct.items()}
     for key, readers in Counter(map(id, calls)).items():
-        if readers > 1 and distinct[key].values():
+        if readers > 1:
             messages[key] = wire.pack(wire.for_many(messages[key]))
     return [messages[id(call)] for call in calls]
 

@@ -104,7 +104,7 @@ def private_folder() -> str:
 
 
 def _serve(cpus: int) -> None:
-    """Print the address of a new Ray, and keep it until stdin ends or a signal comes."""
+    """Print the address of a new Ray, and keep it until stdin has input or ends."""
     if sys.platform == "linux":
         set_child_subreaper = 36
         ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
@@ -128,11 +128,9 @@ def _serve(cpus: int) -> None:
 
     def watch() -> None:
         os.read(lifeline, 1)
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    signal.signal(signal.SIGUSR1, lambda *_: end(0))
-    # A job scheduler signals every process, and it is for the driver to decide when the work is over.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: end(0))
     threading.Thread(target=watch, daemon=True).start()
     try:
         with isolated(folder):

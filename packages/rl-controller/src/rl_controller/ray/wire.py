@@ -78,6 +78,8 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad
 
 def pack(value: Any, *, copy: bool = False) -> Message:
     """`copy` is for a value that may change before Ray has taken the message."""
+    if value is None:
+        return pickle.dumps(value)
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)  # type: ignore[no-untyped-call]
