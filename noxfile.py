@@ -14,6 +14,12 @@ def sync(session, *selection):
     session.run_install("uv", "sync", "--quiet", "--no-default-groups", *selection, env=place)
 
 
+def test_tiny_models(session, *selection):
+    """They gain nothing from threads, so the cores go to processes."""
+    options = ["-q", "--numprocesses", "2", *session.posargs]
+    session.run("pytest", *selection, *options, env={"OMP_NUM_THREADS": "1"})
+
+
 # These need the whole workspace, so they use the environment that `./run` has just brought up to date.
 @nox.session(python=False)
 def lint(session):
@@ -37,13 +43,32 @@ def package_session(package):
         """One package's tests, with only that package and what it declares installed."""
         extras = ["--extra", "models"] if package == "rl-controller" else []
         sync(session, "--package", package, "--group", "test", *extras)
-        # Tiny models gain nothing from threads, so the cores go to processes.
-        options = ["-q", "--numprocesses", "2", *session.posargs]
-        session.run("pytest", f"packages/{package}", *options, env={"OMP_NUM_THREADS": "1"})
+        test_tiny_models(session, f"packages/{package}")
 
 
 for name in PACKAGES:
     package_session(name)
+
+
+@nox.session(python=False)
+def ray(session):
+    """The controller, placement and faults, on real Ray clusters on this machine."""
+    session.run("pytest", "-q", "tests-backends/on_ray", *session.posargs)
+
+
+def engine_session(backend, marks):
+    @nox.session(name=backend)
+    def tests(session):
+        """One engine on real ranks: the contract that all engines keep, and whole runs on Ray."""
+        sync(session, "--group", "dev", *([] if backend == "fsdp" else ["--extra", backend]))
+        # Apart, because the first forks its ranks, which torch can't do once a process has trained.
+        for folder in ("engines", "training"):
+            test_tiny_models(session, f"tests-backends/{folder}", "-m", marks)
+
+
+engine_session("fsdp", "not megatron and not veomni")
+engine_session("megatron", "megatron")
+engine_session("veomni", "veomni")
 
 
 @nox.session(python=False)

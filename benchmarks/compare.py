@@ -31,7 +31,7 @@ class Result:
 
 
 def ours(name, steps, folder):
-    """Only the workload is set. Everything else is at its default."""
+    """Only the workload is set. Everything else is at its default. Also returns the estimate of `rl plan`."""
     load = workloads.WORKLOADS[name]
     (folder / "train.json").write_text(json.dumps(workloads.rows(load, steps * load.prompts)))
     config = {
@@ -42,8 +42,9 @@ def ours(name, steps, folder):
         "trainer": {"steps": steps, "prompts_per_step": load.prompts, "output_dir": "run"},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "rl_trainer", "train", folder / "config.yaml"]
-    return measure(command, folder / "run" / "metrics.jsonl")
+    rl = [sys.executable, "-m", "rl_trainer"]
+    (usage,) = json.loads(subprocess.check_output([*rl, "plan", folder / "config.yaml", "--json"]))["memory"]
+    return measure([*rl, "train", folder / "config.yaml"], folder / "run" / "metrics.jsonl"), usage["peak_gib"]
 
 
 def trl(name, steps, folder, precision):
@@ -94,12 +95,14 @@ def main():
     lines = [f"{'workload':10}{'side':12}{'s/step':>9}{'peak GiB':>10}{'response tokens':>17}"]
     for name in args.workloads or workloads.WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
-            sides = {"rl-stack": ours(name, args.steps, Path(folder))}
+            own, estimate = ours(name, args.steps, Path(folder))
+            sides = {"rl-stack": own}
             if precision:
                 sides[f"TRL {precision}"] = trl(name, args.steps, Path(folder), precision)
         lines += [f"{name:10}{side:12}{r.seconds:9.1f}{r.gib:10.2f}{r.length:17.1f}" for side, r in sides.items()]
+        lines += [f"{name:10}rl plan estimated {estimate:.2f} GiB, {estimate / own.gib - 1:+.0%}"]
         if precision:
-            own, peer = sides.values()
+            _, peer = sides.values()
             lines += [f"{name:10}{peer.seconds / own.seconds:.2f}x as fast, in {own.gib / peer.gib:.0%} of the memory"]
     print("\n".join(lines))
 

@@ -23,6 +23,12 @@ def test_each_config_loads_and_its_files_exist(file):
     assert all(Path(name).is_file() for name in config.data.train + config.data.val if Path(name).is_absolute())
 
 
+@pytest.mark.parametrize(("name", "billions", "devices"), [("dense-8b", 8.2, 8), ("moe-30b", 30.5, 24)])
+def test_the_gpu_configs_fit_their_clusters(python, name, billions, devices):
+    plan = json.loads(python("-m", "rl_trainer", "plan", EXAMPLES / "gpu" / f"{name}.yaml", "--json"))
+    assert (round(plan["parameters"] / 1e9, 1), plan["total_devices"], plan["fits"]) == (billions, devices, True)
+
+
 def test_the_quickstarts_data_is_its_generators_and_validation_items_are_unseen():
     rows, items = runpy.run_path(EXAMPLES / "quickstart" / "make_data.py")["rows"], {}
     for split in ("train", "val"):

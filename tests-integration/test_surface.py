@@ -19,7 +19,8 @@ from rl_trainer.cli import app
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = sorted((Path(__file__).parents[1] / "packages").iterdir())
 MODULES = sorted(
-    [folder.name.replace("-", "_") for folder in PACKAGES] + ["rl_controller.models", "rl_trainer.algorithms"]
+    [folder.name.replace("-", "_") for folder in PACKAGES]
+    + ["rl_controller.models", "rl_controller.ray", "rl_trainer.algorithms"]
 )
 
 

@@ -13,8 +13,10 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
+import megatron_layouts
 import ranks
 import tiny
+import veomni_layouts
 from rl_config import EngineConfig, ModelConfig, OptimizerConfig, ParallelConfig
 from rl_controller import Batch
 from rl_engines import EngineRegistry
@@ -91,6 +93,10 @@ RESUMES = [
     (fsdp(1, "qwen3-moe", heads=[LANGUAGE]), fsdp(3, "qwen3-moe")),
     (fsdp(4, "stored-buffer", shard_devices=2, heads=[LANGUAGE]), fsdp(2, "stored-buffer", sequence=2)),
 ]
+for other in (megatron_layouts, veomni_layouts):
+    LAYOUTS += [Layout(*row) for row in other.LAYOUTS]
+    MAIN_LAYOUTS += [Layout(*row) for row in other.MAIN_LAYOUTS]
+    RESUMES += [tuple(Layout(*row) for row in rows) for rows in other.RESUMES]
 
 
 def over(table):

@@ -11,6 +11,7 @@ from rl_config import (
     FsdpOptions,
     ModelConfig,
     RewardFunctionConfig,
+    critic_settings,
     load_config,
     parse_options,
     require,
@@ -238,7 +239,6 @@ def test_mistakes_in_an_override(override, expected):
         "rollout.max_turns=2",
         "algorithm.max_staleness=1",
         "algorithm.teacher=a/b",
-        "critic.warmup_steps=1",
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(override):
@@ -251,18 +251,41 @@ def test_what_cannot_be_honoured_is_refused_by_name(override):
     [
         (
             "actor.devices=3 actor.parallel.sequence=2",
-            "actor.devices=3 must be a multiple of actor.parallel.sequence=2",
+            "actor.parallel.sequence=2 must divide actor.devices=3",
         ),
         ("rollout.devices=3 rollout.parallel.tensor=2", "rollout.devices=3 doesn't divide into replicas of 2"),
         ("rollout.devices=2 rollout.parallel.tensor=2", "rollout.parallel.tensor=2: the local sampler"),
         ("actor.devices=2 actor.parallel.data=2", "actor.parallel.data=2 can't be set"),
-        ("actor.micro_batch_size=2 actor.max_tokens_per_micro_batch=99", "not both"),
+        ("actor.micro_batch_size=2 actor.max_tokens_per_micro_batch=99", "only one of"),
+        ("critic.warmup_steps=1", "critic.warmup_steps is only for algorithm.name=ppo"),
+        ("algorithm.gamma=0.9", "algorithm.gamma is only for algorithm.name=ppo"),
+        ("algorithm.kl_target=0.1 algorithm.kl_coef=0.1", "algorithm.kl_target needs algorithm.kl_in=reward"),
+        ("algorithm.name=ppo critic.devices=2", "critic.devices=2 must equal actor.devices=1"),
+        ("algorithm.name=ppo critic.optimizer.rl=1", "Unknown key critic.optimizer.rl"),
+        ("algorithm.name=ppo critic.optimizer.lr=-1", "critic.optimizer.lr must be at least 0"),
+        ("algorithm.name=ppo critic.options.head_chunk=1", "critic.options.head_chunk_tokens"),
+        ("algorithm.name=ppo critic.parallel.sequence=2", "critic.parallel.sequence=2 must divide"),
         ("rollout.urls=server", "rollout.urls is only for rollout.backend=external"),
         ("trainer.replay=old", "trainer.replay is only for trainer.mode=train_only"),
     ],
 )
 def test_settings_that_contradict_each_other(overrides, expected):
     assert expected in refusal(load_config, None, overrides.split())
+
+
+def test_the_critic_follows_the_policy_where_it_says_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    policy = "algorithm.name=ppo model.path=a/b model.dtype=float32 actor.devices=2 actor.parallel.sequence=2"
+    policy += " actor.optimizer.beta1=0.5 actor.micro_batch_size=4"
+    config = load_config(None, policy.split())
+    assert critic_settings(config) == (config.model, config.actor)
+
+    own = "critic.model.path=./c critic.optimizer.lr=1e-5 critic.backend=megatron critic.max_tokens_per_micro_batch=9"
+    model, engine = critic_settings(load_config(config, [*own.split(), "actor.devices=4"]))
+    assert (model.path, model.dtype) == (str(tmp_path / "c"), "float32")
+    assert (engine.optimizer.lr, engine.optimizer.beta1, engine.devices) == (1e-5, 0.5, 4)
+    assert (engine.parallel.sequence, engine.micro_batch_size, engine.max_tokens_per_micro_batch) == (1, None, 9)
+    assert load_config(config, ["critic.warmup_steps=2", "algorithm.name=grpo", "critic=null"]).critic.warmup_steps == 0
 
 
 def test_an_installed_backend_is_accepted_with_its_own_options(tmp_path, monkeypatch):

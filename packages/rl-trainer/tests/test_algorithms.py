@@ -12,7 +12,7 @@ from rl_config import AlgorithmConfig, load_config
 from rl_config.schema import Aggregation
 from rl_controller import Batch
 from rl_engines import TokenOutputs
-from rl_trainer.algorithms import PolicyLoss, grpo_advantages, token_weights
+from rl_trainer.algorithms import PolicyLoss, ValueLoss, gae, grpo_advantages, token_rewards, token_weights, whiten
 from rl_trainer.algorithms.losses import kl_estimate
 from rl_trainer.order import prompt_indices
 
@@ -111,3 +111,48 @@ def test_each_epoch_visits_each_prompt_once(count, size):
     assert len(set(epochs)) > 1
     assert visits("trainer.seed=1") != visits()
     assert visits("data.shuffle=false") == list(range(count)) * 2 * size
+
+
+def gae_batch(mask, values, rewards):
+    batch = Batch.from_dict({"response_ids": mask, "loss_mask": mask, "old_values": values, "reward": rewards})
+    return batch.with_tokens(rewards=token_rewards(batch))
+
+
+def test_gae_matches_the_reference():
+    estimates, returns = gae(gae_batch(list(MASK), list(INPUTS["old_values"]), INPUTS["score"]), 0.99, 0.95)
+    wanted = REFERENCE["advantages"]
+    assert_matches(whiten(estimates, MASK.flatten()).view_as(MASK), wanted["gae gamma=0.99 lambda=0.95 whitened"])
+    assert_matches(returns.view_as(MASK), wanted["gae gamma=0.99 lambda=0.95 returns"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gae_is_the_recursion_over_policy_tokens_whatever_lies_between(seed):
+    rng = random.Random(seed)
+    gamma, decay = rng.choice([1, 0.9]), rng.choice([0, 0.8, 1])
+    mask = [[rng.random() < 0.6 for _ in range(rng.randint(1, 70))] for _ in range(5)] + [[False]]
+    values = [torch.tensor([rng.gauss(0, 1) if own else torch.nan for own in row], dtype=torch.float64) for row in mask]
+    rewards = [rng.randint(-3, 3) for _ in mask]
+    wanted = []
+    for row, row_values, reward in zip(mask, values, rewards, strict=True):
+        own, following, running = [], 0, 0
+        for is_policy, value in reversed(list(zip(row, row_values.tolist(), strict=True))):
+            if is_policy:
+                running = reward + gamma * following - value + gamma * decay * running
+                following, reward = value, 0
+            own.append(running if is_policy else 0)
+        wanted += reversed(own)
+    assert_matches(gae(gae_batch(mask, values, rewards), gamma, decay)[0], wanted)
+
+
+def test_the_value_loss_matches_the_reference_whatever_is_masked():
+    old, returns, values = (
+        INPUTS[name].masked_fill(~MASK, torch.nan) for name in ("old_values", "loss_returns", "values")
+    )
+    batch = Batch.from_dict({"response_ids": list(MASK), "loss_mask": list(MASK), "old_values": list(old)})
+    batch = batch.with_tokens(weights=token_weights(batch), returns=returns.flatten())
+    loss, metrics = ValueLoss()(TokenOutputs(values=values.requires_grad_().flatten()), batch)
+    loss.backward()
+    wanted = REFERENCE["value_loss clip=0.5 token-mean"]
+    assert_matches(loss.detach(), wanted["loss"])
+    assert_matches(values.grad, wanted["grad"])
+    assert metrics["clipped"] == ((values.grad == 0) & MASK).sum() > 0

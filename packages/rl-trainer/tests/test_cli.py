@@ -67,6 +67,7 @@ def test_a_step_without_any_reward_exits_with_1_and_only_the_rewards_traceback(r
         ("rollout.samples_per_prompt=1", "rollout.samples_per_prompt"),
         ("rollout.backend=external", "rollout.backend=external is not available"),
         ("trainer.mode=train_only", "trainer.replay is required"),
+        ("actor.backend=megatron", "Install rl-engines[megatron]"),
         ("actor.devices=2", "Install rl-trainer[ray]"),
         ("trainer.output_dir=train.jsonl/run", "trainer.output_dir"),
     ],
@@ -76,7 +77,8 @@ def test_a_mistake_exits_with_2_and_one_message_before_torch_is_imported(project
     (project / "empty.jsonl").write_text("\n")
     (project / "unimportable.py").write_text("import nonesuch\n")
     (project / "needy.py").write_text("def score(completion, difficulty):\n    return 1\n")
-    program = "import sys; sys.modules.update(torch=None, transformers=None, ray=None); import rl_trainer.__main__"
+    absent = "torch=None, transformers=None, ray=None, megatron=None"
+    program = f"import sys; sys.modules.update({absent}); import rl_trainer.__main__"
     command = [sys.executable, "-c", program, "train", "config.yaml", override]
     result = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "")

@@ -5,7 +5,7 @@ import socket
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import Qwen3Config
+from transformers import GPT2Config, Qwen3Config
 
 from projects import PLACEMENTS
 from rl_config import ConfigError, load_config
@@ -117,11 +117,14 @@ def test_what_will_not_fit_comes_with_settings_that_do(plan, rl, large, override
     [
         ("cluster.executor=inline actor.devices=2", "actor.devices=2"),
         ("cluster.executor=inline cluster.address=auto", "cluster.address"),
-        ("actor.devices=2 actor.parallel.pipeline=2", "actor.parallel.pipeline=2"),
+        ("actor.devices=2 actor.parallel.pipeline=2", "actor.backend=megatron can run this model in this layout"),
+        ("actor.backend=veomni model.path=./gpt2", "actor.backend=fsdp can run this model in this layout"),
+        ("actor.backend=megatron actor.devices=3 actor.parallel.pipeline=3", "With data parallelism alone"),
         ("actor.devices=4 actor.options.shard_devices=3", "shard_devices=3"),
     ],
 )
-def test_a_layout_that_cannot_run_is_refused(rl, overrides, message):
+def test_a_layout_that_cannot_run_is_refused(rl, project, overrides, message):
+    GPT2Config(n_layer=2).save_pretrained(project / "gpt2")
     status, _, err = rl("plan", "config.yaml", *overrides.split())
     assert status == 2
     assert message in err

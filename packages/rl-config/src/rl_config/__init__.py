@@ -1,6 +1,7 @@
 """Typed settings for rl-stack. Importing this package loads nothing heavy."""
 
 from rl_config.checks import require
+from rl_config.critic import critic_settings
 from rl_config.errors import ConfigError
 from rl_config.loading import load_config
 from rl_config.megatron_options import MegatronOptions
@@ -46,6 +47,7 @@ __all__ = [
     "RolloutConfig",
     "TrainerConfig",
     "VeOmniOptions",
+    "critic_settings",
     "load_config",
     "parse_options",
     "require",

@@ -1,15 +1,18 @@
 """Rules that go beyond one value's type and bounds."""
 
-import math
 from typing import Any
 
 from rl_config.backends import BACKENDS
+from rl_config.critic import critic_settings
 from rl_config.errors import ConfigError
 from rl_config.keys import lookup, walk
+from rl_config.layout import check_layout
 from rl_config.schema import Config, EngineConfig, LocalSamplerOptions, RolloutConfig
 from rl_config.values import parse_options, show
 
 _ENTRY_POINTS = "rl_engines.backends"
+
+_PPO_KEYS = ("algorithm.gamma", "algorithm.gae_lambda", "algorithm.whiten_advantages", "algorithm.value_clip")
 
 # Settings that this version can't honour, each with the values that ask for nothing.
 UNAVAILABLE: dict[str, tuple[Any, ...]] = {
@@ -19,7 +22,6 @@ UNAVAILABLE: dict[str, tuple[Any, ...]] = {
     "rollout.max_turns": (8,),
     "algorithm.max_staleness": (0,),
     "algorithm.teacher": (None,),
-    "critic.warmup_steps": (0,),
 }
 
 
@@ -51,6 +53,31 @@ def check(config: Config) -> None:
         )
     _check_rollout(config.rollout, config.actor.devices)
     _check_engine(config.actor, "actor")
+    _check_algorithm(config)
+
+
+def _check_algorithm(config: Config) -> None:
+    algorithm = config.algorithm
+    if algorithm.kl_target and not (algorithm.kl_in == "reward" and algorithm.kl_coef):
+        raise ConfigError(
+            "algorithm.kl_target needs algorithm.kl_in=reward, and an algorithm.kl_coef above 0 to start from."
+        )
+    if algorithm.name != "ppo":
+        for key, setting in walk():
+            if (key.startswith("critic.") or key in _PPO_KEYS) and lookup(config, key) != setting.default():
+                remedy = " Remove it, or pass critic=null." if key.startswith("critic.") else ""
+                raise ConfigError(f"{key} is only for algorithm.name=ppo, not {algorithm.name}.{remedy}")
+        return
+    model, critic = critic_settings(config)
+    if not model.path and config.model.path:
+        raise ConfigError("critic.model.path is empty. Leave it out to start the critic from model.path.")
+    if model.lora.rank:
+        raise ConfigError(f"critic.model.lora.rank={model.lora.rank} is not available in this version; only 0 is.")
+    if critic.devices != config.actor.devices:
+        raise ConfigError(
+            f"critic.devices={critic.devices} must equal actor.devices={config.actor.devices}, which it shares."
+        )
+    _check_engine(critic, "critic")
 
 
 def _check_rollout(rollout: RolloutConfig, actor_devices: int) -> None:
@@ -75,15 +102,7 @@ def _check_rollout(rollout: RolloutConfig, actor_devices: int) -> None:
 
 
 def _check_engine(engine: EngineConfig, key: str) -> None:
-    parallel = engine.parallel
-    if parallel.data > 1:
-        raise ConfigError(f"{key}.parallel.data={parallel.data} can't be set: it follows from {key}.devices.")
-    split = {name: size for name in ("tensor", "pipeline", "sequence") if (size := getattr(parallel, name)) > 1}
-    if engine.devices % math.prod(split.values()):
-        sizes = " x ".join(f"{key}.parallel.{name}={size}" for name, size in split.items())
-        raise ConfigError(f"{key}.devices={engine.devices} must be a multiple of {sizes}.")
-    if engine.micro_batch_size and engine.max_tokens_per_micro_batch:
-        raise ConfigError(f"Set {key}.micro_batch_size or {key}.max_tokens_per_micro_batch, not both.")
+    check_layout(engine, key)
     if engine.backend in BACKENDS:
         parse_options(BACKENDS[engine.backend].options, engine.options, f"{key}.options")
     else:

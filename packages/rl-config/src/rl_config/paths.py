@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rl_config.schema import Config
 
@@ -36,9 +36,14 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
     def absolute(path: str, key: str) -> str:
         return path and os.path.abspath(folder_of(key) / os.path.expanduser(path))
 
-    model, trainer = config.model, config.trainer
-    if model.path and (not _HUB_MODEL.fullmatch(model.path) or os.path.lexists(folder_of("model.path") / model.path)):
-        model.path = absolute(model.path, "model.path")
+    def model_path(path: Any, key: str) -> Any:
+        local = isinstance(path, str) and (not _HUB_MODEL.fullmatch(path) or os.path.lexists(folder_of(key) / path))
+        return absolute(path, key) if local else path
+
+    trainer, critic = config.trainer, config.critic.model
+    config.model.path = model_path(config.model.path, "model.path")
+    if "path" in critic:
+        critic["path"] = model_path(critic["path"], "critic.model.path")
     for name, sources in (("train", config.data.train), ("val", config.data.val)):
         for index, source in enumerate(sources):
             if not hub_dataset(source, folder_of(key := f"data.{name}.{index}")):

@@ -97,11 +97,18 @@ Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum",
 
 @dataclass(kw_only=True)
 class AlgorithmConfig:
-    name: Literal["grpo"] = setting("grpo", "The algorithm.")
+    name: Literal["grpo", "ppo"] = setting("grpo", "`grpo` compares a prompt's samples. `ppo` trains a critic.")
     updates_per_step: int = setting(1, "Optimizer updates in a step, each on its own share of the prompts.", at_least=1)
-    kl_coef: float = setting(
-        0.0, "Weight of the KL to the initial model in the loss. 0 loads no reference.", at_least=0
+    kl_coef: float = setting(0.0, "Weight of the KL to the initial model. 0 loads no reference.", at_least=0)
+    kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL enters: the loss, or each token's reward.")
+    kl_target: float | None = setting(
+        None, "With `kl_in=reward`: the KL for each token toward which the weight adapts. Null: it is fixed.", above=0
     )
+    kl_horizon: int = setting(10000, "Samples over which an adaptive weight changes by at most a fifth.", at_least=1)
+    gamma: float = setting(1.0, "PPO's discount for each policy token.", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "PPO's GAE: 0 trusts the critic, and 1 the rewards.", at_least=0, at_most=1)
+    whiten_advantages: bool = setting(True, "PPO: scale a step's advantages to mean 0 and variance 1.")
+    value_clip: float | None = setting(0.5, "PPO: how far a value gains by moving in a step. Null: no limit.", above=0)
     clip_low: float = setting(0.2, "The probability ratio is clipped below 1 minus this.", at_least=0, at_most=1)
     clip_high: float = setting(0.2, "The probability ratio is clipped above 1 plus this.", at_least=0)
     dual_clip: float | None = setting(3.0, "Cap on the ratio where the advantage is negative. Null: none.", above=1)
@@ -140,7 +147,7 @@ class FsdpOptions:
 
 @dataclass(kw_only=True)
 class EngineConfig:
-    backend: str = setting("fsdp", "The training engine: `fsdp`, or one that an installed package registers.")
+    backend: str = setting("fsdp", "The engine: `fsdp`, `megatron`, `veomni`, or one that a package registers.")
     devices: int = setting(1, "Devices for training.", at_least=1)
     max_tokens_per_micro_batch: int | None = setting(
         None, "Tokens in one pass, a shared prompt counted once. Null: chosen from total memory.", at_least=1
@@ -157,7 +164,19 @@ class EngineConfig:
 
 @dataclass(kw_only=True)
 class CriticConfig:
-    warmup_steps: int = setting(0, "Steps that update only the critic.", at_least=0)
+    """Only what differs from the policy. `critic_settings` fills in the rest."""
+
+    warmup_steps: int = setting(0, "Steps at the start that update only the critic.", at_least=0)
+    model: dict[str, Any] = setting({}, "Keys of `model` that differ for the critic.")
+    backend: str | None = setting(None, "Null: the actor's. Another one inherits no `parallel` and no `options`.")
+    devices: int | None = setting(None, "Always the actor's devices.", at_least=1)
+    max_tokens_per_micro_batch: int | None = setting(None, "Null: as for the actor.", at_least=1)
+    micro_batch_size: int | None = setting(None, "Null: as for the actor.", at_least=1)
+    parallel: dict[str, Any] = setting({}, "Keys of `actor.parallel` that differ.")
+    offload_weights: bool | None = setting(None, "Null: as for the actor.")
+    offload_optimizer: bool | None = setting(None, "Null: as for the actor.")
+    options: dict[str, Any] = setting({}, "Keys of `actor.options` that differ.")
+    optimizer: dict[str, Any] = setting({}, "Keys of `actor.optimizer` that differ.")
 
 
 @dataclass(kw_only=True)
@@ -199,6 +218,6 @@ class Config:
     rollout: RolloutConfig = setting(RolloutConfig(), "How samples are drawn.")
     algorithm: AlgorithmConfig = setting(AlgorithmConfig(), "How rewards become a loss.")
     actor: EngineConfig = setting(EngineConfig(), "How the policy is trained.")
-    critic: CriticConfig = setting(CriticConfig(), "The value model.")
+    critic: CriticConfig = setting(CriticConfig(), "PPO's value model. Each setting defaults to the policy's.")
     cluster: ClusterConfig = setting(ClusterConfig(), "The hardware.")
     trainer: TrainerConfig = setting(TrainerConfig(), "The run.")

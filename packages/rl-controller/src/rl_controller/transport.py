@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 Address = tuple[str, int] | str
 """Where the processes meet: a host and port, or on one machine a file."""
@@ -27,14 +28,14 @@ class WeightSender:
     def __init__(self, host: str, receivers: int, device: torch.device, bucket_bytes: int = 2**28) -> None:
         self._size, self._device, self._bucket_bytes = 1 + receivers, device, bucket_bytes
         self.address: Address
-        self._store: dist.Store
+        self._store: Store
         if ipaddress.ip_address(host).is_loopback:
             # A TCPStore asks DNS for its peers' names even then. A FileStore removes its file when all have left.
             descriptor, self.address = tempfile.mkstemp(prefix="rl-weights-")
             os.close(descriptor)
             self._store = _open_store(self.address, self._size)
         else:
-            self._store = store = dist.TCPStore(host, 0, is_master=True, timeout=_TIMEOUT, wait_for_workers=False)
+            self._store = store = TCPStore(host, 0, is_master=True, timeout=_TIMEOUT, wait_for_workers=False)
             self.address = host, store.port
 
     def connect(self) -> None:
@@ -90,7 +91,7 @@ class WeightReceiver:
 class _Channel:
     """A process group apart from the default one, which belongs to the engine."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._group, self._device = backend(store, rank, size, _TIMEOUT), device
 
@@ -101,8 +102,8 @@ class _Channel:
         return tensor
 
 
-def _open_store(address: Address, size: int) -> dist.Store:
-    store = dist.FileStore(address, size) if isinstance(address, str) else dist.TCPStore(*address, timeout=_TIMEOUT)
+def _open_store(address: Address, size: int) -> Store:
+    store = FileStore(address, size) if isinstance(address, str) else TCPStore(*address, timeout=_TIMEOUT)
     store.set_timeout(_TIMEOUT)
     return store
 

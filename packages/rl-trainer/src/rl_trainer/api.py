@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from rl_config import Config, ConfigError, load_config
+from rl_config.backends import require_library
 from rl_reward import RewardLoop
 from rl_trainer import display
 from rl_trainer.metrics import validation_metrics
@@ -17,6 +18,7 @@ from rl_trainer.run.folder import RunFolder, open_run
 from rl_trainer.run.replay import replay_files
 from rl_trainer.signals import deferred_signals
 from rl_trainer.task import Reward, Rows, Vocabulary, check_rewards, read_examples, require_model
+from rl_trainer.trained import trained_models
 
 if TYPE_CHECKING:
     from rl_trainer.roles import Roles
@@ -40,7 +42,7 @@ def train(
         rewards: Functions, each alone or as `(function, weight)`, that are added to `reward.functions`.
     """
     config, callables = load_config(config), _listed(rewards)
-    _check_runnable(config)
+    check_runnable(config)
     if config.trainer.mode == "train_only":
         if train_rows is not None or val_rows is not None or callables:
             raise ConfigError("trainer.mode=train_only trains on trainer.replay, so it takes no rows or rewards.")
@@ -57,7 +59,7 @@ def train(
             from rl_trainer.experience import Experience
             from rl_trainer.loop import Loop
 
-            with _running(config, folder, len(prompts), len(val)) as (roles, check, progress):
+            with _running(config, vocabulary, folder, len(prompts), len(val)) as (roles, check, progress):
                 collector = Collector(config, vocabulary, roles.sampler, reward_loop, check)
 
                 def sample(step: int) -> Experience:
@@ -77,7 +79,7 @@ def _replay(config: Config) -> list[dict[str, Any]]:
         vocabulary = Vocabulary.load(config)
         for file in files[folder.resume_step :]:
             check_file(file, vocabulary.checksum)
-        with _running(config, folder) as (roles, check, progress):
+        with _running(config, vocabulary, folder) as (roles, check, progress):
 
             def read(step: int) -> Experience:
                 check()
@@ -89,20 +91,22 @@ def _replay(config: Config) -> list[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _running(
-    config: Config, folder: RunFolder, prompts: int = 0, val: int = 0
+    config: Config, vocabulary: Vocabulary, folder: RunFolder, prompts: int = 0, val: int = 0
 ) -> Iterator[tuple["Roles", Callable[[], None], display.Progress]]:
     """The started roles, a function that raises after a signal or a worker's failure, and the progress bar."""
     from rl_trainer.launch import start_roles
     from rl_trainer.planning.plan import Plan
 
     plan, hardware = Plan.of(config), ""
+    if "critic" in plan.roles(0):
+        vocabulary.check_critic()
     with start_roles(plan) as roles, deferred_signals() as check_signals:
-        if plan.engines:
-            device, budget = roles.engines["actor"].describe()
+        for model, _ in plan.engines:
+            device, budget = roles.engines[model.role].describe()
+            if model.trainable and not model.engine.micro_batch_size:
+                getattr(config, model.role).max_tokens_per_micro_batch = budget
             count, dtype = plan.placement.total_devices, str(device.compute_dtype(config.model.dtype))
             hardware = f"{f'{count} x ' * (count > 1)}{device.kind} in {dtype.removeprefix('torch.')}"
-            if not config.actor.micro_batch_size:
-                config.actor.max_tokens_per_micro_batch = budget
         display.settings(config, prompts, val, hardware, folder.resume_step)
 
         def check() -> None:
@@ -119,7 +123,7 @@ def evaluate(
     """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics."""
     config = load_config(config)
     config.trainer.mode = "rollout_only"
-    _check_runnable(config)
+    check_runnable(config)
     examples = read_examples(config, "val", val_rows)
     with RewardLoop(config.reward, _listed(rewards)) as reward_loop:
         check_rewards(reward_loop, examples)
@@ -135,10 +139,12 @@ def evaluate(
             return validation_metrics(collector.for_validation(prompts, 0))
 
 
-def _check_runnable(config: Config) -> None:
+def check_runnable(config: Config) -> None:
     require_model(config)
     if config.rollout.backend == "external" and config.trainer.mode != "train_only":
         raise ConfigError("rollout.backend=external is not available in this version, except to rl plan.")
+    for model in trained_models(config):
+        require_library(model.engine.backend, model.role)
     if not (placement := place(config)).inline and not find_spec("ray"):
         raise ConfigError(
             f"This run needs Ray for its {placement.total_devices} device(s), and Ray is not installed. "

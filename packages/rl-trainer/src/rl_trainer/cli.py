@@ -120,6 +120,30 @@ def plan(config_file: ConfigFile, overrides: Overrides = None, json: Json = Fals
     sys.stdout.write(json_line(summary) if json else draw(summary) + "\n")
 
 
+@command()
+def check(
+    config_file: ConfigFile,
+    overrides: Overrides = None,
+    json: Json = False,
+    shrink: Annotated[
+        bool | None, typer.Option(help="Use a small random model of the same architecture. Default: for a large one.")
+    ] = None,
+) -> None:
+    """Compare the engines, their layout and the sampler with plain transformers.
+
+    It starts the run's workers, and needs no data or reward. It exits with 1 if a difference is too large.
+    """
+    config = load_config(config_file, overrides or [])
+    api.check_runnable(config)
+
+    from rl_trainer.check.compare import check_run
+
+    result = check_run(config, shrink)
+    sys.stdout.write(json_line(result) if json else display.differences(result))
+    if result["failed"]:
+        _exit(f"error: too far from plain transformers: {', '.join(result['failed'])}.", 1)
+
+
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")],

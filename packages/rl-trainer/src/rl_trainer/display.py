@@ -100,6 +100,17 @@ def summary(
     )
 
 
+def differences(result: Mapping[str, Any]) -> str:
+    """The result of `rl check`."""
+    model = "a shrunken copy of the model" if result["shrunken"] else "the model"
+    lines = [f"Against plain transformers in float32, with {model} in {result['dtype']}:"]
+    for name, limit in result["limits"].items():
+        lines.append(
+            f"{name:28}{result[name]:9.1e}  limit {limit:<7g}{'TOO LARGE' if name in result['failed'] else 'ok'}"
+        )
+    return "\n".join(lines) + "\n"
+
+
 def excerpt(text: str, limit: int = 240) -> str:
     """On one line, with no character that a terminal would act on."""
     text = text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

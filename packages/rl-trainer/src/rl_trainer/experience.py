@@ -40,7 +40,8 @@ class Experience:
     def save(self, file: Path, vocabulary: str) -> None:
         """As safetensors: each column's values, a ragged one's lengths beside them, and the rest as JSON bytes."""
         tensors = {}
-        for name, column in self.batch.batch.items():
+        for name in map(str, self.batch.batch.keys()):
+            column = self.batch[name]
             tensors[name] = self.batch.flat(name) if column.is_nested else column
             if column.is_nested:
                 tensors[name + _LENGTHS] = torch.tensor(self.batch.lengths(name))

@@ -28,13 +28,11 @@ def start_roles(plan: Plan) -> Iterator[Roles]:
     """A worker's failure inside comes out as a `TrainingError`, or as the `ConfigError` that it was."""
     try:
         with contextlib.ExitStack() as stack:
-            groups = (_inline if plan.placement.inline else _on_ray)(plan, stack)
-            engines, colocated = {}, None
-            if plan.placement.actor:
-                engines = groups.pop(0).spawn(plan.roles(0))
-                if rollout := engines.pop("rollout", None):
-                    colocated = rollout.subgroup(plan.placement.colocated)
-            roles = Roles({model.role: engines[model.role] for model, _ in plan.engines}, colocated, groups)
+            fused = _fused_roles(plan)
+            groups = (_inline if plan.placement.inline else _on_ray)(plan, fused, stack)
+            views = {role: view for roles in fused for role, view in groups.pop(0).spawn(roles).items()}
+            colocated = views.pop("rollout").subgroup(plan.placement.colocated) if "rollout" in views else None
+            roles = Roles(views, colocated, groups)
             roles.connect()
             yield roles
     except WorkerError as error:
@@ -43,28 +41,44 @@ def start_roles(plan: Plan) -> Iterator[Roles]:
         raise TrainingError(str(error)) from error
 
 
-def _workers(plan: Plan, neighbours: Neighbours, marker: Path | None) -> list[ClassWithInitArgs]:
-    """For the actor's devices, all their roles in one process. Then a replica for each further device."""
-    rollout = ClassWithInitArgs(RolloutWorker, plan.config, neighbours)
-    roles = {m.role: ClassWithInitArgs(EngineWorker, plan.config, m, neighbours, marker) for m, _ in plan.engines}
+def _fused_roles(plan: Plan) -> list[list[str]]:
+    """The roles in each process on a training device. The first has the actor, and its sampler if that is there."""
+    fused: list[list[str]] = []
+    for model, _ in plan.engines:
+        if not fused or model.layout != plan.engines[0][0].layout:
+            fused.append([model.role])
+        else:
+            fused[0].append(model.role)
     if plan.placement.colocated:
-        roles["rollout"] = rollout
-    return [*([create_colocated_worker_cls(roles)] if roles else []), *[rollout] * len(plan.placement.separate)]
+        fused[0].append("rollout")
+    return fused
 
 
-def _inline(plan: Plan, stack: contextlib.ExitStack) -> list[WorkerGroup]:
+def _workers(
+    plan: Plan, fused: list[list[str]], neighbours: Neighbours, marker: Path | None
+) -> list[ClassWithInitArgs]:
+    """Those on the training devices, and then a replica for each further device."""
+    roles = {m.role: ClassWithInitArgs(EngineWorker, plan.config, m, neighbours, marker) for m, _ in plan.engines}
+    roles["rollout"] = ClassWithInitArgs(RolloutWorker, plan.config, neighbours)
+    training = [create_colocated_worker_cls({role: roles[role] for role in together}) for together in fused]
+    return training + [roles["rollout"]] * len(plan.placement.separate)
+
+
+def _inline(plan: Plan, fused: list[list[str]], stack: contextlib.ExitStack) -> list[WorkerGroup]:
     plan.check(Device.select(plan.config.cluster).kind)
-    return [stack.enter_context(WorkerGroup(cls_with_init=worker)) for worker in _workers(plan, Neighbours(), None)]
+    workers = _workers(plan, fused, Neighbours(), None)
+    return [stack.enter_context(WorkerGroup(cls_with_init=worker)) for worker in workers]
 
 
-def _on_ray(plan: Plan, stack: contextlib.ExitStack) -> list[WorkerGroup]:
+def _on_ray(plan: Plan, fused: list[list[str]], stack: contextlib.ExitStack) -> list[WorkerGroup]:
     from rl_controller.ray import RayWorkerGroup
 
     # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.
     plan.check("cuda" if plan.config.cluster.device == "cuda" else "cpu")
     pools, neighbours = stack.enter_context(reserve(plan.config, plan.placement))
+    pools = pools[:1] * len(fused) + pools[bool(fused) :]
     with _marker(plan) as marker:
-        workers = _workers(plan, neighbours, marker)
+        workers = _workers(plan, fused, neighbours, marker)
         return _at_once([partial(RayWorkerGroup, *pair) for pair in zip(pools, workers, strict=True)], stack)
 
 

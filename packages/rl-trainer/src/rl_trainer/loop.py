@@ -17,7 +17,7 @@ from rl_trainer.roles import Roles
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.replay import batch_file
 from rl_trainer.task import Vocabulary
-from rl_trainer.update import update
+from rl_trainer.update import Updater
 
 
 @dataclass
@@ -31,10 +31,14 @@ class Loop:
     folder: RunFolder
     progress: Progress
 
+    def __post_init__(self) -> None:
+        self._updater = Updater(self.config, self.roles.engines)
+
     def run(self) -> None:
         trainer, start = self.config.trainer, self.folder.resume_step
         if start:
             self.roles.load(self.folder.checkpoints.path(start), start)
+            self._updater.load(self.folder.checkpoints.path(start))
         self.folder.begin(self.config)
 
         self._validate_if_due(start)
@@ -56,7 +60,7 @@ class Loop:
 
         if self._trains:
             self.roles.begin_training()
-            metrics |= update(self.config, experience.batch, step, self.roles.engines)
+            metrics |= self._updater.update(experience.batch, step)
             self.roles.publish_weights(step)
             metrics["time/update"] = time.perf_counter() - sampled
         else:
@@ -79,7 +83,11 @@ class Loop:
             self.progress.validated(step, metrics)
 
     def _save(self, step: int) -> None:
-        self.folder.save_checkpoint(step, self.roles.save, self.config.trainer.keep_checkpoints)
+        def write(checkpoint: Path) -> None:
+            self.roles.save(checkpoint)
+            self._updater.save(checkpoint)
+
+        self.folder.save_checkpoint(step, write, self.config.trainer.keep_checkpoints)
 
     def _export(self, folder: Path) -> None:
         self.roles.engines["actor"].export(folder)

@@ -7,13 +7,14 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, require
+from rl_config import Config, ConfigError, critic_settings, require
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples, tokenize
+from rl_trainer.trained import critic_keys
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -72,6 +73,7 @@ class Vocabulary:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     context_length: int | None
+    size: int
 
     @classmethod
     def load(cls, config: Config) -> Vocabulary:
@@ -79,7 +81,7 @@ class Vocabulary:
 
         info, tokenizer = load_info(config.model), load_tokenizer(config.model)
         own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-        return cls(config, tokenizer, info.stop_ids | own, info.context_length)
+        return cls(config, tokenizer, info.stop_ids | own, info.context_length, info.vocab_size)
 
     def prompts(self, examples: list[Example], split: str) -> list[Prompt]:
         key, data = f"data.{split}", self.config.data
@@ -90,6 +92,21 @@ class Vocabulary:
                 limit = f"the model's context of {self.context_length} tokens allows"
             log.warning("%s: dropped %d of %d prompts that are longer than %s.", key, dropped, len(examples), limit)
         return prompts
+
+    def check_critic(self) -> None:
+        """The critic reads the policy's token ids, so they must mean the same to it, and fit in its context."""
+        if (model := critic_settings(self.config)[0]).path == self.config.model.path:
+            return
+        with critic_keys():
+            critic = Vocabulary.load(replace(self.config, model=model))
+        if critic.checksum != self.checksum or critic.size < self.size:
+            raise ConfigError(f"critic.model.path: {model.path} has another vocabulary than {self.config.model.path}.")
+        longest = self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
+        if (critic.context_length or longest) < min(longest, self.context_length or longest):
+            raise ConfigError(
+                f"critic.model.path: {model.path} reads at most {critic.context_length} tokens, but "
+                f"data.max_prompt_tokens and rollout.max_new_tokens add up to {longest}."
+            )
 
     @functools.cached_property
     def checksum(self) -> str:

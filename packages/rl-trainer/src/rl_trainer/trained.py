@@ -1,8 +1,11 @@
 """The models that a run puts into training engines."""
 
+import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rl_config import Config, EngineConfig, ModelConfig
+from rl_config import Config, ConfigError, EngineConfig, ModelConfig, critic_settings
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,11 @@ class TrainedModel:
     engine: EngineConfig
     trainable: bool = True
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Only models with equal layouts share processes, since Megatron's and VeOmni's parallel state is global."""
+        return self.engine.backend, self.engine.parallel, self.engine.options
+
 
 def trained_models(config: Config) -> list[TrainedModel]:
     """The actor first. The reference is always the initial model, and there is none without a KL term."""
@@ -21,4 +29,17 @@ def trained_models(config: Config) -> list[TrainedModel]:
     models = [TrainedModel("actor", "language_model", config.model, config.actor)]
     if config.algorithm.kl_coef:
         models.append(TrainedModel("reference", "language_model", config.model, config.actor, trainable=False))
+    if config.algorithm.name == "ppo":
+        models.append(TrainedModel("critic", "value_model", *critic_settings(config)))
     return models
+
+
+@contextlib.contextmanager
+def critic_keys() -> Iterator[None]:
+    """What loads a model speaks of `model.path`. Inside, that means the critic's."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(
+            re.sub(r"(?<![\w./])model\.(?=path|trust_remote_code)", "critic.model.", str(error))
+        ) from error

@@ -46,7 +46,9 @@ class EngineWorker(Worker):
                 f"trainer.output_dir: the node of rank {self.rank} doesn't see {marker.parent}, and each rank writes "
                 "its part of a checkpoint there. Choose a folder on a file system that all nodes share."
             )
-        self._config, self._model, self._device = config, model, neighbours.device(config)
+        self._model, self._device = model, neighbours.device(config)
+        self._is_critic = model.model_type == "value_model"
+        self._temperature = 1.0 if self._is_critic else config.rollout.temperature
         self.engine = EngineRegistry.new(
             model.model_type, model.model, model.engine, self._device, trainable=model.trainable
         )
@@ -64,13 +66,20 @@ class EngineWorker(Worker):
 
     @register(_BY_DATA_RANK)
     def score(self, batch: Batch) -> Batch:
-        """Each response token's log-prob, in the column `scores`."""
-        outputs = self.engine.forward(batch, temperature=self._config.rollout.temperature)
-        return batch.with_tokens(scores=outputs.logprobs).select(["scores"], [], [])
+        """Each response token's log-prob or value, in the column `scores`."""
+        outputs = self.engine.forward(batch, temperature=self._temperature)
+        return batch.with_tokens(scores=outputs.values if self._is_critic else outputs.logprobs).select(
+            ["scores"], [], []
+        )
 
     @register(_BY_DATA_RANK)
     def forward_backward(self, batch: Batch, loss: LossFunction) -> dict[str, float]:
-        return self.engine.forward_backward(batch, loss, temperature=self._config.rollout.temperature)
+        return self.engine.forward_backward(batch, loss, temperature=self._temperature)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The whole gradient, from rank 0. Only `rl check` asks, for a model that is small."""
+        return {name: gradient.cpu() for name, gradient in self.engine.named_gradients() if self.rank == 0}
 
     @register(Dispatch.ONE_TO_ALL)
     def optimizer_step(self, lr: float) -> float:
@@ -88,7 +97,7 @@ class EngineWorker(Worker):
     @register(execute_mode=Execute.RANK_ZERO)
     def listen(self, receivers: int) -> Address:
         host, _ = self.get_master_addr_port()
-        self._sender = WeightSender(host, receivers, self._device.place)
+        self._sender = WeightSender(str(host), receivers, self._device.place)
         return self._sender.address
 
     @register(execute_mode=Execute.RANK_ZERO)

@@ -1,5 +1,6 @@
-"""The policy's loss. Every token carries its own weight, so the sum is the same for any micro-batch cut."""
+"""The losses. Every token carries its own weight, so the sum is the same for any micro-batch cut."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -52,7 +53,7 @@ class PolicyLoss:
     """A loss function for `Engine.forward_backward`.
 
     It reads the per-token columns `loss_mask`, `advantages`, `weights` and `sampler_logprobs`, and `ref_logprobs`
-    if there is a KL term. Without `old_logprobs` the weights are those that sampled, so the ratio is 1.
+    if the loss has a KL term. Without `old_logprobs` the weights are those that sampled, so the ratio is 1.
     Its metrics are sums over the tokens, apart from `kl`, which is weighted like the loss.
     """
 
@@ -75,7 +76,27 @@ class PolicyLoss:
             "clipped": clipped.sum(),
             "logprob_gap": (old - column("sampler_logprobs")).abs().sum(),
         }
-        if self.config.kl_coef:
+        if self.config.kl_coef and self.config.kl_in == "loss":
             kl = metrics["kl"] = (kl_estimate(logprobs, column("ref_logprobs")) * weights).sum()
             loss = loss + self.config.kl_coef * kl
         return loss, metrics
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """PPO's clipped value loss, for a `value_model` engine.
+
+    It reads the per-token columns `loss_mask`, `old_values`, `returns` and `weights`. Its metric counts tokens.
+    """
+
+    config: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+
+    def __call__(self, outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor | float]]:
+        mask, clip = batch.flat("loss_mask"), self.config.value_clip or math.inf
+        values = outputs.values[mask]
+        old, returns, weights = (
+            batch.flat(name)[mask].to(values.dtype) for name in ("old_values", "returns", "weights")
+        )
+        free, limited = (values - returns).square(), (values.clamp(old - clip, old + clip) - returns).square()
+        clipped = limited > free
+        return (0.5 * torch.where(clipped, limited, free) * weights).sum(), {"clipped": clipped.sum()}

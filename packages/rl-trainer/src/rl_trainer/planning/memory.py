@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from rl_config import Config, LocalSamplerOptions, parse_options
+from rl_config.layout import data_size
 from rl_controller.models import Device, ModelInfo
 from rl_engines import EngineMemory, EngineRegistry
-from rl_engines.layout import data_size
 from rl_trainer.planning.placement import Placement
 from rl_trainer.trained import TrainedModel
 
@@ -52,6 +52,10 @@ class Estimator:
             for model, info in self.engines:
                 others = [self._idle(other, size) for other, size in self.engines if other is not model]
                 phases[model.role] = _total(self._active(model, info), *others)
+            if index in self.placement.rollout:
+                # The actor's weights leave only once the sampler has its own.
+                staying = self._engine(*self.engines[0]).weights - self._idle(*self.engines[0])["weights"]
+                phases["sync"] = _total(self._resting(trains), self._sampler_weights(trains), {"weights": staying})
         return {name: _total(parts, {"runtime": _RUNTIME[self.device.kind]}) for name, parts in phases.items()}
 
     def cache_limit(self, trains: bool) -> int:

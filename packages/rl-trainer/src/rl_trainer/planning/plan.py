@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import torch
 
-from rl_config import Config, ConfigError, load_config
+from rl_config import Config, ConfigError, ParallelConfig, load_config
+from rl_config.backends import BACKENDS
 from rl_controller.models import Device, ModelInfo, load_info
 from rl_engines import EngineRegistry
 from rl_trainer.planning.memory import Estimator, Parts
 from rl_trainer.planning.placement import Placement, place
-from rl_trainer.trained import TrainedModel, trained_models
+from rl_trainer.trained import TrainedModel, critic_keys, trained_models
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,15 @@ class Plan:
     def of(cls, config: Config) -> Self:
         """Reads the models' configurations, and nothing else."""
         placement, policy = place(config), load_info(config.model)
-        engines = [(m, policy if m.model is config.model else load_info(m.model)) for m in trained_models(config)]
+        with critic_keys():
+            engines = [(m, policy if m.model == config.model else load_info(m.model)) for m in trained_models(config)]
         return cls(config, placement, policy, engines)
 
     def check(self, kind: str) -> None:
-        """Refuses a layout that an engine can't run on this kind of device."""
+        """Refuses a model or layout that an engine can't run on this kind of device, and names those that could."""
         for model, info in self.engines:
-            if model.trainable:
-                engine = EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, kind)
-                engine.check(info, model.engine, model.role)
+            if model.trainable and (refusal := _refusal(model, info, kind)):
+                raise ConfigError(f"{refusal} {_alternatives(model, info, kind)}")
 
     def roles(self, device: int) -> tuple[str, ...]:
         training = [model.role for model, _ in self.engines if device in self.placement.actor]
@@ -151,6 +152,28 @@ class Plan:
             "fits": fits,
             "remedies": [] if fits else self.remedies(),
         }
+
+
+def _refusal(model: TrainedModel, info: ModelInfo, kind: str, **changes: Any) -> str | None:
+    engine = dataclasses.replace(model.engine, **changes)
+    try:
+        EngineRegistry.get_engine_cls(model.model_type, engine.backend, kind).check(info, engine, model.role)
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def _alternatives(model: TrainedModel, info: ModelInfo, kind: str) -> str:
+    def able(**changes: Any) -> str:
+        return " or ".join(name for name in names if not _refusal(model, info, kind, backend=name, **changes))
+
+    names = [name for name in BACKENDS if name != model.engine.backend]
+    if others := able(options={}):
+        return f"{model.role}.backend={others} can run this model in this layout."
+    names = list(BACKENDS)
+    if others := able(options={}, parallel=ParallelConfig(), micro_batch_size=None):
+        return f"With data parallelism alone, {model.role}.backend={others} can run this model."
+    return "No other engine can run it either."
 
 
 def _savings(config: Config) -> Iterator[str]:

@@ -12,14 +12,13 @@ from rl_trainer.data import Example
 from rl_trainer.task import Reward
 
 # These decide speed, memory, length and bookkeeping, not what a step learns. Data is compared by its content.
+_LAYOUT = (
+    "backend devices max_tokens_per_micro_batch micro_batch_size offload_optimizer offload_weights options parallel"
+)
 MAY_CHANGE = (
-    "actor.devices",
-    "actor.max_tokens_per_micro_batch",
-    "actor.micro_batch_size",
-    "actor.offload_optimizer",
-    "actor.offload_weights",
-    "actor.options",
-    "actor.parallel",
+    *(f"{role}.{name}" for role in ("actor", "critic") for name in _LAYOUT.split()),
+    "critic.model.dtype",
+    "critic.model.trust_remote_code",
     "cluster",
     "data.train",
     "data.val",
@@ -52,7 +51,7 @@ def differences(
     saved: Config, saved_contents: Mapping[str, str], new: Config, new_contents: Mapping[str, str]
 ) -> list[str]:
     old, now = {**_settings(saved), **saved_contents}, {**_settings(new), **new_contents}
-    return [f"{key} is {now[key]}, but was {old.get(key)}" for key in now if now[key] != old.get(key)]
+    return [f"{key} is {now.get(key)}, but was {old.get(key)}" for key in now | old if now.get(key) != old.get(key)]
 
 
 def _digest(examples: Sequence[Example]) -> str:

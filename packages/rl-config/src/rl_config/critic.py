@@ -1,0 +1,28 @@
+"""The critic's settings, which default to the policy's."""
+
+from typing import Any
+
+from rl_config.schema import Config, EngineConfig, ModelConfig
+from rl_config.trees import to_tree
+from rl_config.values import parse_options
+
+_CUTS = ("max_tokens_per_micro_batch", "micro_batch_size")
+
+
+def critic_settings(config: Config) -> tuple[ModelConfig, EngineConfig]:
+    """`model` and `actor`, with what `critic` changes."""
+    own = {name: value for name, value in to_tree(config.critic).items() if value is not None}
+    del own["warmup_steps"]
+    model = parse_options(ModelConfig, _merged(to_tree(config.model), own.pop("model")), "critic.model")
+    inherited = to_tree(config.actor)
+    if own.get("backend", config.actor.backend) != config.actor.backend:
+        inherited |= {"parallel": {}, "options": {}}
+    if own.keys() & _CUTS:
+        inherited |= dict.fromkeys(_CUTS)
+    return model, parse_options(EngineConfig, _merged(inherited, own), "critic")
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {name: _merged(base.get(name), value) for name, value in changes.items()}

@@ -1,0 +1,1 @@
+"""`rl check`: a run's engines, layout and sampler against plain transformers."""

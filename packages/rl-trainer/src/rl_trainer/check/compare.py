@@ -1,0 +1,167 @@
+"""Starts a run's roles as `rl train` would, and compares what they compute with plain transformers."""
+
+import asyncio
+import copy
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rl_config import Config, ModelConfig
+from rl_controller import Batch, WorkerGroup
+from rl_engines import TokenOutputs
+from rl_engines.value_head import initial_value_head
+from rl_rollout import Request, Sampler, SamplingParams, single_turn
+from rl_trainer.check.shrink import fewest_layers, write_shrunken
+from rl_trainer.launch import start_roles
+from rl_trainer.planning.plan import Hardware, Plan
+from rl_trainer.trained import TrainedModel
+
+# Above this many parameters, the reference and a whole gradient are too much for the driver.
+LARGE = 500_000_000
+# The largest differences that rounding explains, in outputs and in gradients.
+_LIMITS = {"float32": (1e-3, 1e-3), "bfloat16": (1.0, 0.25)}
+
+
+def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
+    """The differences, their `limits`, and the names of those that `failed`."""
+    plan = Plan.of(config)
+    device = Hardware.described(config).device
+    plan.check(device.kind)
+    if shrink is None:
+        shrink = any(info.parameters > LARGE for info in [plan.policy, *(info for _, info in plan.engines)])
+    config = copy.deepcopy(config)
+    # Float32 shows the smallest faults. A GPU is checked with the kernels that it will train with.
+    if config.model.dtype == "auto":
+        config.model.dtype = "bfloat16" if device.kind != "cpu" and device.native_bfloat16 else "float32"
+
+    # Other nodes see the file system of the run folder, but not this one's temporary folder.
+    parents = Path(str(config.trainer.output_dir)).parents
+    home = next(parent for parent in parents if parent.is_dir()) if config.cluster.address else None
+    with tempfile.TemporaryDirectory(prefix=".rl-check-", dir=home) as folder:
+        config.trainer.output_dir = folder
+        if shrink:
+            _shrink(plan, config, Path(folder))
+        plan = Plan.of(config)
+        differences = _differences(plan)
+
+    critic = next((model.model.dtype for model, _ in plan.engines if model.role == "critic"), config.model.dtype)
+    limits = {}
+    for name in differences:
+        dtype = critic if name.startswith(("value", "critic")) else config.model.dtype
+        limits[name] = _LIMITS.get(dtype, _LIMITS["bfloat16"])["grad" in name]
+    failed = [name for name, difference in differences.items() if not difference <= limits[name]]
+    return {**differences, "limits": limits, "failed": failed, "dtype": config.model.dtype, "shrunken": shrink}
+
+
+def _shrink(plan: Plan, config: Config, folder: Path) -> None:
+    """Points `config` to small copies of the models in `plan`."""
+    models = {"actor": (config.model, plan.policy, config.actor)}
+    models |= {m.role: (m.model, info, m.engine) for m, info in plan.engines if m.role == "critic"}
+    for role, (model, info, engine) in models.items():
+        write_shrunken(model, info, fewest_layers(info, engine), folder / role)
+    config.model.path = str(folder / "actor")
+    if "critic" in models:
+        config.critic.model["path"] = str(folder / "critic")
+
+
+def _differences(plan: Plan) -> dict[str, float]:
+    config, differences = plan.config, {}
+    with start_roles(plan) as roles:
+        if roles.engines:
+            # The sampler then has what the engine streams, so a fault in a sync shows too.
+            roles.begin_training()
+            roles.publish_weights(0)
+        batch = _batch(plan, roles.sampler if plan.placement.rollout else None)
+        policy = _plain(config.model, batch, config.rollout.temperature)
+        if plan.placement.rollout:
+            differences["sampler_logprob_max_diff"] = _largest(batch.flat("sampler_logprobs"), policy[0])
+        roles.begin_training()
+        for model, _ in plan.engines:
+            expected = _plain(model.model, batch, None) if model.role == "critic" else policy
+            differences |= _compare(model, roles.engines[model.role], batch, *expected)
+    return differences
+
+
+def _batch(plan: Plan, sampler: Sampler | None) -> Batch:
+    """Random prompts in groups of uneven size and length, enough for each rank and replica to get some."""
+    rng, vocabulary = random.Random(0), plan.policy.vocab_size
+
+    def ids(shortest: int, longest: int) -> list[int]:
+        return [rng.randrange(vocabulary) for _ in range(rng.randint(shortest, longest))]
+
+    prompts = [ids(3, 20) for _ in range(plan.placement.total_devices + 2)]
+    rows = [(group, prompt) for group, prompt in enumerate(prompts) for _ in range(1 + group % 3)]
+    if sampler is None:
+        responses = [ids(2, 12) for _ in rows]
+        columns = {"prompt_ids": [prompt for _, prompt in rows], "response_ids": responses}
+        batch = Batch.from_dict({**columns, "loss_mask": [[True] * len(response) for response in responses]})
+    else:
+
+        async def sample() -> Batch:
+            episodes = []
+            for seed, (group, prompt) in enumerate(rows):
+                params = SamplingParams(max_new_tokens=rng.randint(2, 12), temperature=plan.config.rollout.temperature)
+                episodes.append(single_turn(sampler, Request(prompt, params, seed), group_id=group, episode_id=seed))
+            return Batch.from_trajectories(await asyncio.gather(*episodes))
+
+        batch = asyncio.run(sample())
+    return batch.with_tokens(weights=torch.tensor([rng.gauss(0, 1) for _ in batch.flat("response_ids")]))
+
+
+def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
+    """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
+    module = AutoModelForCausalLM.from_pretrained(
+        str(model.path), dtype=torch.float32, attn_implementation="eager", trust_remote_code=model.trust_remote_code
+    ).eval()
+    weights, head = dict(module.named_parameters()), module.get_output_embeddings()
+    hidden: list[Tensor] = []
+    if temperature is None:
+        head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0][0]))
+        weights |= {name: x.requires_grad_() for name, x in initial_value_head(head.in_features).items()}
+    rows = []
+    for prompt, response, factors in zip(*map(batch.rows, ("prompt_ids", "response_ids", "weights")), strict=True):
+        places = slice(len(prompt) - 1, -1)
+        logits = module(torch.cat([prompt, response])[None], use_cache=False).logits[0, places]
+        if temperature is None:
+            scores = hidden.pop()[places] @ weights["score.weight"][0] + weights["score.bias"]
+        else:
+            scores = (logits / temperature).log_softmax(-1).gather(1, response[:, None])[:, 0]
+        (scores @ factors).backward()
+        rows.append(scores.detach())
+    return torch.cat(rows), {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+
+
+def _compare(
+    model: TrainedModel, engine: WorkerGroup, batch: Batch, scores: Tensor, gradients: dict[str, Tensor]
+) -> dict[str, float]:
+    outputs = {"actor": "logprob_max_diff", "reference": "reference_logprob_max_diff", "critic": "value_max_diff"}
+    differences = {outputs[model.role]: _largest(engine.score(batch).flat("scores"), scores)}
+    if model.trainable:
+        engine.forward_backward(batch, _weighted_values if model.role == "critic" else _weighted_logprobs)
+        actual: dict[str, Tensor] = engine.gradients()[0]
+        # Each weight counts alone, so that a fault in a small one shows. The floor is for those whose gradient is 0.
+        floor = 1e-3 * max(gradient.norm() for gradient in gradients.values())
+        zero = torch.zeros(())
+        pairs = [(actual.get(name, zero), gradients.get(name, zero)) for name in actual.keys() | gradients.keys()]
+        errors = [(own - wanted).norm() / max(wanted.norm(), floor) for own, wanted in pairs]
+        differences["critic_" * (model.role == "critic") + "grad_rel_diff"] = float(torch.stack(errors).max())
+        engine.optimizer_step(0.0)
+    engine.rest()
+    return differences
+
+
+def _weighted_logprobs(outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, float]]:
+    return outputs.logprobs @ batch.flat("weights"), {}
+
+
+def _weighted_values(outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, float]]:
+    return outputs.values @ batch.flat("weights"), {}
+
+
+def _largest(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).abs().max())

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+import torch
+from transformers import Qwen3MoeConfig
+
+from rl_engines import FsdpEngine, inputs
+
+PPO = ["algorithm.name=ppo", "algorithm.kl_coef=0.1", "rollout.temperature=0.7", "actor.offload_weights=true"]
+NAMES = {"logprob_max_diff", "grad_rel_diff", "sampler_logprob_max_diff", "value_max_diff", "critic_grad_rel_diff"}
+
+
+@pytest.fixture
+def check(rl):
+    def run(*overrides):
+        status, out, _ = rl("check", "config.yaml", "data.train=absent.jsonl", *overrides, "--json")
+        return status, json.loads(out)
+
+    return run
+
+
+def test_a_sound_setup_passes_and_leaves_nothing_behind(check, rl, project):
+    status, result = check(*PPO, "model.dtype=auto")
+    assert (status, result["dtype"], result["shrunken"]) == (0, "float32", False)
+    assert all(result[name] < 1e-4 for name in [*NAMES, "reference_logprob_max_diff"])
+    assert rl("check", "config.yaml", "model.dtype=bfloat16")[1].count(" ok\n") == 3
+    assert "sampler_logprob_max_diff" not in check("trainer.mode=train_only")[1]
+    assert not (project / "run").exists()
+
+
+def test_a_gradient_that_is_2_percent_too_large_fails(check, monkeypatch):
+    def scaled(self, batch, loss, **options):
+        return original(self, batch, lambda *arguments: (1.02 * loss(*arguments)[0], {}), **options)
+
+    original = FsdpEngine.forward_backward
+    monkeypatch.setattr(FsdpEngine, "forward_backward", scaled)
+    status, result = check(*PPO)
+    assert (status, result["failed"]) == (1, ["grad_rel_diff", "critic_grad_rel_diff"])
+    assert result["grad_rel_diff"] == pytest.approx(0.02, rel=0.01)
+
+
+def test_wrong_positions_in_the_engine_fail(check, monkeypatch):
+    def unpositioned(*arguments, **options):
+        laid_out = original(*arguments, **options)
+        laid_out.keywords["position_ids"] = torch.arange(laid_out.ids.shape[1])[None]
+        return laid_out
+
+    original = inputs.packed
+    monkeypatch.setattr(inputs, "packed", unpositioned)
+    status, result = check(*PPO)
+    assert (status, NAMES - set(result["failed"])) == (1, {"sampler_logprob_max_diff"})
+
+
+def test_a_sync_that_sends_wrong_weights_fails(check, monkeypatch):
+    original = FsdpEngine.named_weights
+    monkeypatch.setattr(FsdpEngine, "named_weights", lambda self, master: ((n, 1.01 * w) for n, w in original(self)))
+    status, result = check(*PPO)
+    assert (status, result["failed"]) == (1, ["sampler_logprob_max_diff"])
+
+
+def test_a_large_model_is_shrunk_from_its_configuration_alone(check, project):
+    Qwen3MoeConfig(num_attention_heads=8, num_experts=16, head_dim=128).save_pretrained(project / "large")
+    status, result = check("model.path=./large", "algorithm.name=ppo")
+    assert (status, result["shrunken"]) == (0, True)
+    assert result["limits"].keys() == NAMES
