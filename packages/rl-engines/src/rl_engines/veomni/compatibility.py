@@ -35,6 +35,8 @@ def loading_veomni() -> Iterator[None]:
 
     What either they or we replace in transformers is put back, because a sampler's model may share the process.
     """
+    os.environ.setdefault("VEOMNI_VERBOSITY", "ERROR")
+    os.environ["MODELING_BACKEND"] = "veomni"  # Its other value gives transformers' models, which can't divide experts.
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         for family, name in _REMOVED_OUTPUTS.items():
@@ -45,8 +47,6 @@ def loading_veomni() -> Iterator[None]:
         for owner, name in _REPLACED_BY_VEOMNI:
             enter(patch.object(owner, name, getattr(owner, name)))
         stack.callback(LOSS_MAPPING.update, dict(LOSS_MAPPING))
-        verbosity = os.environ.get("VEOMNI_VERBOSITY", "ERROR")
-        enter(patch.dict(os.environ, MODELING_BACKEND="veomni", VEOMNI_VERBOSITY=verbosity))
         # transformers prints a complaint for each argument that VeOmni's models leave undocumented.
         enter(contextlib.redirect_stdout(io.StringIO()))
         importlib.import_module("veomni")
