@@ -49,6 +49,14 @@ class Head:
             model, hidden, labels, temperature=self._temperature, entropy=self._entropy, chunk_tokens=chunk_tokens
         )
 
+    def linear_scores(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, split: bool) -> Tensor:
+        """The same from an output layer's weight. If that is `split` from a larger one, the scores are those within
+        its part of the vocabulary, and a last row has the logarithm of that part's sum of exponentials.
+        """
+        arguments = labels, self._temperature, self._entropy, chunk_tokens, split
+        scores: Tensor = _LinearHead.apply(hidden, weight, None, *arguments)
+        return scores
+
     def outputs(self, scores: Tensor) -> TokenOutputs:
         return TokenOutputs(*scores)
 
@@ -58,7 +66,8 @@ def score_tokens(
 ) -> Tensor:
     """Row 0 holds each label's log-prob; with `entropy`, row 1 holds the entropy at its place."""
     if (head := model.linear_head) is not None:
-        scores: Tensor = _LinearHead.apply(hidden, head.weight, head.bias, labels, temperature, entropy, chunk_tokens)
+        arguments = labels, temperature, entropy, chunk_tokens, False
+        scores: Tensor = _LinearHead.apply(hidden, head.weight, head.bias, *arguments)
         return scores
 
     def score(hidden: Tensor, labels: Tensor) -> Tensor:
@@ -104,15 +113,20 @@ class _LinearHead(torch.autograd.Function):
         temperature: float,
         entropy: bool,
         chunk_tokens: int,
+        split: bool,
     ) -> Tensor:
-        scores = hidden.new_empty(1 + entropy, len(labels), dtype=torch.float32)
-        ctx.chunks, ctx.temperature = _slices(len(labels), chunk_tokens), temperature
+        scores = hidden.new_empty(1 + entropy + split, len(labels), dtype=torch.float32)
+        ctx.chunks, ctx.settings = _slices(len(labels), chunk_tokens), (temperature, entropy, split)
         for chunk in ctx.chunks:
             ctx.kept = None
             ctx.kept = F.linear(hidden[chunk], weight, bias)
             for tile in _tiles(ctx.kept):
                 logprobs = _log_softmax(ctx.kept[tile], temperature)
-                scores[:, chunk][:, tile] = _scores(logprobs, labels[chunk][tile], entropy)
+                scores[: 1 + entropy, chunk][:, tile] = _scores(logprobs, labels[chunk][tile], entropy)
+            if split:
+                scores[-1, chunk] = (
+                    ctx.kept.gather(1, labels[chunk, None])[:, 0].float() / temperature - scores[0, chunk]
+                )
         ctx.save_for_backward(hidden, weight, bias, labels, scores)
         return scores
 
@@ -128,19 +142,21 @@ class _LinearHead(torch.autograd.Function):
                 grad = F.linear(hidden[chunk], weight, bias)
             for tile in _tiles(grad):
                 columns = (x[..., chunk][..., tile, None] for x in (labels, scores, grad_scores))
-                grad[tile] = _logit_gradient(grad[tile], ctx.temperature, *columns)
+                grad[tile] = _logit_gradient(grad[tile], *ctx.settings, *columns)
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
             grad_hidden[chunk] = grad @ weight
             part = grad.T @ hidden[chunk]
             grad_weight = part if grad_weight is None else grad_weight.float().add_(part)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 
 
-def _logit_gradient(logits: Tensor, temperature: float, labels: Tensor, scores: Tensor, grad_scores: Tensor) -> Tensor:
-    """With p the probabilities: d(log p[y]) = onehot(y) - p, and d(entropy) = -p (log p + entropy)."""
+def _logit_gradient(
+    logits: Tensor, temperature: float, entropy: bool, split: bool, labels: Tensor, scores: Tensor, grad_scores: Tensor
+) -> Tensor:
+    """With p the probabilities: d(log p[y]) = onehot(y) - p, d(entropy) = -p (log p + entropy), d(log sum) = p."""
     logprobs, grad_scores = _log_softmax(logits, temperature), grad_scores / temperature
-    factor = -grad_scores[0]
-    if len(scores) == 2:
+    factor = grad_scores[-1] - grad_scores[0] if split else -grad_scores[0]
+    if entropy:
         factor = factor - (logprobs + scores[1]) * grad_scores[1]
     return logprobs.exp_().mul_(factor).scatter_add_(1, labels, grad_scores[0])

@@ -93,15 +93,16 @@ def cut_rows(sequences: list[Sequence], size: int) -> list[list[int]]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def cut_equally(cut: Callable[[int], list[list[int]]], limit: int, world: World) -> list[list[int]]:
-    """Collective: `cut(limit)`, in as many passes as the rank that needs the most. Some may be empty.
+def cut_equally(cut: Callable[[int], list[list[int]]], limit: int, world: World, multiple: int = 1) -> list[list[int]]:
+    """Collective: `cut(limit)`, in as many passes as the rank that needs the most, rounded up to `multiple`.
 
     Ranks wait for each other in every pass, so each takes the lowest limit that still gives no more passes.
+    Some passes may be empty.
     """
     passes = cut(limit)
     if world.size == 1:
         return passes
-    count, too_low = max(world.gather(len(passes))), 0
+    count, too_low = -(-max(world.gather(len(passes))) // multiple) * multiple, 0
     while limit - too_low > max(limit // 32, 1):
         middle = (limit + too_low) // 2
         if len(finer := cut(middle)) <= count:
