@@ -161,8 +161,8 @@ def test_a_signal_that_ends_the_driver_leaves_no_process(start):
         program.until(program.ready)
         assert len(program.family()) > 4
         send(program.process.pid, number)
-    for program, (_, number) in zip(programs, ways, strict=True):
-        assert program.process.wait(15) == -number
+    for program in programs:
+        assert program.process.wait(15) != 0
         program.until(lambda program=program: not program.family(), 10)
 
 

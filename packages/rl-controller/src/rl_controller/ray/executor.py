@@ -102,7 +102,7 @@ class RayExecutor:
         self._sending = threading.RLock()
         self._reports = queue.SimpleQueue[tuple[int, RayReply, Any] | None]()
         self._stopping, self._stopped = False, threading.Event()
-        self.abandoned = False
+        self._closing = self.abandoned = False
         self.actors: list[Any] = []
         prefix = name or f"{self._title}-{uuid.uuid4().hex[:8]}"
         self.names = [f"{prefix}-{rank}" for rank in range(len(self._slots))]
@@ -206,6 +206,7 @@ class RayExecutor:
         return wire.unpack(wire.pack(value))
 
     def shutdown(self) -> None:
+        self._closing = True
         try:
             if not (self._stopping or self._health.failure) and self._connection.is_open():
                 reply = self.submit(None, "close", dict.fromkeys(range(len(self.actors)), Call((), {})))
@@ -235,8 +236,8 @@ class RayExecutor:
         suspect: tuple[float, str, WorkerError] | None = None
         try:
             while not (self._stopping or self._health.failure) and self._connection.is_open():
-                if self.abandoned and not self._open:
-                    self.abandoned = False
+                if self.abandoned and not self._closing and not self._open:
+                    self._closing = True
                     threading.Thread(target=self.shutdown, daemon=True).start()
                 try:
                     report = self._reports.get(timeout=POLL_SECONDS)
@@ -245,11 +246,14 @@ class RayExecutor:
                 if report:
                     rank, reply, problem = report
                     error = self._explain(rank, reply, problem)
-                    if self._health.closed or reply.method == "close":
-                        if reply.method == "close" and isinstance(problem, Failure) and not problem.secondary:
+                    secondary = isinstance(problem, Failure) and problem.secondary
+                    if self._closing:
+                        # Nobody is left to raise it to, and the other ranks may still be closing.
+                        if isinstance(problem, Failure) and not secondary:
                             log.warning("%s", error)
-                        break
-                    if not (isinstance(problem, Failure) and problem.secondary):
+                        self._receive(reply, rank, None, None) if reply.method == "close" else reply.end(error)
+                        continue
+                    if not secondary:
                         self._health.fail(reply.method, error)
                     suspect = suspect or (time.monotonic() + _CAUSE_SECONDS, reply.method, error)
                 if suspect and time.monotonic() > suspect[0]:

@@ -65,9 +65,12 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
+        # The frames up to the host's last say nothing about the worker.
+        frames = frame = error.__traceback__
+        while frame and frame.tb_next:
+            if frame.tb_frame.f_code.co_filename == __file__:
+                frames = frame.tb_next
+            frame = frame.tb_next
         packed = None
         with contextlib.suppress(Exception):
             packed = wire.pack(error, copy=True)

@@ -27,6 +27,7 @@ from rl_controller.future import wait_for
 from rl_controller.ray import head
 
 _JOIN_SECONDS = 20
+_START_SECONDS = 120
 _OUTPUT_SECONDS = 0.5
 """How long Ray may take to bring a worker's last lines to the driver."""
 _WORKER_BYTES = 512 * 2**20
@@ -113,7 +114,7 @@ def start_ray(address: str | None = None) -> Session:
                 stop = stack.enter_context(contextlib.ExitStack())
                 address = stop.enter_context(_private_ray())
             stack.enter_context(_workers_output_only())
-            _join(address)
+            _join(address, _START_SECONDS if own else _JOIN_SECONDS)
             _current = connection = Connection(own=own)
             if own:
                 # ray.shutdown() calls this, and its callers expect it to end a Ray that was started for them.
@@ -166,7 +167,7 @@ def _private_ray() -> Iterator[str]:
             process.wait()
 
 
-def _join(address: str) -> None:
+def _join(address: str, seconds: int) -> None:
     problem = f"cannot join the Ray cluster at {address}"
     if "://" in address:
         raise ConfigError(f"{problem}: Ray Client is not supported. Run on a node of the cluster and give HOST:PORT.")
@@ -180,7 +181,7 @@ def _join(address: str) -> None:
         raise ConfigError(f"{problem}: {error}") from None
 
     joined = concurrent.futures.Future[None]()
-    deadline = time.monotonic() + _JOIN_SECONDS
+    deadline = time.monotonic() + seconds
 
     def init() -> None:
         try:
@@ -191,7 +192,7 @@ def _join(address: str) -> None:
 
     def check() -> None:
         if time.monotonic() > deadline:
-            raise ConfigError(f"{problem}: no answer in {_JOIN_SECONDS} s. Is this machine one of its nodes?")
+            raise ConfigError(f"{problem}: no answer in {seconds} s. Is this machine one of its nodes?")
 
     with (
         head.patched(
