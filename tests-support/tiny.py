@@ -42,8 +42,16 @@ PLAIN = {
 FAMILIES = {**FAST, **PLAIN}
 _LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
-# These matter only where a model is split over ranks.
+_SCALED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3 = {"rope_parameters": {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.5, "high_freq_factor": 5.0}}
+_YARN = {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}
+# These matter only where a model is split over ranks, or built anew by another library.
 AWKWARD = {
+    "five-layers": (
+        "llama",
+        {**_LLAMA, **_LLAMA3, "num_hidden_layers": 5, "tie_word_embeddings": True, "pad_token_id": 5},
+    ),
+    "yarn-moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS, **_YARN, "norm_topk_prob": True}),
     "odd-heads": ("llama", {**_LLAMA, "hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}),
     "stored-buffer": (
         "deepseek_v3",

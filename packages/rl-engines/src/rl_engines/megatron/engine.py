@@ -1,0 +1,271 @@
+"""The `megatron` backend: a transformers model's weights in Megatron-Core, split in any of its ways."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_config import ConfigError, EngineConfig, ModelConfig
+from rl_config.backends import require_library
+from rl_controller import Batch
+from rl_controller.models import Device, ModelInfo, load_info, read_weights
+from rl_engines.base import Engine, LossFunction, TokenOutputs
+from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
+from rl_engines.export import write_checkpoint_as_model, write_model_together
+from rl_engines.head import Head
+from rl_engines.layout import DataParallel, data_size
+from rl_engines.megatron import runtime
+from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of
+from rl_engines.megatron.planning import StageFootprint, check_engine, options_of
+from rl_engines.memory import EngineMemory
+from rl_engines.micro_batches import FILLER, Sequence, cut_equally, cut_rows, sequences_of
+from rl_engines.offload import Stash
+from rl_engines.registry import EngineRegistry
+from rl_engines.value_head import ValueHead, initial_value_head
+from rl_engines.world import World
+
+if TYPE_CHECKING:
+    from rl_engines.megatron.optimizer import ShardedOptimizer
+
+
+@EngineRegistry.register("language_model", "megatron", ["cpu", "cuda"])
+class MegatronEngine(Engine):
+    _head: ClassVar[type[Head]] = Head
+    _key: ClassVar[str] = "actor"
+
+    def __init__(self, model: ModelConfig, config: EngineConfig, device: Device, *, trainable: bool = True) -> None:
+        require_library("megatron", self._key)
+        self._source, self._config = model, config
+        self._world = world = World.join(config.devices, device, self._key)
+        with world.together():
+            self.check(info := load_info(model), config, self._key)
+            skeleton = self._head.skeleton(model)
+            if not type(skeleton).__module__.startswith("transformers."):
+                raise ConfigError(f"{self._key}.backend=megatron can't run the code that comes with {model.path}.")
+        # The ranks that are given one share must cut it alike, even if their devices differ a little.
+        self._device = device = replace(device, memory_bytes=min(world.gather(device.memory_bytes)))
+        options, dtype = options_of(config, self._key), device.compute_dtype(model.dtype)
+        self._footprint = StageFootprint.of(self._head.resized(info), config, options, device, dtype)
+        self.max_tokens_per_micro_batch = config.max_tokens_per_micro_batch or self._footprint.fitting_tokens
+        self._shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
+        self._stash = Stash(device.place)
+
+        with runtime.building(self, config, device, self._key):
+            from rl_engines.megatron.model import Model
+            from rl_engines.megatron.optimizer import ShardedOptimizer
+
+            self._model = Model(info, config.parallel, options, device, dtype, values=self._head is ValueHead)
+            self._blocks = blocks_of(self._model.stages, self._shapes)
+            self._optimizer = None
+            if trainable:
+                stages, blocks = self._model.stages, self._blocks.values()
+                self._optimizer = ShardedOptimizer(stages, blocks, config.optimizer, world, self._stash)
+        self.data_parallel = DataParallel(self._model.data_rank, data_size(config), self._model.collects)
+        stage = self._model.pipeline.rank()
+        own = {name: (stage, x.parameters[0].dtype) for name, x in self._blocks.items() if not x.repeats}
+        self._holders = {name: holder for held in world.gather(own) for name, holder in held.items()}
+        with world.together():
+            self._load_model(info)
+        if self._optimizer:
+            self._optimizer.refresh()
+
+    @classmethod
+    def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
+        check_engine(info, config, key)
+
+    @classmethod
+    def estimate_memory(
+        cls,
+        info: ModelInfo,
+        config: EngineConfig,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        pass_tokens: int,
+        response_tokens: int,
+        trainable: bool = True,
+    ) -> EngineMemory:
+        footprint = StageFootprint.of(cls._head.resized(info), config, options_of(config, cls._key), device, dtype)
+        budget = config.max_tokens_per_micro_batch or footprint.fitting_tokens
+        tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
+        return footprint.estimate(budget, tokens, min(response_tokens, tokens), trainable)
+
+    @classmethod
+    def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
+        write_checkpoint_as_model(cls._head.skeleton(model), Path(checkpoint), Path(folder))
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
+        head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
+        scores = torch.zeros(1 + entropy, sum(lengths), device=self._device.place)
+        by_row = scores.split(lengths, dim=1)
+
+        def keep(rows: list[int], part: Tensor) -> Tensor:
+            for row, values in zip(rows, part.split([lengths[row] for row in rows], dim=1), strict=True):
+                by_row[row].copy_(values)
+            return part
+
+        self._run(batch, head, keep)
+        self._broadcast(scores, self._model.pipeline.size() - 1)
+        return head.outputs(scores.cpu())
+
+    @torch.enable_grad()
+    def forward_backward(
+        self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
+    ) -> dict[str, float]:
+        self._training()
+        head = self._head(temperature, entropy)
+        totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
+
+        def add(rows: list[int], scores: Tensor) -> Tensor:
+            loss, metrics = loss_function(head.outputs(scores), batch[rows].to(self._device.place))
+            for name, value in {**metrics, "loss": loss}.items():
+                totals[name] += value.detach() if isinstance(value, Tensor) else value
+            return loss
+
+        self._run(batch, head, add)
+        return {name: float(value) for name, value in totals.items()}
+
+    def optimizer_step(self, lr: float | None = None) -> float:
+        return self._training().step(lr)
+
+    def named_weights(self, master: bool = True) -> Iterator[tuple[str, Tensor]]:
+        if master and self._optimizer:
+            return self._stream(functools.partial(self._optimizer.read, kind=MASTER), torch.float32)
+        return self._stream(lambda block: block.read(self._stash.readable), torch.float32 if master else None)
+
+    def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        self._training().sum_gradient()
+        return self._stream(functools.partial(self._training().read, kind=GRADIENT), torch.float32)
+
+    def offload(self, *, weights: bool, optimizer: bool) -> None:
+        if optimizer and self._optimizer:
+            self._optimizer.offload()
+        parameters = [parameter for block in self._blocks.values() for parameter in block.parameters]
+        self._stash.offload([*parameters, *(self._optimizer.tensors() if self._optimizer else ())] if weights else [])
+
+    def reload(self) -> None:
+        self._stash.reload()
+        if self._optimizer:
+            self._optimizer.reload()
+
+    def save(self, folder: Path) -> None:
+        optimizer, blocks = self._training(), [block for block in self._blocks.values() if not block.repeats]
+        save_pieces({x.name: optimizer.to_save(x, MASTER) for x in blocks}, Path(folder, WEIGHTS), self._world)
+        state = {}
+        for block in blocks if optimizer.steps else ():
+            state[f"{block.name}/step"] = Piece.whole(torch.tensor([float(optimizer.steps)]))
+            state |= {f"{block.name}/{kind}": optimizer.to_save(block, kind) for kind in MOMENTS}
+        save_pieces(state, Path(folder, OPTIMIZER), self._world)
+
+    def load(self, folder: Path) -> None:
+        optimizer = self._training()
+        with self._world.together():
+            weights, state = SavedPieces(Path(folder, WEIGHTS)), SavedPieces(Path(folder, OPTIMIZER))
+            weights.require(self._shapes)
+        self._stash.reload()
+        with self._world.together():
+            # In these families every weight takes part in every update, so one count holds for all.
+            optimizer.restart(int(state.read(f"{EMBEDDING}/step")) if state.shapes else 0)
+            for name, block in self._blocks.items():
+                optimizer.write(block, MASTER, functools.partial(_read, weights, name))
+                for kind in MOMENTS if optimizer.steps else ():
+                    optimizer.write(block, kind, functools.partial(_read, state, f"{name}/{kind}"))
+        optimizer.refresh()
+
+    def export(self, folder: Path) -> None:
+        write_model_together(self._head.skeleton(self._source), self.named_weights(), Path(folder), self._world)
+
+    def _training(self) -> "ShardedOptimizer":
+        if self._optimizer is None:
+            raise RuntimeError("This engine was built with trainable=False, so it only runs forward passes.")
+        return self._optimizer
+
+    @torch.no_grad()
+    def _load_model(self, info: ModelInfo) -> None:
+        embedding = None
+        for name, tensor in itertools.chain(read_weights(self._source), initial_value_head(info.hidden_size).items()):
+            if name == EMBEDDING:
+                if embedding is not None and not torch.equal(embedding, tensor):
+                    raise ConfigError(
+                        f"model.path: {self._source.path} stores different weights for {name} and for what is tied "
+                        "to it. Set tie_word_embeddings to false in its config.json."
+                    )
+                embedding = tensor
+            if (block := self._blocks.get(name)) is None:
+                continue
+            if self._optimizer:
+                self._optimizer.write(block, MASTER, functools.partial(_cut, tensor))
+                continue
+            for parameter, part in block.parts(functools.partial(_cut, tensor)):
+                (view := block.view(parameter)).copy_(part.view(view.shape))
+
+    def _stream(self, read: Callable[[Block], Tensor], dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor is put together by the stage that holds it, and sent to the others."""
+        for name, shape in self._shapes.items():
+            stage, computing = self._holders[name]
+            if stage == self._model.pipeline.rank():
+                with torch.no_grad():
+                    block = self._blocks[name]
+                    whole = block.gather(read(block).to(self._device.place, dtype or computing))
+            else:
+                whole = torch.empty(shape, dtype=dtype or computing, device=self._device.place)
+            self._broadcast(whole, stage)
+            yield name, whole
+
+    def _broadcast(self, tensor: Tensor, stage: int) -> None:
+        if self._model.pipeline.size() > 1 and tensor.numel():
+            dist.broadcast(tensor, group=self._model.pipeline, group_src=stage)
+
+    def _run(self, batch: Batch, head: Head, finish: Callable[[list[int], Tensor], Tensor]) -> None:
+        """On the last stage, `finish` gets the rows and the scores of each pass that has rows."""
+        self._stash.reload()
+        with self._world.together():
+            sequences = sequences_of(batch)
+        if not (rows := self._cut(sequences)):
+            return
+        passes, recompute = [[sequences[row] for row in own] or [FILLER] for own in rows], False
+        if torch.is_grad_enabled():
+            self._training().before_backward()
+            # All ranks decide alike, because computing a layer again repeats its exchange of tokens among experts.
+            recompute = self._footprint.recomputes(max(self._world.gather(max(map(self._model.layout.tokens, passes)))))
+        self._model.run(
+            passes,
+            head,
+            lambda number, scores: finish(rows[number], scores) if rows[number] else 0 * scores.sum(),
+            chunk_tokens=self._footprint.head_chunk_tokens,
+            recompute=recompute,
+        )
+
+    def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
+        parallel, layout, budget = self._config.parallel, self._model.layout, self.max_tokens_per_micro_batch
+        # A pass for each device keeps a pipeline busy. With only that many, the interleaved schedule deadlocks while
+        # its stages tell each other their shapes.
+        multiple = parallel.pipeline * min(len(self._model.stages), 2)
+        if size := self._config.micro_batch_size:
+            size //= self.data_parallel.size
+            return cut_equally(lambda limit: cut_rows(sequences, limit), size, self._world, multiple)
+        enough = self._device.busy_tokens * parallel.sequence
+        budget = budget if layout.packed else min(budget, 2 * enough)
+        return cut_equally(lambda limit: layout.cut(sequences, limit, enough), budget, self._world, multiple)
+
+
+@EngineRegistry.register("value_model", "megatron", ["cpu", "cuda"])
+class MegatronValueEngine(MegatronEngine):
+    _head = ValueHead
+    _key = "critic"
+
+
+def _cut(whole: Tensor, piece: Piece) -> None:
+    piece.tensor.copy_(piece.cut_from(whole))
+
+
+def _read(saved: SavedPieces, name: str, piece: Piece) -> None:
+    saved.read_into({name: piece})

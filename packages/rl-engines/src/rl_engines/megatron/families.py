@@ -1,0 +1,130 @@
+"""The transformers families that Megatron's `GPTModel` can express, and how their settings and weights translate."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from rl_controller.models import ModelInfo
+
+
+def _routed(config: Any) -> dict[str, Any]:
+    return {
+        "num_moe_experts": config.num_experts,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_pre_softmax": not config.norm_topk_prob,
+        "moe_router_dtype": "fp32",
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "ffn_hidden_size": config.moe_intermediate_size,
+    }
+
+
+FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "llama": lambda config: {},
+    "qwen2": lambda config: {"add_qkv_bias": True},
+    "qwen3": lambda config: {"qk_layernorm": True},
+    "qwen3_moe": lambda config: {"qk_layernorm": True, **_routed(config)},
+}
+"""By `model_type`: the fields of Megatron's `TransformerConfig` in which a family differs from Llama."""
+
+# The only values that are implemented, for settings that a family may have.
+_FIXED: dict[str, Any] = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "is_causal": True,
+    "mlp_only_layers": [],
+    "decoder_sparse_step": 1,
+    "quantization_config": None,
+}
+# The other types change their frequencies with a sequence's length.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+class Rule(NamedTuple):
+    """Where one of Megatron's parameters is in a transformers model."""
+
+    names: tuple[str, ...]
+    """Several are stacked along the first axis, on each tensor rank; q, k and v so for each key head."""
+    split: Literal["rows", "columns", "experts"] | None = None
+
+
+_OUTER = {
+    "embedding.word_embeddings.weight": Rule(("model.embed_tokens.weight",), "rows"),
+    "decoder.final_layernorm.weight": Rule(("model.norm.weight",)),
+    "output_layer.weight": Rule(("lm_head.weight",), "rows"),
+    "score.weight": Rule(("score.weight",)),
+    "score.bias": Rule(("score.bias",)),
+}
+# Where there are two patterns, the second is Transformer Engine's.
+_LAYER = {
+    r"input_layernorm.weight|self_attention.linear_qkv.layer_norm_weight": Rule(("input_layernorm.weight",)),
+    r"pre_mlp_layernorm.weight|mlp.linear_fc1.layer_norm_weight": Rule(("post_attention_layernorm.weight",)),
+    r"self_attention.linear_qkv.weight": Rule(tuple(f"self_attn.{x}_proj.weight" for x in "qkv"), "rows"),
+    r"self_attention.linear_qkv.bias": Rule(tuple(f"self_attn.{x}_proj.bias" for x in "qkv"), "rows"),
+    r"self_attention.q_layernorm.weight": Rule(("self_attn.q_norm.weight",)),
+    r"self_attention.k_layernorm.weight": Rule(("self_attn.k_norm.weight",)),
+    r"self_attention.linear_proj.weight": Rule(("self_attn.o_proj.weight",), "columns"),
+    r"mlp.linear_fc1.weight": Rule(("mlp.gate_proj.weight", "mlp.up_proj.weight"), "rows"),
+    r"mlp.linear_fc2.weight": Rule(("mlp.down_proj.weight",), "columns"),
+    r"mlp.router.weight": Rule(("mlp.gate.weight",)),
+    r"mlp.experts.(local_experts.\d+.)?linear_fc1.weight\d*": Rule(("mlp.experts.gate_up_proj",), "experts"),
+    r"mlp.experts.(local_experts.\d+.)?linear_fc2.weight\d*": Rule(("mlp.experts.down_proj",), "experts"),
+}
+
+
+def rule_for(name: str, first_layer: int) -> Rule:
+    """`name` is Megatron's, which counts layers from the stage's first."""
+    if not (match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)):
+        return _OUTER[name]
+    for pattern, rule in _LAYER.items():
+        if re.fullmatch(pattern, match[2]):
+            return Rule(tuple(f"model.layers.{first_layer + int(match[1])}.{x}" for x in rule.names), rule.split)
+    raise KeyError(f"Megatron's {name} has no counterpart in transformers.")
+
+
+def architecture(info: ModelInfo) -> dict[str, Any]:
+    """The fields of `TransformerConfig` that say what the model computes."""
+    return {
+        "num_layers": info.layers,
+        "hidden_size": info.hidden_size,
+        "ffn_hidden_size": info.config.intermediate_size,
+        "num_attention_heads": info.heads,
+        "num_query_groups": info.key_heads,
+        "kv_channels": info.query_size // info.heads,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": info.config.rms_norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        **FAMILIES[info.config.model_type](info.config),
+    }
+
+
+def rotary(info: ModelInfo) -> tuple[Tensor, float]:
+    """RoPE's frequencies, and the factor on queries and keys. Megatron's own scaling fixes most of its settings."""
+    rope, size = info.config.rope_parameters, info.query_size // info.heads
+    if rope["rope_type"] == "default":
+        return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](info.config)
+
+
+def unsupported(info: ModelInfo) -> str | None:
+    """Why this engine would compute something other than transformers does."""
+    config = info.config
+    if config.model_type not in FAMILIES:
+        return f"its family is {config.model_type}, and there are {', '.join(FAMILIES)}"
+    for name, value in _FIXED.items():
+        if (actual := getattr(config, name, value)) != value:
+            return f"it has {name}={actual}"
+    if (kind := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
+        return f"it has rope_type={kind}, and there are {', '.join(_ROPE_TYPES)}"
+    if (share := config.rope_parameters.get("partial_rotary_factor", 1)) != 1:
+        return f"it has partial_rotary_factor={share}"
+    if getattr(config, "norm_topk_prob", False) and config.num_experts_per_tok == 1:
+        return "it has norm_topk_prob=True with num_experts_per_tok=1"
+    return info.unshareable

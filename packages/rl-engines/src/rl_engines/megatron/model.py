@@ -1,0 +1,276 @@
+"""Megatron's `GPTModel` for a transformers configuration, and its schedules."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+
+from rl_config import MegatronOptions, ParallelConfig
+from rl_controller.models import Device, ModelInfo
+from rl_controller.models.attention import Attention
+from rl_engines.head import Head
+from rl_engines.megatron.families import architecture, rotary
+from rl_engines.megatron.planning import stage_layers
+from rl_engines.megatron.tokens import Pass, TokenLayout
+from rl_engines.micro_batches import Sequence
+
+
+@dataclass
+class _Attending(PackedSeqParams):  # type: ignore[misc]
+    """Megatron hands this to each layer, also when it computes one again."""
+
+    attention: Attention | None = None
+
+
+class _CoreAttention(nn.Module):
+    """In place of Megatron's own, which stores every score and takes neither packed nor split sequences."""
+
+    def __init__(self, softmax_scale: float, **_: Any) -> None:
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any, **_: Any) -> Any:
+        # The rows of a padded batch are as independent as heads are, so they pass for more heads.
+        output = packed_seq_params.attention(self, *(x.flatten(1, 2) for x in (query, key, value)), self.scale)
+        return output.reshape(*query.shape[:2], -1)
+
+
+class _Norm(nn.RMSNorm):
+    """Megatron's wrapper refuses sequence parallelism, for which it only takes this flag to sum the gradient."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+class _Stage(GPTModel):  # type: ignore[misc]
+    """Takes RoPE's angles from the positions that it is given, since responses that share a prompt repeat some."""
+
+    frequencies: Tensor
+    padding_id: int | None
+
+    def _preprocess(self, input_ids: Tensor, position_ids: Tensor, **_: Any) -> tuple[Tensor | None, ...]:
+        hidden = self.embedding(input_ids, None) if self.pre_process else None
+        if hidden is not None and self.padding_id is not None:
+            # transformers gives this token's embedding no gradient, and it often is the one that ends a turn.
+            padding = input_ids.T.eq(self.padding_id).chunk(self.tp_group.size())[self.tp_group.rank()]
+            hidden = torch.where(padding[..., None], hidden.detach(), hidden)
+        angles = position_ids[:, None, None, None] * self.frequencies
+        return hidden, torch.cat([angles, angles], dim=-1), None, None, None, None
+
+
+class Model:
+    """This rank's stages: one, or several if the pipeline is interleaved. Their weights are not yet loaded."""
+
+    def __init__(
+        self,
+        info: ModelInfo,
+        parallel: ParallelConfig,
+        options: MegatronOptions,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        values: bool,
+    ) -> None:
+        fused = options.transformer_engine and device.kind == "cuda" and find_spec("transformer_engine") is not None
+        self.layout = TokenLayout(
+            packed=options.input_format == "thd",
+            # In float32 Transformer Engine's attention stores every score.
+            ring=fused and dtype != torch.float32,
+            tensor=parallel.tensor,
+            context=parallel_state.get_context_parallel_group(),
+            place=device.place,
+            dtype=dtype,
+        )
+        self._vocabulary, self._values = info.vocab_size, values
+        self._tensor = parallel_state.get_tensor_model_parallel_group()
+        self.pipeline = parallel_state.get_pipeline_model_parallel_group()
+        self.is_last = self.pipeline.rank() == parallel.pipeline - 1
+        self.collects = self.is_last and self._tensor.rank() == self.layout.context.rank() == 0
+        self.data_rank = parallel_state.get_data_parallel_rank()
+
+        counts = stage_layers(info.layers, parallel.pipeline * options.virtual_pipeline)
+        frequencies, factor = rotary(info)
+        self.config = _configure(info, parallel, counts, dtype, fused, factor)
+        parallel_state.set_virtual_pipeline_model_parallel_world_size(self.config.virtual_pipeline_model_parallel_size)
+        self.stages: list[Any] = []
+        for virtual, index in enumerate(range(self.pipeline.rank(), len(counts), parallel.pipeline)):
+            stage = _Stage(
+                self.config,
+                _layers(self.config, counts[index], fused, self.layout.ring),
+                vocab_size=info.vocab_size + -info.vocab_size % parallel.tensor,
+                max_sequence_length=info.context_length,
+                pre_process=index == 0,
+                post_process=index == len(counts) - 1,
+                # With a tied critic, the first stage would wait for a gradient that the last never sends.
+                share_embeddings_and_output_weights=info.tied and not values,
+                position_embedding_type="none",
+                vp_stage=virtual if options.virtual_pipeline > 1 else None,
+            )
+            stage.frequencies, stage.padding_id = frequencies.to(device.place), info.config.pad_token_id
+            if values and stage.post_process:
+                stage.output_layer = None
+                stage.score = nn.Linear(info.hidden_size, 1, device="meta").to_empty(device=device.place)
+                for weight in stage.score.parameters():
+                    vars(weight)["sequence_parallel"] = self.config.sequence_parallel
+            self.stages.append(stage.to(device.place))
+
+    def run(
+        self,
+        passes: list[list[Sequence]],
+        head: Head,
+        finish: Callable[[int, Tensor], Tensor],
+        *,
+        chunk_tokens: int,
+        recompute: bool,
+    ) -> None:
+        """On the last stage, `finish` gets each pass's number and scores, and returns its loss.
+
+        The backward passes run if gradients are enabled. They add to this rank's own gradient, and scale nothing.
+        """
+
+        def step(numbers: Iterator[int], stage: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            own = self.layout.lay_out(passes[number := next(numbers)])
+            positions, attending = self._attending(own)
+
+            def score(hidden_states: Tensor, **_: Any) -> Tensor:
+                return own.inputs.spread(self._scores(stage, hidden_states, own, head, chunk_tokens))
+
+            output = stage(
+                own.grid(own.inputs.ids).T, positions, None, packed_seq_params=attending, output_processor=score
+            )
+            return output, lambda scores: (finish(number, scores), torch.zeros((), dtype=torch.int), None)
+
+        self.config.recompute_granularity = "full" if recompute else None
+        virtual = self.config.virtual_pipeline_model_parallel_size
+        parallel_state.set_virtual_pipeline_model_parallel_world_size(virtual)
+        get_forward_backward_func(self.pipeline.size(), virtual)(
+            forward_step_func=step,
+            data_iterator=[itertools.count() for _ in self.stages],
+            model=self.stages,
+            num_microbatches=len(passes),
+            # The stages tell each other the real shapes.
+            seq_length=1,
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+    def _attending(self, own: Pass) -> tuple[Tensor, Any]:
+        """The positions for which RoPE's angles are needed, and what tells the attention how tokens relate."""
+        if own.bounds is None:
+            attending = None if self.layout.ring else _Attending(attention=own.inputs.keywords["attention"])
+            return own.grid(own.inputs.keywords["position_ids"])[:, 0], attending
+        longest = max(end - start for start, end in itertools.pairwise(own.bounds))
+        bounds = torch.tensor(own.bounds, dtype=torch.int32, device=self.layout.place)
+        return torch.arange(longest, device=self.layout.place), PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=bounds,
+            cu_seqlens_kv=bounds,
+            cu_seqlens_q_padded=bounds,
+            cu_seqlens_kv_padded=bounds,
+            max_seqlen_q=longest,
+            max_seqlen_kv=longest,
+            pad_between_seqs=False,
+        )
+
+    def _scores(self, stage: Any, hidden: Tensor, own: Pass, head: Head, chunk_tokens: int) -> Tensor:
+        """Every tensor rank gets the same scores, from its part of the tokens and of the vocabulary."""
+        if self._values:
+            values = F.linear(hidden.float(), stage.score.weight, stage.score.bias)
+            return own.inputs.select(self._gather(values, partial_gradient=False).flatten(0, 1)).T
+        hidden, labels = own.inputs.select(self._gather(hidden, partial_gradient=True).flatten(0, 1)), own.inputs.labels
+        tied = stage.share_embeddings_and_output_weights
+        weight = stage.shared_embedding_or_output_weight() if tied else stage.output_layer.weight
+        if self._tensor.size() == 1:
+            return head.linear_scores(hidden, weight, labels, chunk_tokens, split=False)
+
+        start = self._tensor.rank() * len(weight)
+        real = weight[: self._vocabulary - start]
+        scores = head.linear_scores(hidden, real, (labels - start).clamp(0, len(real) - 1), chunk_tokens, split=True)
+        parts = self._gather(scores[None], partial_gradient=False)
+        # The distribution is a mixture of the ranks' distributions, with these log-weights.
+        shares = parts[:, -1].log_softmax(0)
+        rows = [(parts[:, 0] + shares).gather(0, labels[None] // len(weight))[0]]
+        if len(scores) == 3:
+            rows.append((shares.exp() * (parts[:, 1] - shares)).sum(0))
+        return torch.stack(rows)
+
+    def _gather(self, part: Tensor, partial_gradient: bool) -> Tensor:
+        whole: Tensor = gather_from_sequence_parallel_region(part, partial_gradient, self._tensor)
+        return whole
+
+
+def _configure(
+    info: ModelInfo, parallel: ParallelConfig, counts: list[int], dtype: torch.dtype, fused: bool, rope_factor: float
+) -> Any:
+    stages = [["decoder"] * count for count in counts]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    sizes = architecture(info)
+    routed = "num_moe_experts" in sizes
+    return TransformerConfig(
+        **sizes,
+        softmax_scale=rope_factor**2 * sizes["kv_channels"] ** -0.5,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        moe_router_load_balancing_type="none",
+        moe_token_dispatcher_type="alltoall",
+        tensor_model_parallel_size=parallel.tensor,
+        sequence_parallel=parallel.tensor > 1,
+        pipeline_model_parallel_size=parallel.pipeline,
+        virtual_pipeline_model_parallel_size=len(counts) // parallel.pipeline
+        if len(counts) > parallel.pipeline
+        else None,
+        pipeline_model_parallel_layout=stages if parallel.pipeline > 1 else None,
+        context_parallel_size=parallel.sequence,
+        expert_model_parallel_size=parallel.expert,
+        expert_tensor_parallel_size=1,
+        variable_seq_lengths=True,
+        # Otherwise Megatron divides by the numbers of micro-batches and of ranks.
+        calculate_per_token_loss=True,
+        perform_initialization=False,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        recompute_granularity="full",
+        recompute_method="uniform",
+        recompute_num_layers=1,
+        transformer_impl="transformer_engine" if fused else "local",
+        apply_rope_fusion=fused,
+        bias_activation_fusion=fused,
+        moe_grouped_gemm=fused and routed,
+        moe_permute_fusion=fused and routed,
+    )
+
+
+def _layers(config: Any, count: int, fused: bool, ring: bool) -> Any:
+    features = {
+        "num_experts": config.num_moe_experts,
+        "moe_grouped_gemm": config.moe_grouped_gemm,
+        "qk_layernorm": config.qk_layernorm,
+    }
+    if fused:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**features)
+    else:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(**features, normalization="RMSNorm")
+    attention = spec.submodules.self_attention.submodules
+    if not ring:
+        attention.core_attention = _CoreAttention
+    if fused:
+        return spec
+    spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = _Norm
+    return TransformerBlockSubmodules([spec] * count, _Norm)

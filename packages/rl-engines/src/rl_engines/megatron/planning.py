@@ -1,0 +1,104 @@
+"""Which layouts the engine can run, and what they take of a device. None of it needs Megatron."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from rl_config import ConfigError, EngineConfig, MegatronOptions, parse_options
+from rl_controller.models import Device, ModelInfo
+from rl_engines.layout import check_layout
+from rl_engines.megatron.families import architecture, unsupported
+from rl_engines.memory import Footprint
+
+
+def options_of(config: EngineConfig, key: str) -> MegatronOptions:
+    return parse_options(MegatronOptions, config.options, f"{key}.options")
+
+
+def stage_layers(layers: int, stages: int) -> list[int]:
+    """The layers in each stage. Those left over go to the first ones, because the last also runs the head."""
+    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+
+
+def check_engine(info: ModelInfo, config: EngineConfig, key: str) -> None:
+    if reason := unsupported(info):
+        raise ConfigError(f"{key}.backend=megatron can't run this model: {reason}.")
+    check_layout(config, key)
+    parallel, virtual, sizes = config.parallel, options_of(config, key).virtual_pipeline, architecture(info)
+    experts = sizes.get("num_moe_experts", 0)
+
+    divided = {"attention heads": info.heads, "key heads": info.key_heads}
+    if not experts:
+        divided["feed-forward units"] = sizes["ffn_hidden_size"]
+    for name, count in divided.items():
+        if count % parallel.tensor:
+            raise ConfigError(f"{key}.parallel.tensor={parallel.tensor} must divide the model's {count} {name}.")
+
+    pipeline, interleaved = f"{key}.parallel.pipeline={parallel.pipeline}", f"{key}.options.virtual_pipeline={virtual}"
+    if virtual > 1 and parallel.pipeline == 1:
+        raise ConfigError(f"{interleaved} needs several stages, but {pipeline}.")
+    if parallel.pipeline * virtual > info.layers:
+        stages = f"{pipeline} times {interleaved}" if virtual > 1 else pipeline
+        raise ConfigError(f"{stages} makes more stages than the model's {info.layers} layers.")
+
+    expert = f"{key}.parallel.expert={parallel.expert}"
+    if parallel.expert > 1 and not experts:
+        raise ConfigError(f"{expert} needs a mixture of experts, and this model is dense.")
+    if experts % parallel.expert:
+        raise ConfigError(f"{expert} must divide the model's {experts} experts.")
+    if config.devices // parallel.pipeline % parallel.expert:
+        raise ConfigError(f"{expert} times {pipeline} must divide {key}.devices={config.devices}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageFootprint(Footprint):
+    """That of a device in the first pipeline stage, which holds the most, with the last stage's head added."""
+
+    config: EngineConfig
+    virtual: int
+
+    @classmethod
+    def of(
+        cls, info: ModelInfo, config: EngineConfig, options: MegatronOptions, device: Device, dtype: torch.dtype
+    ) -> "StageFootprint":
+        return cls(
+            info=replace(info, vocab_size=-(-info.vocab_size // config.parallel.tensor)),
+            device=device,
+            dtype=dtype,
+            sequence=config.parallel.sequence,
+            gradient_checkpointing=options.gradient_checkpointing,
+            chosen_chunk_tokens=options.head_chunk_tokens,
+            config=config,
+            virtual=options.virtual_pipeline,
+        )
+
+    def state(self, trainable: bool) -> tuple[int, int, int]:
+        """Weights and gradients are whole on each data-parallel copy; only masters and moments are sharded."""
+        info, parallel, size, sizes = self.info, self.config.parallel, self.dtype.itemsize, architecture(self.info)
+        routed = 3 * info.hidden_size * sizes["ffn_hidden_size"] * sizes.get("num_moe_experts", 0)
+        outer = info.outer_parameters if parallel.pipeline == 1 else info.config.vocab_size * info.hidden_size
+        stage = outer + self._layers * info.layer_parameters
+        own = (stage - self._layers * routed) // parallel.tensor + self._layers * routed // parallel.expert
+        sharded = stage // (self.config.devices // parallel.pipeline)
+        if not trainable:
+            return size * own, 0, 0
+        return size * own + 4 * sharded * (size != 4), 4 * own, 8 * sharded
+
+    @property
+    def _layers(self) -> int:
+        pipeline = self.config.parallel.pipeline
+        return sum(stage_layers(self.info.layers, pipeline * self.virtual)[::pipeline])
+
+    @property
+    def _layer_bytes(self) -> int:
+        # A token is copied for each of its experts, on the way there and on the way back.
+        copies = 2 * architecture(self.info).get("moe_router_topk", 0) * self.info.hidden_size
+        return (super()._layer_bytes + self.dtype.itemsize * copies) // self.config.parallel.tensor
+
+    def _token_bytes(self, recomputed: bool) -> int:
+        # The first stage starts a pass for each stage before the first comes back, and more when interleaved.
+        pipeline, tensor = self.config.parallel.pipeline, self.config.parallel.tensor
+        kept = self._layers * pipeline + (self._layers * (pipeline - 1) // self.virtual if self.virtual > 1 else 0)
+        if recomputed:
+            return kept * self.dtype.itemsize * self.info.hidden_size // tensor + 2 * self._layer_bytes
+        return kept * self._layer_bytes
