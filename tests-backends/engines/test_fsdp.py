@@ -3,9 +3,8 @@
 import ctypes
 import os
 import random
-import re
 import shutil
-from pathlib import Path
+import threading
 
 import pytest
 import torch
@@ -23,7 +22,7 @@ from rl_engines import FsdpEngine
 
 pytestmark = pytest.mark.fsdp
 
-WIDE = {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 32, "initializer_range": 0.02}
+WIDE = {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 24, "initializer_range": 0.02}
 
 
 @pytest.fixture
@@ -62,32 +61,42 @@ class Operations(TorchDispatchMode):
         return [shape for seen, shape in self.seen if seen.startswith(name)]
 
 
-def peak_growth(action):
-    def status(name):
-        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+class Heap(ctypes.Structure):
+    """glibc's `mallinfo2`. Unlike resident memory, it doesn't depend on what the process has freed before."""
 
-    # Freed memory that glibc keeps would hide new tensors, and would make dropped ones count as held.
-    libc, mmap_threshold = ctypes.CDLL(None), -3
-    libc.mallopt(mmap_threshold, 2**17)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    _fields_ = tuple((name, ctypes.c_size_t) for name in "a b c d mapped e f used g h".split())
+
+
+def peak_growth(action):
+    mallinfo, done = ctypes.CDLL(None).mallinfo2, threading.Event()
+    mallinfo.restype = Heap
+    heaps = [mallinfo()]
+
+    def watch():
+        while not done.wait(0.005):
+            heaps.append(mallinfo())
+
+    threading.Thread(target=watch, daemon=True).start()
     action()
-    return status("VmHWM") - before
+    done.set()
+    sizes = [heap.mapped + heap.used for heap in heaps]
+    return max(sizes) - sizes[0]
 
 
 @pytest.mark.parametrize(
     ("family", "sizes"), [("llama", {"intermediate_size": 1536}), ("qwen3-moe", {"moe_intermediate_size": 384})]
 )
 def test_no_rank_holds_the_whole_model_while_loading(tmp_path, family, sizes):
-    small = tiny.model_path(family)
-    [large] = ranks.run(1, lambda: tiny.save_model(tmp_path, family, **WIDE, **sizes))
+    # Stored in bfloat16, so that a float32 model can't be a view of its file.
+    tiny.save_model(tmp_path, family, dtype="bfloat16", **WIDE, **sizes)
+    whole = 4 * load_info(ModelConfig(path=str(tmp_path))).parameters
 
-    def load():
-        build(small)  # Libraries' pages count once they are touched.
-        return peak_growth(lambda: build(large)) / (tmp_path / "model.safetensors").stat().st_size
+    def share():
+        return peak_growth(lambda: build(tmp_path)) / whole
 
-    assert all(0.2 < share < 0.5 for share in ranks.run(4, load))
+    assert ranks.run(1, share)[0] > 1
+    # Half of the model, and the few layers that are gathered for the checks at load.
+    assert ranks.run(2, share) == pytest.approx([0.65, 0.65], abs=0.2)
 
 
 def test_offloading_empties_the_storage_and_each_call_brings_back_only_what_it_needs(path, tmp_path):

@@ -29,6 +29,7 @@ from rl_engines.optimizer import MasterOptimizer
 from rl_engines.recompute import recomputing
 from rl_engines.registry import EngineRegistry
 from rl_engines.sequence import attend_across_ranks, sliced
+from rl_engines.sharding import ShardedWeights
 from rl_engines.value_head import ValueHead
 from rl_engines.weights import Weights, WholeWeights
 from rl_engines.world import World
@@ -206,8 +207,6 @@ class FsdpEngine(Engine):
             whole = WholeWeights(*arguments)
             self.model = whole.model if self._head is Head and not self._config.offload_weights else None
             return whole, None
-        from rl_engines.sharding import ShardedWeights  # FSDP is slow to import.
-
         weights = ShardedWeights(*arguments, self._world, shards)
         return weights, self._world.mesh(self._device.kind, sequence).get_group("inner") if sequence > 1 else None
 

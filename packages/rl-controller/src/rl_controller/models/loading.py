@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -32,18 +33,24 @@ def load_info(model: ModelConfig) -> ModelInfo:
 def load_skeleton(model: ModelConfig) -> PreTrainedModel:
     """The float32 model on the meta device. The Hub is asked only if its configuration isn't in the cache."""
     with loading(model, "configuration") as (path, options):
-        cached = True
-        try:
-            config = AutoConfig.from_pretrained(path, local_files_only=True, **options)
-        except OSError:
-            config, cached = AutoConfig.from_pretrained(path, **options), False
+        # A model's own code may be missing from the cache that has its configuration.
+        source = path if model.trust_remote_code else _cached_folder(path) or path
+        config = AutoConfig.from_pretrained(source, **options)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
             raise ConfigError(f"model.path: {path} is a {config.model_type} model, not a causal language model.")
         with torch.device("meta"):
             module: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
     with contextlib.suppress(OSError):
-        module.generation_config = GenerationConfig.from_pretrained(path, local_files_only=cached)
+        module.generation_config = GenerationConfig.from_pretrained(source)
     return module
+
+
+def _cached_folder(path: str) -> str | None:
+    """`local_files_only` wouldn't do: the Hub's client still makes a request of its own about once a day."""
+    with contextlib.suppress(ValueError):  # It isn't a model id.
+        if not Path(path).exists() and isinstance(file := try_to_load_from_cache(path, "config.json"), str):
+            return str(Path(file).parent)
+    return None
 
 
 def load_tokenizer(model: ModelConfig) -> PreTrainedTokenizerBase:
