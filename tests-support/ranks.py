@@ -8,7 +8,8 @@ import gc
 import multiprocessing
 import os
 import pickle
-import socket
+import sys
+import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -25,17 +26,14 @@ def run(size, function, *arguments, seconds=90):
     """Each rank's `function(*arguments)`. The first failure ends all ranks, and is raised with its traceback."""
     context, processes, waiting, results = multiprocessing.get_context("fork"), [], {}, {}
     deadline = time.monotonic() + seconds
-    # A store that a rank opened would listen on every interface.
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
+    folder = tempfile.TemporaryDirectory()
     try:
         for rank in range(size):
             ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_rank, args=(rank, size, port, theirs, function, arguments)))
+            processes.append(context.Process(target=_rank, args=(rank, size, folder.name, theirs, function, arguments)))
             processes[-1].start()
             theirs.close()
             waiting[ours] = rank
-        store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
         while waiting:
             if not (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
                 raise RankFailure(f"Ranks {sorted(waiting.values())} were still running after {seconds} seconds.")
@@ -47,20 +45,21 @@ def run(size, function, *arguments, seconds=90):
                 failure = f"It ended with exit code {processes[rank].exitcode}."
             if failure:
                 raise RankFailure(f"Rank {rank} of {size} failed.\n{failure}")
-        del store
     finally:
-        listener.close()
         for process in processes:
             process.kill()
         for process in processes:
             process.join()
+        folder.cleanup()
     return [results[rank] for rank in range(size)]
 
 
-def _rank(rank, size, port, connection, function, arguments):
+def _rank(rank, size, folder, connection, function, arguments):
     gc.freeze()  # A collection would copy every page that the parent's objects are on.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    # The ranks meet in a file: a TCPStore listens on every interface, and asks DNS for its peers' names.
+    sys.modules["torch.distributed.rendezvous"]._create_c10d_store = lambda *_: dist.FileStore(f"{folder}/store", size)
     if torch.cuda.device_count() < size:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # The parent's thread pool doesn't survive the fork.

@@ -130,9 +130,10 @@ def test_a_failed_save_leaves_the_only_checkpoint_whole(run, project, monkeypatc
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(run, project, caplog, finishes_like_an_unbroken_run):
     run("trainer.save_every=1")
-    os.truncate(project / "run" / "checkpoints" / "step-000002" / "actor" / "optimizer.safetensors", 100)
+    shard = next((project / "run" / "checkpoints" / "step-000002" / "actor" / "optimizer").glob("*.safetensors"))
+    os.truncate(shard, 100)
     finishes_like_an_unbroken_run("trainer.save_every=1")
-    assert "optimizer.safetensors is missing or has the wrong size. Resuming after step 1" in caplog.text
+    assert f"optimizer/{shard.name} is missing or has the wrong size. Resuming after step 1" in caplog.text
 
 
 def test_contradicting_settings_are_refused_and_nothing_changes(run, project, snapshot):
