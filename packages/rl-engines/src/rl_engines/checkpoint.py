@@ -140,6 +140,11 @@ class _Loader(DefaultLoadPlanner):
 
 
 class _Writer(HuggingFaceStorageWriter):
+    def write_data(self, plan: SavePlan, planner: Any) -> Any:
+        """The plan comes with rank 0's division into files, but pipeline stages hold other tensors."""
+        plan.storage_data["fqn_to_index_mapping"] = self.fqn_to_index_mapping
+        return super().write_data(plan, planner)
+
     def finish(self, metadata: Any, results: Any) -> None:
         """Without a list of the files, a reader would take a lost shard for a smaller tensor or leave a gap."""
         folder = Path(self.path)
