@@ -13,12 +13,12 @@ LAYOUTS = [
     ("megatron", 2, "qwen2", {"tensor": 2}, {"head_chunk_tokens": 7}),
     ("megatron", 2, "llama", {"pipeline": 2}, {}),
     ("megatron", 2, "llama", {"pipeline": 2}, PADDED),
-    ("megatron", 2, "five-layers", {"pipeline": 2}, INTERLEAVED | RECOMPUTED),
+    ("megatron", 2, "five-layers", {"pipeline": 2}, INTERLEAVED | RECOMPUTED, LANGUAGE),
     ("megatron", 2, "odd-heads", {"sequence": 2}, {}),
     ("megatron", 2, "qwen3-moe", {"expert": 2}, {}),
-    ("megatron", 3, "five-layers", {"pipeline": 3}, {}, LANGUAGE),
+    ("megatron", 3, "five-layers", {"pipeline": 3}, {}, VALUE),
     ("megatron", 4, "llama", {"tensor": 2, "pipeline": 2}, {}),
-    ("megatron", 4, "five-layers", {"tensor": 2, "sequence": 2}, PADDED, LANGUAGE),
+    ("megatron", 4, "qwen3", {"tensor": 2, "sequence": 2}, PADDED, LANGUAGE),
     ("megatron", 4, "llama", {"pipeline": 2}, {}, LANGUAGE),
     ("megatron", 4, "yarn-moe", {"tensor": 2, "expert": 2}, RECOMPUTED, LANGUAGE),
     ("megatron", 4, "qwen3-moe", {"pipeline": 2, "sequence": 2, "expert": 2}, {}, VALUE),
@@ -26,7 +26,8 @@ LAYOUTS = [
 MAIN_LAYOUTS = [
     ("megatron", 1, "llama", {}, {}, LANGUAGE),
     ("megatron", 2, "qwen3-moe", {"expert": 2}, {}, VALUE),
-    ("megatron", 4, "llama", {"tensor": 2, "pipeline": 2}, {}, LANGUAGE),
+    ("megatron", 2, "llama", {"pipeline": 2}, {}, LANGUAGE),
+    ("megatron", 2, "qwen2", {"tensor": 2}, {}, LANGUAGE),
 ]
 RESUMES = [
     [
@@ -35,5 +36,5 @@ RESUMES = [
         ("fsdp", 1, "qwen3-moe", {}, {}),
     ],
     [("fsdp", 2, "qwen2", {}, {}, VALUE), ("megatron", 2, "qwen2", {"tensor": 2}, {})],
-    [("megatron", 4, "llama", {"tensor": 2}, {}, LANGUAGE), ("megatron", 2, "llama", {"pipeline": 2}, {})],
+    [("megatron", 4, "llama", {"pipeline": 2}, {}, LANGUAGE), ("megatron", 2, "llama", {"tensor": 2}, {})],
 ]

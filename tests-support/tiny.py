@@ -51,7 +51,7 @@ AWKWARD = {
         "llama",
         {**_LLAMA, **_LLAMA3, "num_hidden_layers": 5, "tie_word_embeddings": True, "pad_token_id": 5},
     ),
-    "yarn-moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS, **_YARN, "norm_topk_prob": True}),
+    "yarn-moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS, **_YARN, "norm_topk_prob": True, "pad_token_id": 5}),
     "odd-heads": ("llama", {**_LLAMA, "hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}),
     "stored-buffer": (
         "deepseek_v3",

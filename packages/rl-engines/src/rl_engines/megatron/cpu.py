@@ -20,7 +20,7 @@ class _Overlay(ModuleType):
 
 
 class _Stream(torch.cpu.Stream):
-    record_event = staticmethod(torch.cpu.Event)
+    record_event = staticmethod(torch.cpu.Event)  # type: ignore[assignment]
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:

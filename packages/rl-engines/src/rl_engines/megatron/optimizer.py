@@ -24,6 +24,9 @@ class ShardedOptimizer:
     Gradients stay on their ranks until they are read or applied, and their buffers exist only until the step.
     """
 
+    _has_gradient: bool
+    _summed: bool
+
     def __init__(
         self, stages: list[Any], blocks: Iterable[Block], config: OptimizerConfig, world: World, weights: Stash
     ) -> None:
@@ -83,7 +86,7 @@ class ShardedOptimizer:
 
     def before_backward(self) -> None:
         """After it, the sum of all ranks' buffers is the gradient so far."""
-        if not self.has_gradient:
+        if not self._has_gradient:
             for buffer in self._buffers:
                 buffer.grad_data.untyped_storage().resize_(buffer.grad_data.nbytes)
             for stage in self._stages:
@@ -93,18 +96,18 @@ class ShardedOptimizer:
                 kept = self._owned[parameter][0] if parameter in self._counted else slice(0, 0)
                 parameter.main_grad.view(-1)[: kept.start].zero_()
                 parameter.main_grad.view(-1)[kept.stop :].zero_()
-        self.has_gradient, self._summed = True, False
+        self._has_gradient, self._summed = True, False
 
     def sum_gradient(self) -> None:
         """Collective: over data and context ranks, over tensor ranks for norms, and over stages for a tied weight."""
-        if self.has_gradient and not self._summed:
+        if self._has_gradient and not self._summed:
             self._weights.reload()
             finalize_model_grads(self._stages)
             self._summed = True
 
     def step(self, lr: float | None) -> float:
         """Collective. Every rank gets the same norm, so all step or none does."""
-        if not self.has_gradient:
+        if not self._has_gradient:
             return 0.0
         self._weights.reload()
         self.sum_gradient()
@@ -126,7 +129,7 @@ class ShardedOptimizer:
 
     def read(self, block: Block, kind: str) -> Tensor:
         """Collective: the block's masters, summed gradient or moments."""
-        if kind == GRADIENT and not self.has_gradient:
+        if kind == GRADIENT and not self._has_gradient:
             return torch.zeros(block.shape, device=self._place)
         values = block.read(lambda parameter: self._spread(parameter, kind))
         if (owners := _owners(block)).size() > 1:
@@ -181,7 +184,7 @@ class ShardedOptimizer:
         self._optimizer.zero_grad()
         for buffer in self._buffers:
             buffer.grad_data.untyped_storage().resize_(0)
-        self.has_gradient = self._summed = False
+        self._has_gradient = self._summed = False
 
 
 def _owners(block: Block) -> Any:

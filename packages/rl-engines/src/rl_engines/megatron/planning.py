@@ -92,7 +92,7 @@ class StageFootprint(Footprint):
     @property
     def _layer_bytes(self) -> int:
         # A token is copied for each of its experts, on the way there and on the way back.
-        copies = 2 * architecture(self.info).get("moe_router_topk", 0) * self.info.hidden_size
+        copies: int = 2 * architecture(self.info).get("moe_router_topk", 0) * self.info.hidden_size
         return (super()._layer_bytes + self.dtype.itemsize * copies) // self.config.parallel.tensor
 
     def _token_bytes(self, recomputed: bool) -> int:

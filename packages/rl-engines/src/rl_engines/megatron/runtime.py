@@ -41,6 +41,9 @@ def building(user: object, config: EngineConfig, device: Device, key: str) -> It
     import_megatron()
     if _started.setdefault("kind", device.kind) != device.kind:
         raise ConfigError(f"{key}.backend=megatron can't run on {device.kind} in a process where it ran elsewhere.")
+    # As it runs, Megatron makes calls that it or torch has deprecated.
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"megatron\.")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if device.kind == "cpu":
