@@ -56,7 +56,8 @@ class EngineWorker(Worker):
         self._register_dispatch_collect_info("engine", data.rank, data.collects)
         self._sender: WeightSender | None = None
         self.rest()
-        if self._device.kind == "cpu":
+        # With gathered layers and a sleeping sampler, the kept memory is too fragmented to be used again.
+        if self._device.kind == "cpu" and place(config).inline:
             keep_freed_memory()
 
     @register(execute_mode=Execute.RANK_ZERO)
