@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import Qwen3MoeConfig
 
-from rl_engines import FsdpEngine, inputs
+from rl_engines import FsdpEngine, TokenOutputs, inputs
+from rl_engines.fsdp import FsdpValueEngine
 
 PPO = ["algorithm.name=ppo", "algorithm.kl_coef=0.1", "rollout.temperature=0.7", "actor.offload_weights=true"]
 NAMES = {"logprob_max_diff", "grad_rel_diff", "sampler_logprob_max_diff", "value_max_diff", "critic_grad_rel_diff"}
@@ -49,6 +50,13 @@ def test_wrong_positions_in_the_engine_fail(check, monkeypatch):
     monkeypatch.setattr(inputs, "packed", unpositioned)
     status, result = check(*PPO)
     assert (status, NAMES - set(result["failed"])) == (1, {"sampler_logprob_max_diff"})
+
+
+def test_values_that_are_all_0_fail_in_bfloat16_too(check, monkeypatch):
+    original = FsdpValueEngine.forward
+    assert check("algorithm.name=ppo", "model.dtype=bfloat16")[0] == 0
+    monkeypatch.setattr(FsdpValueEngine, "forward", lambda *a, **k: TokenOutputs(values=0 * original(*a, **k).values))
+    assert check("algorithm.name=ppo", "model.dtype=bfloat16")[1]["failed"] == ["value_max_diff"]
 
 
 def test_a_sync_that_sends_wrong_weights_fails(check, monkeypatch):

@@ -95,6 +95,14 @@ def test_training_state_is_sharded_and_the_samplers_weights_are_not(plan, large)
     assert rollout["parts_gib"]["cache"] == pytest.approx((1024 + 4 * 10) * 147456 / 2**30, rel=0.01)
 
 
+def test_the_chosen_budget_leaves_room_for_the_critic(plan, large):
+    sizes = [*large, "actor.devices=8", "rollout.max_new_tokens=2000"]
+    (alone,), (beside,) = (plan(*sizes, f"algorithm.name={name}")["memory"] for name in ("grpo", "ppo"))
+    assert beside["parts_gib"]["activations"] < alone["parts_gib"]["activations"] - 4
+    (apart,) = plan(*sizes, "algorithm.name=ppo", "critic.options.head_chunk_tokens=512")["memory"]
+    assert apart["parts_gib"]["runtime"] == 2 * beside["parts_gib"]["runtime"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "key"),
     [

@@ -68,7 +68,10 @@ def _after_stem(stem: int, width: int, device: torch.device, dtype: torch.dtype)
     """The causal mask for queries that follow a stem. GPU kernels need only its name; the CPU's needs its values."""
     if device.type == "cpu":
         return torch.full((width, stem + width), -torch.inf, dtype=dtype).triu_(stem + 1)
-    return causal_lower_right(width, stem + width)
+    # Built at its true size, it would allocate a host tensor of that size, which nothing reads.
+    mask = causal_lower_right(1, 1)
+    mask.seq_len_q, mask.seq_len_kv = width, stem + width
+    return mask
 
 
 def _blocks(branches: list[Branch]) -> list[list[Branch]]:

@@ -108,6 +108,10 @@ def _running(
             count, dtype = plan.placement.total_devices, str(device.compute_dtype(config.model.dtype))
             hardware = f"{f'{count} x ' * (count > 1)}{device.kind} in {dtype.removeprefix('torch.')}"
         display.settings(config, prompts, val, hardware, folder.resume_step)
+        if plan.engines and not plan.fits(device):
+            display.say(
+                "With prompts and responses as long as are allowed, memory may run out. `rl plan` says what to change."
+            )
 
         def check() -> None:
             roles.check()

@@ -106,7 +106,7 @@ def differences(result: Mapping[str, Any]) -> str:
     lines = [f"Against plain transformers in float32, with {model} in {result['dtype']}:"]
     for name, limit in result["limits"].items():
         lines.append(
-            f"{name:28}{result[name]:9.1e}  limit {limit:<7g}{'TOO LARGE' if name in result['failed'] else 'ok'}"
+            f"{name:28}{result[name]:9.1e}  limit {limit:<9.2g}{'TOO LARGE' if name in result['failed'] else 'ok'}"
         )
     return "\n".join(lines) + "\n"
 

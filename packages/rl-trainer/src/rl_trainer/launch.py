@@ -17,6 +17,7 @@ from rl_trainer.errors import TrainingError
 from rl_trainer.planning.placement import Placement
 from rl_trainer.planning.plan import Plan
 from rl_trainer.roles import Roles
+from rl_trainer.trained import by_process
 from rl_trainer.workers import EngineWorker, Neighbours, RolloutWorker
 
 if TYPE_CHECKING:
@@ -28,7 +29,9 @@ def start_roles(plan: Plan) -> Iterator[Roles]:
     """A worker's failure inside comes out as a `TrainingError`, or as the `ConfigError` that it was."""
     try:
         with contextlib.ExitStack() as stack:
-            fused = _fused_roles(plan)
+            fused = by_process([model for model, _ in plan.engines])
+            if plan.placement.colocated:
+                fused[0].append("rollout")
             groups = (_inline if plan.placement.inline else _on_ray)(plan, fused, stack)
             views = {role: view for roles in fused for role, view in groups.pop(0).spawn(roles).items()}
             colocated = views.pop("rollout").subgroup(plan.placement.colocated) if "rollout" in views else None
@@ -39,19 +42,6 @@ def start_roles(plan: Plan) -> Iterator[Roles]:
         if isinstance(error.__cause__, ConfigError):
             raise ConfigError(str(error.__cause__)) from error
         raise TrainingError(str(error)) from error
-
-
-def _fused_roles(plan: Plan) -> list[list[str]]:
-    """The roles in each process on a training device. The first has the actor, and its sampler if that is there."""
-    fused: list[list[str]] = []
-    for model, _ in plan.engines:
-        if not fused or model.layout != plan.engines[0][0].layout:
-            fused.append([model.role])
-        else:
-            fused[0].append(model.role)
-    if plan.placement.colocated:
-        fused[0].append("rollout")
-    return fused
 
 
 def _workers(
@@ -95,8 +85,9 @@ def reserve(config: Config, placement: Placement) -> Iterator[tuple[list[RayReso
         per_node = cluster.devices_per_node or gpus or (total if ray.own else max(node.cpus for node in ray.nodes))
         nodes = [len(node) for node in placement.nodes(max(per_node, 1))]
         processes = total if ray.own else nodes[0]
-        neighbours = Neighbours(processes, min(processes, max(len(placement.actor), len(placement.rollout))))
-        with RayResourcePool(nodes, use_gpu=bool(gpus) or cluster.device == "cuda") as pool:
+        busy = min(processes, max(len(placement.actor), len(placement.rollout)))
+        neighbours = Neighbours(processes, busy, on_gpus=bool(gpus) or cluster.device == "cuda")
+        with RayResourcePool(nodes, use_gpu=neighbours.on_gpus) as pool:
             pool.get_placement_groups()
             training = [len(placement.actor)] if placement.actor else []
             yield split_resource_pool(pool, training + [1] * (total - len(placement.actor))), neighbours

@@ -16,11 +16,6 @@ class TrainedModel:
     engine: EngineConfig
     trainable: bool = True
 
-    @property
-    def layout(self) -> tuple[object, ...]:
-        """Only models with equal layouts share processes, since Megatron's and VeOmni's parallel state is global."""
-        return self.engine.backend, self.engine.parallel, self.engine.options
-
 
 def trained_models(config: Config) -> list[TrainedModel]:
     """The actor first. The reference is always the initial model, and there is none without a KL term."""
@@ -32,6 +27,15 @@ def trained_models(config: Config) -> list[TrainedModel]:
     if config.algorithm.name == "ppo":
         models.append(TrainedModel("critic", "value_model", *critic_settings(config)))
     return models
+
+
+def by_process(models: list[TrainedModel]) -> list[list[str]]:
+    """The roles in each process on a device. Only equal layouts share one: Megatron's and VeOmni's state is global."""
+    roles: dict[str, list[str]] = {}
+    for model in models:
+        layout = model.engine.backend, model.engine.parallel, sorted(model.engine.options.items())
+        roles.setdefault(repr(layout), []).append(model.role)
+    return list(roles.values())
 
 
 @contextlib.contextmanager

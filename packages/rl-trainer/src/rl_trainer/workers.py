@@ -1,6 +1,7 @@
 """The roles of a run, as workers that the driver calls through groups."""
 
 import dataclasses
+import socket
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from rl_rollout import LocalSampler, Request
 from rl_rollout.routed import ReplicaEnd, Results
 from rl_trainer.planning.placement import place
 from rl_trainer.planning.plan import Plan, share_of_host
-from rl_trainer.trained import TrainedModel
+from rl_trainer.trained import TrainedModel, by_process, trained_models
 
 _BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")
 
@@ -30,11 +31,19 @@ class Neighbours:
 
     processes: int = 1
     busy: int = 1
+    on_gpus: bool = False
 
     def device(self, config: Config) -> Device:
         """This process's device, and its share of the machine's cores and memory."""
         torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // self.busy, 1)))
-        return share_of_host(Device.select(config.cluster), config, self.processes)
+        device = Device.select(config.cluster)
+        # Without a driver, the GPUs that Ray counts are only numbers.
+        if self.on_gpus and device.kind == "cpu" and Path("/dev/nvidiactl").exists():
+            raise ConfigError(
+                f"The GPU reserved on {socket.gethostname()} is not usable by torch {torch.__version__}. "
+                "Check that node's driver, or set cluster.device=cpu."
+            )
+        return share_of_host(device, config, self.processes)
 
 
 class EngineWorker(Worker):
@@ -49,12 +58,13 @@ class EngineWorker(Worker):
         self._model, self._device = model, neighbours.device(config)
         self._is_critic = model.model_type == "value_model"
         self._temperature = 1.0 if self._is_critic else config.rollout.temperature
-        self.engine = EngineRegistry.new(
-            model.model_type, model.model, model.engine, self._device, trainable=model.trainable
-        )
+        alone = len(trained_models(config)) == 1
+        room = self._device if alone else Plan.of(config).estimator(self._device).room_for(model.role)
+        self.engine = EngineRegistry.new(model.model_type, model.model, model.engine, room, trainable=model.trainable)
         data = self.engine.data_parallel
         self._register_dispatch_collect_info("engine", data.rank, data.collects)
         self._sender: WeightSender | None = None
+        self._takes_turns = len(by_process(trained_models(config))) > 1
         self.rest()
         # With gathered layers and a sleeping sampler, the kept memory is too fragmented to be used again.
         if self._device.kind == "cpu" and place(config).inline:
@@ -90,10 +100,14 @@ class EngineWorker(Worker):
 
     @register(Dispatch.ONE_TO_ALL)
     def rest(self, weights: bool = True) -> None:
-        """Offloads what the settings ask for. The engine brings it back when it needs it."""
+        """Offloads what the settings ask for; with `weights`, its turn is over. The engine fetches what it needs."""
         settings = self._model.engine
-        if (weights := weights and settings.offload_weights) or settings.offload_optimizer:
-            self.engine.offload(weights=weights, optimizer=settings.offload_optimizer)
+        offload = {"weights": weights and settings.offload_weights, "optimizer": settings.offload_optimizer}
+        if any(offload.values()):
+            self.engine.offload(**offload)
+        elif weights and self._takes_turns and self._device.kind != "cpu":
+            # What this process has freed is of no use to another until it is given back.
+            torch.accelerator.empty_cache()
 
     @register(execute_mode=Execute.RANK_ZERO)
     def listen(self, receivers: int) -> Address:

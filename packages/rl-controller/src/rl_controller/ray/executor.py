@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 _CLOSE_SECONDS = 3
 _CAUSE_SECONDS = 2
 """How long an error that looks like an effect waits for its cause to be reported."""
+_PASSED_ON = ("HF_", "GLOO_", "NCCL_", "TORCH_NCCL_", "NVTE_", "PYTORCH_", "CUDA_DEVICE_MAX_CONNECTIONS")
 _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|://\S*@", re.IGNORECASE)
 
 _HOST: Any = ray.remote(Host)
@@ -125,9 +126,9 @@ class RayExecutor:
         self.master_address: str = self._slots[0].node["NodeManagerAddress"]
         machines = [(slot.node["NodeManagerHostname"], slot.node["NodeManagerAddress"]) for slot in self._slots]
         here = {hostname for hostname, _ in machines} == {socket.gethostname()}
-        hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+        passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
         # A cluster shows its runtime environments to all its users.
-        public = {name: value for name, value in hub.items() if not _SECRET.search(f"{name}={value}")}
+        public = {name: value for name, value in passed.items() if not _SECRET.search(f"{name}={value}")}
         if here:
             public |= {"HOME": os.path.expanduser("~"), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         runtime_env = runtime_env | {"env_vars": public | runtime_env.get("env_vars", {})}
@@ -148,7 +149,7 @@ class RayExecutor:
             return reply.values()
 
         self.master_port = str(*set_up("reserve_port", {0: Call((self.master_address,), {})}))
-        shared = (hub if self._connection.own else {}) | (head.LOOPBACK if is_loopback(self.master_address) else {})
+        shared = (passed if self._connection.own else {}) | (head.LOOPBACK if is_loopback(self.master_address) else {})
         shared |= runtime_env["env_vars"] | {"MASTER_ADDR": self.master_address, "MASTER_PORT": self.master_port}
         shared |= {"WORLD_SIZE": str(len(everyone))}
         neighbours, calls = Counter(machines), {}

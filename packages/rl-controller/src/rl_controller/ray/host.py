@@ -36,6 +36,13 @@ _LOST_PEER = re.compile(
 )
 
 
+def interface_of(address: str) -> str | None:
+    import psutil  # Ray brings its own copy.
+
+    interfaces = psutil.net_if_addrs()
+    return next((name for name, own in interfaces.items() if any(entry.address == address for entry in own)), None)
+
+
 class Request(NamedTuple):
     """One call for one rank."""
 
@@ -140,6 +147,9 @@ class Host:
         threads = max(1, usable_cpus() // neighbours)
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         os.environ.update(variables, OMP_NUM_THREADS=str(threads), CUDA_VISIBLE_DEVICES=gpus)
+        # Left to itself gloo offers the address of the host's name, which on many systems is a loopback one.
+        if interface := interface_of(ray_worker.global_worker.node_ip_address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         torch.set_num_threads(threads)
         if folder:
             os.chdir(folder)

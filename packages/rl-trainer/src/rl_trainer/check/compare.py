@@ -5,7 +5,7 @@ import copy
 import random
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +23,16 @@ from rl_trainer.trained import TrainedModel
 
 # Above this many parameters, the reference and a whole gradient are too much for the driver.
 LARGE = 500_000_000
-# The largest differences that rounding explains, in outputs and in gradients.
-_LIMITS = {"float32": (1e-3, 1e-3), "bfloat16": (1.0, 0.25)}
+
+
+class _Difference(NamedTuple):
+    size: float
+    limit: float
+
+
+def _limits(model: ModelConfig) -> tuple[float, float]:
+    """The most that rounding explains: in a log-prob, and relative to a gradient's norm or to the largest value."""
+    return (1e-3, 1e-3) if model.dtype == "float32" else (1.0, 0.25)
 
 
 def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
@@ -49,13 +57,13 @@ def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
         plan = Plan.of(config)
         differences = _differences(plan)
 
-    critic = next((model.model.dtype for model, _ in plan.engines if model.role == "critic"), config.model.dtype)
-    limits = {}
-    for name in differences:
-        dtype = critic if name.startswith(("value", "critic")) else config.model.dtype
-        limits[name] = _LIMITS.get(dtype, _LIMITS["bfloat16"])["grad" in name]
-    failed = [name for name, difference in differences.items() if not difference <= limits[name]]
-    return {**differences, "limits": limits, "failed": failed, "dtype": config.model.dtype, "shrunken": shrink}
+    return {
+        **{name: difference.size for name, difference in differences.items()},
+        "limits": {name: difference.limit for name, difference in differences.items()},
+        "failed": [name for name, difference in differences.items() if not difference.size <= difference.limit],
+        "dtype": config.model.dtype,
+        "shrunken": shrink,
+    }
 
 
 def _shrink(plan: Plan, config: Config, folder: Path) -> None:
@@ -69,7 +77,7 @@ def _shrink(plan: Plan, config: Config, folder: Path) -> None:
         config.critic.model["path"] = str(folder / "critic")
 
 
-def _differences(plan: Plan) -> dict[str, float]:
+def _differences(plan: Plan) -> dict[str, _Difference]:
     config, differences = plan.config, {}
     with start_roles(plan) as roles:
         if roles.engines:
@@ -79,7 +87,8 @@ def _differences(plan: Plan) -> dict[str, float]:
         batch = _batch(plan, roles.sampler if plan.placement.rollout else None)
         policy = _plain(config.model, batch, config.rollout.temperature)
         if plan.placement.rollout:
-            differences["sampler_logprob_max_diff"] = _largest(batch.flat("sampler_logprobs"), policy[0])
+            gap = _largest(batch.flat("sampler_logprobs"), policy[0])
+            differences["sampler_logprob_max_diff"] = _Difference(gap, _limits(config.model)[0])
         roles.begin_training()
         for model, _ in plan.engines:
             expected = _plain(model.model, batch, None) if model.role == "critic" else policy
@@ -138,9 +147,11 @@ def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple
 
 def _compare(
     model: TrainedModel, engine: WorkerGroup, batch: Batch, scores: Tensor, gradients: dict[str, Tensor]
-) -> dict[str, float]:
+) -> dict[str, _Difference]:
     outputs = {"actor": "logprob_max_diff", "reference": "reference_logprob_max_diff", "critic": "value_max_diff"}
-    differences = {outputs[model.role]: _largest(engine.score(batch).flat("scores"), scores)}
+    absolute, relative = _limits(model.model)
+    limit = relative * float(scores.abs().max()) if model.role == "critic" else absolute
+    differences = {outputs[model.role]: _Difference(_largest(engine.score(batch).flat("scores"), scores), limit)}
     if model.trainable:
         engine.forward_backward(batch, _weighted_values if model.role == "critic" else _weighted_logprobs)
         actual: dict[str, Tensor] = engine.gradients()[0]
@@ -149,7 +160,9 @@ def _compare(
         zero = torch.zeros(())
         pairs = [(actual.get(name, zero), gradients.get(name, zero)) for name in actual.keys() | gradients.keys()]
         errors = [(own - wanted).norm() / max(wanted.norm(), floor) for own, wanted in pairs]
-        differences["critic_" * (model.role == "critic") + "grad_rel_diff"] = float(torch.stack(errors).max())
+        differences["critic_" * (model.role == "critic") + "grad_rel_diff"] = _Difference(
+            float(torch.stack(errors).max()), relative
+        )
         engine.optimizer_step(0.0)
     engine.rest()
     return differences

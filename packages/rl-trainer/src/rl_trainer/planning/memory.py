@@ -10,7 +10,7 @@ from rl_config.layout import data_size
 from rl_controller.models import Device, ModelInfo
 from rl_engines import EngineMemory, EngineRegistry
 from rl_trainer.planning.placement import Placement
-from rl_trainer.trained import TrainedModel
+from rl_trainer.trained import TrainedModel, by_process
 
 Parts = dict[str, int]
 """Bytes for `weights`, `gradients`, `optimizer`, `activations`, `cache` and `runtime`."""
@@ -54,9 +54,17 @@ class Estimator:
                 phases[model.role] = _total(self._active(model, info), *others)
             if index in self.placement.rollout:
                 # The actor's weights leave only once the sampler has its own.
-                staying = self._engine(*self.engines[0]).weights - self._idle(*self.engines[0])["weights"]
+                staying = self._engine(*self.engines[0], self.device).weights - self._idle(*self.engines[0])["weights"]
                 phases["sync"] = _total(self._resting(trains), self._sampler_weights(trains), {"weights": staying})
-        return {name: _total(parts, {"runtime": _RUNTIME[self.device.kind]}) for name, parts in phases.items()}
+        processes = len(by_process([model for model, _ in self.engines])) if trains else 1
+        runtime = {"runtime": processes * _RUNTIME[self.device.kind]}
+        return {name: _total(parts, runtime) for name, parts in phases.items()}
+
+    def room_for(self, role: str) -> Device:
+        """The device as an engine is to see it: without what the other models keep there during its turn."""
+        others = _total(*(self._idle(model, info) for model, info in self.engines if model.role != role))
+        total = self.device.memory_bytes
+        return replace(self.device, memory_bytes=max(total - sum(others.values()), total // 10))
 
     def cache_limit(self, trains: bool) -> int:
         """`rollout.memory_fraction` of the device, or else half of what the weights and training leave."""
@@ -85,7 +93,7 @@ class Estimator:
         return _total(*(self._idle(model, info) for model, info in self.engines if trains))
 
     def _idle(self, model: TrainedModel, info: ModelInfo) -> Parts:
-        memory, engine = self._engine(model, info), model.engine
+        memory, engine = self._engine(model, info, self.device), model.engine
         # A CPU has nowhere else to put what is offloaded.
         stays = self.device.kind == "cpu"
         return {
@@ -94,14 +102,14 @@ class Estimator:
         }
 
     def _active(self, model: TrainedModel, info: ModelInfo) -> Parts:
-        memory = self._engine(model, info)
+        memory = self._engine(model, info, self.room_for(model.role))
         parts = {name: getattr(memory, name) for name in ("weights", "gradients", "optimizer", "activations")}
         if model.engine.offload_optimizer and self.device.kind != "cpu":
             # The optimizer's state comes back only when the activations are gone.
             parts[min("optimizer", "activations", key=parts.__getitem__)] = 0
         return parts
 
-    def _engine(self, model: TrainedModel, info: ModelInfo) -> EngineMemory:
+    def _engine(self, model: TrainedModel, info: ModelInfo, device: Device) -> EngineMemory:
         (prompt, response), samples = self._lengths(info), self.config.rollout.samples_per_prompt
         shares, group = data_size(model.engine), prompt + samples * response
         if size := model.engine.micro_batch_size:
@@ -109,13 +117,15 @@ class Estimator:
         else:
             # Groups share a pass until it keeps the device busy.
             own_groups = -(-self.config.trainer.prompts_per_step // shares)
-            rows = samples * min(max(self.device.busy_tokens // group, 1), own_groups)
+            rows = samples * min(max(device.busy_tokens * model.engine.parallel.sequence // group, 1), own_groups)
+        # Megatron shares a prompt only in some of its setups, and the plain path never does.
+        prompts = rows if model.engine.backend == "megatron" or info.unshareable else -(-rows // samples)
         estimate = partial(
             EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, self.device.kind).estimate_memory,
             info,
-            device=self.device,
-            dtype=self.device.compute_dtype(model.model.dtype),
-            pass_tokens=-(-rows // samples) * prompt + rows * response,
+            device=device,
+            dtype=device.compute_dtype(model.model.dtype),
+            pass_tokens=prompts * prompt + rows * response,
             response_tokens=rows * response,
             trainable=model.trainable,
         )
