@@ -12,13 +12,15 @@ rollout:
   max_new_tokens: 24
 algorithm:
   name: ppo
+  updates_per_step: 4
+  gae_lambda: 1.0
 actor:
   optimizer:
-    lr: 2.0e-5
+    lr: 8.0e-6
 critic:
   warmup_steps: 4
   optimizer:
-    lr: 5.0e-5
+    lr: 4.0e-5
 trainer:
-  steps: 24
-  prompts_per_step: 3
+  steps: 20
+  prompts_per_step: 4
