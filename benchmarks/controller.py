@@ -1,7 +1,7 @@
 """What the controller costs over raw Ray: python benchmarks/controller.py [--workers 2]
 
 Raw Ray is a plain actor per worker that echoes its part of a numpy array. It neither joins the parts nor makes them
-writable, and the controller does both.
+writable, and the controller does both. One row has it join them as well.
 """
 
 import argparse
@@ -40,15 +40,18 @@ class Raw:
 
 
 def compare(name, ours, raw, repeats):
-    """Medians of short alternating rounds, so that a busy machine slows both alike."""
+    """Medians of short alternating rounds, so that a busy machine slows both alike.
+
+    The first half isn't counted: each process faults on each page of the object store once, which flatters the ratio.
+    """
     seconds = {ours: [], raw: []}
-    for _ in range(12):
+    for _ in range(30):
         for action, times in seconds.items():
             for _ in range(repeats):
                 start = time.perf_counter()
                 action()
                 times.append(time.perf_counter() - start)
-    mine, theirs = (statistics.median(times[2 * repeats :]) * 1000 for times in seconds.values())
+    mine, theirs = (statistics.median(times[15 * repeats :]) * 1000 for times in seconds.values())
     print(f"{name:<28}{mine:8.2f} ms   raw Ray {theirs:8.2f} ms   ratio {mine / theirs:.2f}")
 
 
@@ -74,6 +77,7 @@ def main(workers):
 
         compare("empty call", group.nothing, lambda: ray.get([actor.nothing.remote() for actor in actors]), 100)
         compare("64 MiB, dense", lambda: group.echo(dense), raw_echo, 5)
+        compare("64 MiB, raw Ray joins too", lambda: group.echo(dense), lambda: np.concatenate(raw_echo()), 5)
         compare("64 MiB, balanced by tokens", lambda: group.echo(ragged), raw_echo, 5)
         memory = []
         for _ in range(50):
