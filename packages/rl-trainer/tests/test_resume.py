@@ -10,7 +10,8 @@ import pytest
 import tiny
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
-from rl_trainer import Interrupted, loop
+from rl_trainer import Interrupted
+from rl_trainer.update import Updater
 
 # Six prompts at two a step, so an epoch ends with step 3.
 SETTINGS = (
@@ -27,14 +28,14 @@ def during_step(monkeypatch):
     """Does something once, just before that step's update."""
 
     def arrange(step, action):
-        original, pending = loop.update_actor, [action]
+        original, pending = Updater.update, [action]
 
-        def update(config, batch, current, *groups):
+        def update(updater, batch, current):
             if current == step and pending:
                 pending.pop()()
-            return original(config, batch, current, *groups)
+            return original(updater, batch, current)
 
-        monkeypatch.setattr(loop, "update_actor", update)
+        monkeypatch.setattr(Updater, "update", update)
 
     return arrange
 
@@ -45,12 +46,19 @@ def crash():
 
 @pytest.fixture
 def finishes_like_an_unbroken_run(run, project, snapshot):
+    def contents(name, files):
+        """safetensors writes the metadata in a header in any order."""
+        if not name.endswith(".safetensors"):
+            return files[name]
+        end = 8 + int.from_bytes(files[name][:8], "little")
+        return json.loads(files[name][8:end]), files[name][end:]
+
     def check(*overrides):
         assert run(*overrides) == run(*overrides, name="unbroken")
         resumed, unbroken = snapshot(project / "run"), snapshot(project / "unbroken")
         compared = [name for name in unbroken if name not in ("config.yaml", "metrics.jsonl")]
         assert {"model/model.safetensors", "samples/step-000002.jsonl"} <= set(compared)
-        assert [name for name in compared if resumed[name] != unbroken[name]] == []
+        assert [name for name in compared if contents(name, resumed) != contents(name, unbroken)] == []
 
     return check
 
