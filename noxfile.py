@@ -11,12 +11,14 @@ PACKAGES = ["rl-config", "rl-controller", "rl-engines", "rl-rollout", "rl-reward
 def sync(session, *selection):
     """Makes the session's environment hold exactly `selection`, at the workspace's versions."""
     place = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
-    session.run_install("uv", "sync", "--quiet", "--no-default-groups", *selection, env=place)
+    session.run_install("uv", "sync", "--quiet", "--no-default-groups", "--no-compile-bytecode", *selection, env=place)
+    # Compiling only what gets imported, once, is several times quicker than compiling all of torch.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
 
 
-def test_tiny_models(session, *selection):
-    """They gain nothing from threads, so the cores go to processes."""
-    options = ["-q", "--numprocesses", "2", *session.posargs]
+def test_in_parallel(session, *selection):
+    """Small models gain little from threads, so the cores go to processes."""
+    options = ["-q", "--numprocesses", "2", "--dist", "worksteal", *session.posargs]
     session.run("pytest", *selection, *options, env={"OMP_NUM_THREADS": "1"})
 
 
@@ -43,7 +45,7 @@ def package_session(package):
         """One package's tests, with only that package and what it declares installed."""
         extras = ["--extra", "models"] if package == "rl-controller" else []
         sync(session, "--package", package, "--group", "test", *extras)
-        test_tiny_models(session, f"packages/{package}")
+        test_in_parallel(session, f"packages/{package}")
 
 
 for name in PACKAGES:
@@ -63,7 +65,7 @@ def engine_session(backend, marks):
         sync(session, "--group", "dev", *([] if backend == "fsdp" else ["--extra", backend]))
         # Apart, because the first forks its ranks, which torch can't do once a process has trained.
         for folder in ("engines", "training"):
-            test_tiny_models(session, f"tests-backends/{folder}", "-m", marks)
+            test_in_parallel(session, f"tests-backends/{folder}", "-m", marks)
 
 
 engine_session("fsdp", "not megatron and not veomni")
@@ -74,4 +76,4 @@ engine_session("veomni", "veomni")
 @nox.session(python=False)
 def integration(session):
     """The packages together: the command, the examples and a real model."""
-    session.run("pytest", "-q", "tests-integration", *session.posargs)
+    test_in_parallel(session, "tests-integration")
