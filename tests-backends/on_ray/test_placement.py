@@ -44,6 +44,9 @@ def test_each_row_reserves_its_devices_and_gives_each_worker_one(
 
 def test_a_run_that_the_cluster_can_never_hold_is_refused_with_both_counts(settings):
     config, began = settings("actor.devices=32 cluster.colocate=false"), time.monotonic()
-    with pytest.raises(ConfigError, match=r"wants .* 64 GPUs.* available .* 48 GPUs"), reserve(config, place(config)):
+    with (
+        pytest.raises(ConfigError, match=r"actor.devices=32.* wants .* 64 GPUs.* available .* 48 GPUs"),
+        reserve(config, place(config)),
+    ):
         pass
     assert time.monotonic() - began < 30

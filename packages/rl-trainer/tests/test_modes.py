@@ -91,6 +91,7 @@ def test_export_writes_any_whole_checkpoint(rl, run, project, snapshot):
     for arguments, message in [
         ("run --output early", "not an empty folder"),
         ("run --step 7", "only of 1, 2"),
+        ("run/checkpoints/step-000001 --step 2", "contradicts"),
         ("early", "not a run folder"),
     ]:
         status, _, err = rl("export", *arguments.split())

@@ -95,6 +95,10 @@ def test_training_state_is_sharded_and_the_samplers_weights_are_not(plan, large)
     assert rollout["parts_gib"]["cache"] == pytest.approx((1024 + 4 * 10) * 147456 / 2**30, rel=0.01)
 
 
+def test_a_model_that_no_sampler_can_hold_is_said_to_be_so(rl, large):
+    assert "Each sampler holds the whole model" in rl("plan", "config.yaml", *large, "cluster.device_memory_gib=12")[1]
+
+
 def test_the_chosen_budget_leaves_room_for_the_critic(plan, large):
     sizes = [*large, "actor.devices=8", "rollout.max_new_tokens=2000"]
     (alone,), (beside,) = (plan(*sizes, f"algorithm.name={name}")["memory"] for name in ("grpo", "ppo"))

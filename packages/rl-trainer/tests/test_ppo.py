@@ -80,6 +80,13 @@ def test_the_reward_and_the_critics_explained_variance_rise(run):
         assert late > early + gain
 
 
+def test_equal_rewards_and_a_warm_up_that_fills_the_run_are_pointed_out(run, capsys):
+    history = run(*PPO, "critic.warmup_steps=2", rewards=lambda completion: 0.5)
+    assert [line["critic/explained_variance"] for line in history] == [None, None]
+    said = capsys.readouterr().err
+    assert all(text in said for text in ("critic.warmup_steps=2 takes all of trainer.steps=2", "Nothing was learnt"))
+
+
 def test_grpo_takes_the_kl_in_the_reward_too(run):
     def first_step_only(completions, trainer_state):
         return [0 if trainer_state.global_step else len(set(text)) for text in completions]

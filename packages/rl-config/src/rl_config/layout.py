@@ -28,5 +28,5 @@ def check_layout(config: EngineConfig, key: str) -> None:
     if config.micro_batch_size is not None and config.max_tokens_per_micro_batch is not None:
         raise ConfigError(
             f"Set only one of {key}.micro_batch_size={config.micro_batch_size} and "
-            f"{key}.max_tokens_per_micro_batch={config.max_tokens_per_micro_batch}."
+            f"{key}.max_tokens_per_micro_batch={config.max_tokens_per_micro_batch}, and the other to null."
         )

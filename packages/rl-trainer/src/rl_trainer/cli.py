@@ -50,7 +50,9 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
         print(f"The batches are in {run / 'batches'}. Train on them with trainer.mode=train_only trainer.replay={run}")
         return
     before, after = (read_lines(samples_file(run, "validation", step)) for step in (0, config.trainer.steps))
-    print(display.summary(history, before, after))
+    # Replayed rewards are the sampling run's, and say nothing about this one.
+    if config.trainer.mode == "full":
+        print(display.summary(history, before, after))
     print(f"The trained model is in {run / 'model'}")
 
 

@@ -30,6 +30,10 @@ def settings(config: Config, train_prompts: int, val_prompts: int, hardware: str
     else:
         say(f"Training {config.model.path} with {config.algorithm.name} on {hardware}.")
         say(f"{size}, in {updates} update{'s' * (updates > 1)}.")
+    if (warmup := config.critic.warmup_steps) >= trainer.steps and trainer.mode != "rollout_only":
+        say(f"The policy won't change: critic.warmup_steps={warmup} takes all of trainer.steps={trainer.steps}.")
+    elif warmup and trainer.mode != "rollout_only":
+        say(f"Up to step {warmup}, only the critic is updated.")
     if trainer.mode == "train_only":
         say(f"Batches: those of {trainer.replay}. There is no sampler, and so no validation. Steps: {trainer.steps}.")
     else:
@@ -47,6 +51,7 @@ class Progress:
     def __init__(self, steps: int, start: int) -> None:
         self._steps, self._start, self._learnt = steps, start, False
         self._last: list[float] = []
+        self._first_reward = 0.0
         columns = ("step", rich.progress.MofNCompleteColumn(), rich.progress.BarColumn(), "{task.description}")
         self._bar = rich.progress.Progress(
             *columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=1
@@ -63,7 +68,10 @@ class Progress:
             self._bar.stop()
 
     def stepped(self, step: int, metrics: Metrics) -> None:
-        self._learnt |= metrics.get("actor/trained_samples") != 0
+        # PPO trains on any rewards, so there only their spread shows whether they say anything.
+        self._first_reward = metrics["reward/mean"] if step == self._start + 1 else self._first_reward
+        varied = metrics["reward/std"] > 0 or metrics["reward/mean"] != self._first_reward
+        self._learnt |= varied and metrics.get("actor/trained_samples") != 0
         if not self._learnt and step == min(self._start + 5, self._steps):
             say(
                 f"Nothing was learnt in steps {self._start + 1} to {step}: within each group, all samples got the same "

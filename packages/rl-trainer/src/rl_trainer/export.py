@@ -12,7 +12,9 @@ def export_checkpoint(source: Path, step: int | None, output: Path | None) -> Pa
     """`source` is a run folder, or one of its checkpoints. Returns the folder that was written."""
     run = source = source.absolute()
     if source.parent.name == "checkpoints" and (number := source.name.removeprefix("step-")).isdigit():
-        run, step = source.parents[1], step or int(number)
+        if step not in (None, int(number)):
+            raise ConfigError(f"--step {step} contradicts {source}. Give the run folder, or leave --step out.")
+        run, step = source.parents[1], int(number)
     if not (run / "run.json").is_file():
         raise ConfigError(f"{source} is not a run folder, or a checkpoint in one.")
     config, checkpoints = load_config(run / "config.yaml"), Checkpoints(run / "checkpoints")

@@ -14,7 +14,7 @@ from rl_config import Config, ConfigError
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
 from rl_controller.models import Device
 from rl_trainer.errors import TrainingError
-from rl_trainer.planning.placement import Placement
+from rl_trainer.planning.placement import Placement, device_settings
 from rl_trainer.planning.plan import Plan
 from rl_trainer.roles import Roles
 from rl_trainer.trained import by_process
@@ -78,7 +78,9 @@ def reserve(config: Config, placement: Placement) -> Iterator[tuple[list[RayReso
     from rl_controller.ray import RayResourcePool, split_resource_pool, start_ray
 
     cluster, total = config.cluster, placement.total_devices
-    with start_ray(cluster.address) as ray:
+    with _blaming(f"cluster.address={cluster.address}"):
+        session = start_ray(cluster.address)
+    with session as ray:
         gpus = 0 if cluster.device == "cpu" else max(node.gpus for node in ray.nodes)
         if cluster.device == "cuda" and not gpus and ray.own:
             raise ConfigError(f"cluster.device=cuda: the run wants {total} GPUs, and this machine has 0 available.")
@@ -88,15 +90,27 @@ def reserve(config: Config, placement: Placement) -> Iterator[tuple[list[RayReso
         busy = min(processes, max(len(placement.actor), len(placement.rollout)))
         neighbours = Neighbours(processes, busy, on_gpus=bool(gpus) or cluster.device == "cuda")
         with RayResourcePool(nodes, use_gpu=neighbours.on_gpus) as pool:
-            pool.get_placement_groups()
+            with _blaming(device_settings(config)):
+                pool.get_placement_groups()
             training = [len(placement.actor)] if placement.actor else []
             yield split_resource_pool(pool, training + [1] * (total - len(placement.actor))), neighbours
+
+
+@contextlib.contextmanager
+def _blaming(settings: str) -> Iterator[None]:
+    """The controller knows its own arguments, but not the settings that they came from."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"With {settings}: {error}") from error
 
 
 @contextlib.contextmanager
 def _marker(plan: Plan) -> Iterator[Path | None]:
     """A new file in the run folder, which shows a worker whether it has that same folder."""
     if plan.engines:
+        for left_by_a_kill in Path(str(plan.config.trainer.output_dir)).glob(".seen-*"):
+            left_by_a_kill.unlink()
         with tempfile.NamedTemporaryFile(prefix=".seen-", dir=plan.config.trainer.output_dir) as file:
             yield Path(file.name)
     else:

@@ -73,7 +73,6 @@ class Vocabulary:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     context_length: int | None
-    size: int
 
     @classmethod
     def load(cls, config: Config) -> Vocabulary:
@@ -81,7 +80,7 @@ class Vocabulary:
 
         info, tokenizer = load_info(config.model), load_tokenizer(config.model)
         own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-        return cls(config, tokenizer, info.stop_ids | own, info.context_length, info.vocab_size)
+        return cls(config, tokenizer, info.stop_ids | own, info.context_length)
 
     def prompts(self, examples: list[Example], split: str) -> list[Prompt]:
         key, data = f"data.{split}", self.config.data
@@ -99,7 +98,7 @@ class Vocabulary:
             return
         with critic_keys():
             critic = Vocabulary.load(replace(self.config, model=model))
-        if critic.checksum != self.checksum or critic.size < self.size:
+        if critic.checksum != self.checksum:
             raise ConfigError(f"critic.model.path: {model.path} has another vocabulary than {self.config.model.path}.")
         longest = self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
         if (critic.context_length or longest) < min(longest, self.context_length or longest):

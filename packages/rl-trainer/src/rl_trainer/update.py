@@ -142,4 +142,4 @@ class Updater:
 def explained_variance(batch: Batch, gamma: float) -> float:
     """Of the rewards that really followed each token. GAE's returns hold the critic's values, and flatter it."""
     errors, returns = (values[batch.flat("loss_mask")] for values in gae(batch, gamma, 1.0))
-    return float(1 - errors.var(correction=0) / (returns.var(correction=0) + 1e-8))
+    return float(1 - errors.var() / returns.var()) if returns.max() > returns.min() + 1e-6 else math.nan

@@ -11,7 +11,7 @@ def draw(summary: Mapping[str, Any]) -> str:
     kind, total = {"cpu": "CPU process", "cuda": "GPU"}[summary["device"]], summary["total_devices"]
     where = "in this process" if summary["executor"] == "inline" else "on Ray"
     lines = [
-        f"Model: {summary['parameters'] / 1e6:,.1f} million parameters.",
+        f"Model: {summary['parameters']:,} parameters.",
         f"Devices: {total}, each a {kind} with {summary['device_memory_gib']:.3g} GiB, {where}.",
         f"Rollout replicas: {summary['replicas']['rollout']}.",
     ]
@@ -49,6 +49,9 @@ def verdict(summary: Mapping[str, Any]) -> str:
         return "It fits."
     peak = max(usage["peak_gib"] for usage in summary["memory"])
     problem = f"It won't fit: a device needs about {peak:.1f} GiB, and has {summary['device_memory_gib']:.1f}."
+    samples = any("rollout" in usage["roles"] for usage in summary["memory"])
+    if samples and 2 * summary["parameters"] > summary["device_memory_gib"] * 2**30:
+        return f"{problem} Each sampler holds the whole model, so it takes larger devices or a smaller model.path."
     if not summary["remedies"]:
         return f"{problem} Lower data.max_prompt_tokens or rollout.max_new_tokens, or choose a smaller model.path."
     return f"{problem} It would with {' or with '.join(summary['remedies'])}."

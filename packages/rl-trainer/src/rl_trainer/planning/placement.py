@@ -48,9 +48,16 @@ def place(config: Config) -> Placement:
         )
     if cluster.executor == "inline" and total > 1:
         raise ConfigError(
-            f"cluster.executor=inline has one device, but actor.devices={training}, "
-            f"rollout.devices={config.rollout.devices or 'null'} and cluster.colocate={str(cluster.colocate).lower()} "
-            f"need {total}. Use cluster.executor=auto."
+            f"cluster.executor=inline has one device, but {device_settings(config)} need {total}. "
+            "Use cluster.executor=auto."
         )
     inline = cluster.executor != "ray" and total == 1 and not cluster.address
     return Placement(total, offset, actor, range(offset, offset + sampling), inline)
+
+
+def device_settings(config: Config) -> str:
+    """The settings that decide how many devices a run takes, for a message."""
+    return (
+        f"actor.devices={config.actor.devices}, rollout.devices={config.rollout.devices or 'null'} "
+        f"and cluster.colocate={str(config.cluster.colocate).lower()}"
+    )

@@ -72,6 +72,12 @@ class Plan:
         placement, policy = place(config), load_info(config.model)
         with critic_keys():
             engines = [(m, policy if m.model == config.model else load_info(m.model)) for m in trained_models(config)]
+        for model, info in engines:
+            if info.vocab_size < policy.vocab_size:
+                raise ConfigError(
+                    f"{model.role}.model.path: {model.model.path} has another vocabulary than the policy: "
+                    f"{info.vocab_size} ids, not {policy.vocab_size}."
+                )
         return cls(config, placement, policy, engines)
 
     def check(self, kind: str) -> None:
