@@ -54,7 +54,7 @@ def test_the_quickstart_learns_and_its_export_gives_the_same_answers(python, tmp
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=32)[:, inputs["input_ids"].shape[1] :]
     answers = tokenizer.batch_decode(ids, skip_special_tokens=True)
-    # Where validation ran in bfloat16, a near tie may fall the other way in the float32 export.
+    # In bfloat16, a near tie may fall the other way in other kernels.
     assert sum(answer != record["completion"] for answer, record in zip(answers, records, strict=True)) <= 1
 
 

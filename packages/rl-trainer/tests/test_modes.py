@@ -3,10 +3,12 @@
 import pytest
 import torch
 from tokenizers import AddedToken
+from transformers import AutoModelForCausalLM
 
 import tiny
 from projects import weights
-from rl_config import ConfigError
+from rl_config import ClusterConfig, ConfigError
+from rl_controller.models import Device
 from rl_engines import FsdpEngine
 from rl_rollout import LocalSampler
 
@@ -76,6 +78,15 @@ def test_offloading_gives_the_sampler_its_own_weights_and_changes_no_result(run,
     assert not naps
     assert run(*common, "actor.offload_weights=true", "actor.offload_optimizer=true") == shared
     assert len(naps) == 2
+
+
+@pytest.mark.parametrize("setting", ["auto", "bfloat16"])
+def test_an_export_keeps_the_masters_and_loads_in_the_type_that_was_validated(rl, run, project, setting):
+    run(f"model.dtype={setting}", "trainer.steps=1")
+    wanted = Device.select(ClusterConfig(device="cpu")).compute_dtype(setting)
+    for folder in (project / "run" / "model", rl("export", "run")[1].strip()):
+        assert AutoModelForCausalLM.from_pretrained(folder).dtype == wanted
+        assert not torch.equal(weights(folder), weights(folder).bfloat16().float())
 
 
 def test_export_writes_any_whole_checkpoint(rl, run, project, snapshot):

@@ -105,8 +105,10 @@ def _running(
             device, budget = roles.engines[model.role].describe()
             if model.trainable and not model.engine.micro_batch_size:
                 getattr(config, model.role).max_tokens_per_micro_batch = budget
-            count, dtype = plan.placement.total_devices, str(device.compute_dtype(config.model.dtype))
-            hardware = f"{f'{count} x ' * (count > 1)}{device.kind} in {dtype.removeprefix('torch.')}"
+        if plan.engines:
+            count, bfloat16 = plan.placement.total_devices, device.compute_dtype(config.model.dtype).itemsize == 2
+            config.model.dtype = "bfloat16" if bfloat16 else "float32"
+            hardware = f"{f'{count} x ' * (count > 1)}{device.kind} in {config.model.dtype}"
         display.settings(config, prompts, val, hardware, folder.resume_step)
         if plan.engines and not plan.fits(device):
             display.say(

@@ -122,6 +122,10 @@ class Vocabulary:
         stops = sorted(self.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
         ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
         GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
+        # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
+        if (dtype := self.config.model.dtype) != "auto":
+            settings = json.loads((folder / "config.json").read_text()) | {"dtype": dtype}
+            (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
     def decode(self, ids: list[int]) -> str:
         """A response's text, without its stop id and other special tokens."""
