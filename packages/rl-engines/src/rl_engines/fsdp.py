@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
+from rl_config.layout import check_layout, data_size
 from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo, load_info
 from rl_engines import inputs
@@ -21,7 +22,7 @@ from rl_engines.base import Engine, LossFunction, TokenOutputs
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.head import Head
-from rl_engines.layout import DataParallel, check_layout, data_size
+from rl_engines.layout import DataParallel
 from rl_engines.memory import EngineMemory, Footprint
 from rl_engines.micro_batches import FILLER, Sequence, cut_equally, cut_packed, cut_padded, cut_rows, sequences_of
 from rl_engines.offload import Stash
@@ -59,7 +60,7 @@ class FsdpEngine(Engine):
         # The ranks of a sequence group must cut their share alike, even if their devices differ a little.
         self._device = device = replace(device, memory_bytes=min(world.gather(device.memory_bytes)))
         self._footprint = self._footprint_of(info, config, device, device.compute_dtype(model.dtype))
-        self.max_tokens_per_micro_batch = config.max_tokens_per_micro_batch or self._footprint.fitting_tokens
+        self.max_tokens_per_micro_batch = self._footprint.budget(config)
 
         self._weights, self._sequence_group = self._load(trainable)
         self._stash = Stash(device.place)
@@ -98,9 +99,7 @@ class FsdpEngine(Engine):
         trainable: bool = True,
     ) -> EngineMemory:
         footprint = cls._footprint_of(info, config, device, dtype)
-        budget = config.max_tokens_per_micro_batch or footprint.fitting_tokens
-        tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
-        return footprint.estimate(budget, tokens, min(response_tokens, tokens), trainable)
+        return footprint.estimate(config, pass_tokens, response_tokens, trainable)
 
     @classmethod
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:

@@ -1,9 +1,6 @@
-"""How a model's devices divide the work, and the rules for it that hold on every engine."""
+"""How a model's devices divide the work."""
 
 from dataclasses import dataclass
-
-from rl_config.layout import check_layout as check_layout
-from rl_config.layout import data_size as data_size
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from rl_config import EngineConfig
 from rl_controller.models import Device, ModelInfo
 
 
@@ -57,18 +58,19 @@ class Footprint:
         logits = min(2**26 if self.device.kind == "cpu" else 2**28, self.device.memory_bytes // 256)
         return self.chosen_chunk_tokens or max(logits // self.info.vocab_size, 16)
 
-    @property
-    def fitting_tokens(self) -> int:
-        """The budget that is chosen when none is given."""
-        return self._fitting(bool(self.gradient_checkpointing))
+    def budget(self, config: EngineConfig) -> int:
+        """The token budget: the one given, or else what fits."""
+        return config.max_tokens_per_micro_batch or self._fitting(bool(self.gradient_checkpointing))
 
     def recomputes(self, tokens: int) -> bool:
         """Whether a pass of this size computes its layers again, instead of keeping their activations."""
         return tokens > self._fitting(False) if self.gradient_checkpointing is None else self.gradient_checkpointing
 
-    def estimate(self, budget: int, tokens: int, scored: int, trainable: bool) -> EngineMemory:
-        """For a pass of `tokens`, of which the head sees `scored`."""
-        info, size = self.info, self.dtype.itemsize
+    def estimate(self, config: EngineConfig, pass_tokens: int, response_tokens: int, trainable: bool) -> EngineMemory:
+        """See `Engine.estimate_memory`."""
+        info, size, budget = self.info, self.dtype.itemsize, self.budget(config)
+        tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
+        scored = min(response_tokens, tokens)
         each = self._token_bytes(self.recomputes(tokens)) if trainable else self._layer_bytes
         tokens, scored = -(-tokens // self.sequence), -(-scored // self.sequence)
         logits = min(scored, self.head_chunk_tokens) * info.vocab_size

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, ModelConfig
 from rl_config.backends import require_library
+from rl_config.layout import data_size
 from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo, load_info, read_weights
 from rl_engines.base import Engine, LossFunction, TokenOutputs
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.head import Head
-from rl_engines.layout import DataParallel, data_size
+from rl_engines.layout import DataParallel
 from rl_engines.megatron import runtime
 from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of
 from rl_engines.megatron.planning import StageFootprint, check_engine, options_of
@@ -53,7 +54,7 @@ class MegatronEngine(Engine):
         self._device = device = replace(device, memory_bytes=min(world.gather(device.memory_bytes)))
         options, dtype = options_of(config, self._key), device.compute_dtype(model.dtype)
         self._footprint = StageFootprint.of(self._head.resized(info), config, options, device, dtype)
-        self.max_tokens_per_micro_batch = config.max_tokens_per_micro_batch or self._footprint.fitting_tokens
+        self.max_tokens_per_micro_batch = self._footprint.budget(config)
         self._shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
         self._stash = Stash(device.place)
 
@@ -93,9 +94,7 @@ class MegatronEngine(Engine):
         trainable: bool = True,
     ) -> EngineMemory:
         footprint = StageFootprint.of(cls._head.resized(info), config, options_of(config, cls._key), device, dtype)
-        budget = config.max_tokens_per_micro_batch or footprint.fitting_tokens
-        tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
-        return footprint.estimate(budget, tokens, min(response_tokens, tokens), trainable)
+        return footprint.estimate(config, pass_tokens, response_tokens, trainable)
 
     @classmethod
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
