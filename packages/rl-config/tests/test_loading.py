@@ -231,22 +231,6 @@ def test_mistakes_in_an_override(override, expected):
 
 
 @pytest.mark.parametrize(
-    "override",
-    [
-        "model.lora.rank=8",
-        "reward.models={path: a/b}",
-        "rollout.tools=tools.py:add",
-        "rollout.max_turns=2",
-        "algorithm.max_staleness=1",
-        "algorithm.teacher=a/b",
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(override):
-    key = override.partition("=")[0]
-    assert re.match(rf"{key}=.* is not available in this version; only .* is\.", refusal(load_config, None, [override]))
-
-
-@pytest.mark.parametrize(
     ("overrides", "expected"),
     [
         (
@@ -254,11 +238,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(override):
             "actor.parallel.sequence=2 must divide actor.devices=3",
         ),
         ("rollout.devices=3 rollout.parallel.tensor=2", "rollout.devices=3 doesn't divide into replicas of 2"),
-        ("rollout.devices=2 rollout.parallel.tensor=2", "rollout.parallel.tensor=2: the local sampler"),
+        (
+            "rollout.backend=local rollout.devices=2 rollout.parallel.tensor=2",
+            "rollout.parallel.tensor=2: the local backend",
+        ),
         ("actor.devices=2 actor.parallel.data=2", "actor.parallel.data=2 can't be set"),
         ("actor.micro_batch_size=2 actor.max_tokens_per_micro_batch=99", "only one of"),
         ("critic.warmup_steps=1", "critic.warmup_steps is only for algorithm.name=ppo"),
-        ("algorithm.gamma=0.9", "algorithm.gamma is only for algorithm.name=ppo"),
+        ("algorithm.gamma=0.9", "algorithm.gamma is only for ppo and reinforce_pp"),
         ("algorithm.kl_target=0.1 algorithm.kl_coef=0.1", "algorithm.kl_target needs algorithm.kl_in=reward"),
         ("algorithm.name=ppo critic.devices=2", "critic.devices=2 must equal actor.devices=1"),
         ("algorithm.name=ppo critic.optimizer.rl=1", "Unknown key critic.optimizer.rl"),
@@ -266,6 +253,20 @@ def test_what_cannot_be_honoured_is_refused_by_name(override):
         ("algorithm.name=ppo critic.options.head_chunk=1", "critic.options.head_chunk_tokens"),
         ("algorithm.name=ppo critic.parallel.sequence=2", "critic.parallel.sequence=2 must divide"),
         ("rollout.urls=server", "rollout.urls is only for rollout.backend=external"),
+        ("algorithm.name=rloo rollout.samples_per_prompt=1", "algorithm.name=rloo compares the samples"),
+        ("algorithm.name=ppo algorithm.resample_rounds=2 rollout.samples_per_prompt=1", "resample_rounds=2 compares"),
+        ("algorithm.name=gspo algorithm.dual_clip=3", "algorithm.dual_clip has no place in algorithm.name=gspo"),
+        ("algorithm.advantage=grp", "algorithm.advantage=grp is unknown"),
+        ("algorithm.kl_estimator=k2", "algorithm.kl_estimator needs an algorithm.kl_coef"),
+        ("algorithm.max_staleness=1 rollout.top_p=0.9", "max_staleness=1 weighs tokens by the sampler's"),
+        ("model.lora.targets=q_proj", "model.lora.targets needs a model.lora.rank"),
+        ("rollout.agent=a.py:run rollout.tools=t.py", "rollout.agent runs its own tools"),
+        ("rollout.backend=external rollout.parallel.tensor=2", "rollout.parallel can't apply"),
+        (
+            "reward.models=a/b reward.models.0.devices=6 "
+            "reward.models.0.parallel.pipeline=2 reward.models.0.parallel.data=2",
+            "reward.models.0.devices=6 doesn't divide into replicas of 4",
+        ),
         ("trainer.replay=old", "trainer.replay is only for trainer.mode=train_only"),
     ],
 )

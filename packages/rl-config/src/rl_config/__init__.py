@@ -1,18 +1,19 @@
 """Typed settings for rl-stack. Importing this package loads nothing heavy."""
 
+from rl_config.algorithm import AlgorithmConfig
 from rl_config.checks import require
 from rl_config.critic import critic_settings
 from rl_config.errors import ConfigError
 from rl_config.loading import load_config
 from rl_config.megatron_options import MegatronOptions
 from rl_config.schema import (
-    AlgorithmConfig,
     ClusterConfig,
     Config,
     CriticConfig,
     DataConfig,
     EngineConfig,
     FsdpOptions,
+    JudgeConfig,
     LocalSamplerOptions,
     LoraConfig,
     ModelConfig,
@@ -20,6 +21,8 @@ from rl_config.schema import (
     ParallelConfig,
     RewardConfig,
     RewardFunctionConfig,
+    RewardModelConfig,
+    RewardServiceConfig,
     RolloutConfig,
     TrainerConfig,
 )
@@ -36,6 +39,7 @@ __all__ = [
     "DataConfig",
     "EngineConfig",
     "FsdpOptions",
+    "JudgeConfig",
     "LocalSamplerOptions",
     "LoraConfig",
     "MegatronOptions",
@@ -44,6 +48,8 @@ __all__ = [
     "ParallelConfig",
     "RewardConfig",
     "RewardFunctionConfig",
+    "RewardModelConfig",
+    "RewardServiceConfig",
     "RolloutConfig",
     "TrainerConfig",
     "VeOmniOptions",

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from rl_config.algorithm import algorithm_parts
 from rl_config.schema import Config, EngineConfig, ModelConfig
 from rl_config.trees import to_tree
 from rl_config.values import parse_options
 
 _CUTS = ("max_tokens_per_micro_batch", "micro_batch_size")
+
+
+def has_critic(config: Config) -> bool:
+    return algorithm_parts(config.algorithm).advantage == "gae"
 
 
 def critic_settings(config: Config) -> tuple[ModelConfig, EngineConfig]:

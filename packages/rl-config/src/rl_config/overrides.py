@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from rl_config.errors import ConfigError
 from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
-from rl_config.schema import Config, RewardFunctionConfig
+from rl_config.schema import Config
 from rl_config.syntax import read_value
-from rl_config.trees import expand
+from rl_config.trees import SHORT_FORMS, expand
 from rl_config.values import alternatives, describe, show
 
 _QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""")
@@ -47,8 +47,9 @@ def _hint_of(key: str) -> Any:
 def _read(hint: Any, text: str, key: str) -> Any:
     """YAML has a say only where its syntax is clearly meant: it would take `a: b` for a mapping and drop `# c`."""
     bare = text.strip()
-    is_text = str in alternatives(hint) or typing.get_origin(hint) is Literal
-    takes_text = is_text or (item_hint(hint) or hint) in (str, RewardFunctionConfig)
+    kinds = {str if typing.get_origin(kind) is Literal else kind for kind in alternatives(hint)}
+    is_text = str in kinds and not kinds & {bool, int, float}
+    takes_text = is_text or (item_hint(hint) or hint) in (str, *SHORT_FORMS)
     if bare == "null" or not (bare or is_text or hint is Any):
         return None
     if bare.startswith(("[", "{")) and not is_text:
@@ -62,7 +63,7 @@ def _read(hint: Any, text: str, key: str) -> Any:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> list[str]:
     hint = _hint_of(key)
-    if is_section(hint) and hint is not RewardFunctionConfig and isinstance(value, dict):
+    if is_section(hint) and hint not in SHORT_FORMS and isinstance(value, dict):
         return [done for name, item in value.items() for done in _assign(tree, join(key, name), item)]
     node: Any = tree
     names = key.split(".")

@@ -40,7 +40,11 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
         local = isinstance(path, str) and (not _HUB_MODEL.fullmatch(path) or os.path.lexists(folder_of(key) / path))
         return absolute(path, key) if local else path
 
-    trainer, critic = config.trainer, config.critic.model
+    def code_path(name: Any, key: str) -> Any:
+        match = re.fullmatch(r"(.*\.(?:py|ya?ml))(:[^:/]*)?", name or "")
+        return absolute(match[1], key) + (match[2] or "") if match else name
+
+    trainer, critic, rollout, algorithm = config.trainer, config.critic.model, config.rollout, config.algorithm
     config.model.path = model_path(config.model.path, "model.path")
     if "path" in critic:
         critic["path"] = model_path(critic["path"], "critic.model.path")
@@ -49,7 +53,14 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
             if not hub_dataset(source, folder_of(key := f"data.{name}.{index}")):
                 sources[index] = absolute(source, key)
     for index, function in enumerate(config.reward.functions):
-        if match := re.fullmatch(r"(.*\.py)(:[^:/]*)?", function.name):
-            function.name = absolute(match[1], f"reward.functions.{index}.name") + (match[2] or "")
+        function.name = code_path(function.name, f"reward.functions.{index}.name")
+    for index, model in enumerate(config.reward.models):
+        model.path = model_path(model.path, f"reward.models.{index}.path")
+    rollout.tools = [code_path(tool, f"rollout.tools.{index}") for index, tool in enumerate(rollout.tools)]
+    rollout.environment = code_path(rollout.environment, "rollout.environment")
+    rollout.agent = code_path(rollout.agent, "rollout.agent")
+    algorithm.advantage = code_path(algorithm.advantage, "algorithm.advantage")
+    algorithm.loss = code_path(algorithm.loss, "algorithm.loss")
+    algorithm.teacher = model_path(algorithm.teacher, "algorithm.teacher")
     trainer.output_dir = trainer.output_dir and absolute(trainer.output_dir, "trainer.output_dir")
     trainer.replay = trainer.replay and absolute(trainer.replay, "trainer.replay")

@@ -4,7 +4,6 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from rl_config.checks import UNAVAILABLE
 from rl_config.keys import Setting, is_section, walk
 from rl_config.values import describe, describe_bounds, show
 
@@ -25,10 +24,7 @@ def with_reference(page: str) -> str:
 def _row(key: str, setting: Setting) -> str:
     kind = ", ".join(filter(None, [describe(setting.hint), describe_bounds(setting)]))
     default = "required" if setting.default() is dataclasses.MISSING else f"`{show(setting.default())}`"
-    meaning = setting.help
-    if key in UNAVAILABLE:
-        meaning += f" **Not available:** only {' or '.join(f'`{show(value)}`' for value in UNAVAILABLE[key])}."
-    return f"| `{key}` | {kind} | {default} | {meaning} |"
+    return f"| `{key}` | {kind} | {default} | {setting.help} |"
 
 
 if __name__ == "__main__":

@@ -3,12 +3,15 @@
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
+from rl_config.algorithm import AlgorithmConfig
 from rl_config.fields import setting
 
 
 @dataclass(kw_only=True)
 class LoraConfig:
     rank: int = setting(0, "Rank of the adapter. 0 trains all weights.", at_least=0)
+    alpha: float | None = setting(None, "The adapter is scaled by this over the rank. Null: twice the rank.", above=0)
+    targets: list[str] = setting([], "Layers to adapt, such as `q_proj`. Empty: each linear one but the output layer.")
 
 
 @dataclass(kw_only=True)
@@ -38,6 +41,15 @@ class DataConfig:
 
 
 @dataclass(kw_only=True)
+class ParallelConfig:
+    tensor: int = setting(1, "Devices over which each layer is split.", at_least=1)
+    pipeline: int = setting(1, "Stages into which the layers are divided.", at_least=1)
+    data: int = setting(1, "Data-parallel copies within one serving replica.", at_least=1)
+    sequence: int = setting(1, "Devices over which each sequence is split.", at_least=1)
+    expert: int = setting(1, "Devices over which the experts are divided.", at_least=1)
+
+
+@dataclass(kw_only=True)
 class RewardFunctionConfig:
     name: str = setting(MISSING, "A built-in grader, `file.py:function` or `package.module:function`.")
     weight: float = setting(1.0, "Its weight in the sum that is the reward.")
@@ -45,20 +57,49 @@ class RewardFunctionConfig:
 
 
 @dataclass(kw_only=True)
-class RewardConfig:
-    functions: list[RewardFunctionConfig] = setting([], "Reward functions: names, or `{name, weight, kwargs}`.")
-    models: list[dict[str, Any]] = setting([], "Reward models.")
-    timeout_seconds: float = setting(30.0, "Time limit of one call. Waiting for a worker doesn't count.", above=0)
-    workers: int | None = setting(None, "Worker processes. Null: one for each usable CPU, 8 at most.", at_least=1)
+class JudgeConfig:
+    prompt: str | None = setting(
+        None, "Makes it a judge: the question, with `{prompt}`, `{completion}`, `{answer}` or a `{column}`."
+    )
+    pattern: str | None = setting(None, "A regular expression whose last match is the verdict. Null: the last number.")
+    scores: dict[str, float] = setting({}, "The score of each verdict that is a word, such as `{good: 1, bad: 0}`.")
+    max_new_tokens: int = setting(256, "The longest reply.", at_least=1)
 
 
 @dataclass(kw_only=True)
-class ParallelConfig:
-    tensor: int = setting(1, "Devices over which each layer is split.", at_least=1)
-    pipeline: int = setting(1, "Stages into which the layers are divided.", at_least=1)
-    data: int = setting(1, "Data-parallel copies within one serving replica.", at_least=1)
-    sequence: int = setting(1, "Devices over which each sequence is split.", at_least=1)
-    expert: int = setting(1, "Devices over which the experts are divided.", at_least=1)
+class RewardModelConfig:
+    path: str = setting(MISSING, "A sequence classifier, or for a judge a language model: an id or a folder.")
+    weight: float = setting(1.0, "Its weight in the sum that is the reward.")
+    label: int | str | None = setting(None, "For a classifier with several labels: the one whose log-odds count.")
+    judge: JudgeConfig = setting(JudgeConfig(), "Has the model write a verdict.")
+    backend: Literal["auto", "local", "vllm"] = setting(
+        "auto", "What serves it. `auto` is `local`, which is transformers, unless a replica has several devices."
+    )
+    devices: int | None = setting(None, "Devices of its own. Null or 0: it takes turns on the actor's.", at_least=0)
+    parallel: ParallelConfig = setting(ParallelConfig(), "Layout of one replica.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "Compute type. `auto`: that of `model.dtype`.")
+    trust_remote_code: bool = setting(False, "Allow the Python code that comes with the model to run.")
+    options: dict[str, Any] = setting({}, "The backend's own settings.")
+
+
+@dataclass(kw_only=True)
+class RewardServiceConfig:
+    url: str = setting(MISSING, "Where each sample is posted; for a judge, the base URL of an OpenAI-compatible API.")
+    weight: float = setting(1.0, "Its weight in the sum that is the reward.")
+    judge: JudgeConfig = setting(JudgeConfig(), "Has the service's model write a verdict.")
+    model: str | None = setting(None, "For a judge: the model to ask for. Null: the only one that the server lists.")
+    api_key_env: str | None = setting(None, "The name of the environment variable that holds its key.")
+    concurrency: int = setting(16, "The most requests at one time.", at_least=1)
+    retries: int = setting(5, "Further tries after a time-out, a 429 or a server's error.", at_least=0)
+
+
+@dataclass(kw_only=True)
+class RewardConfig:
+    functions: list[RewardFunctionConfig] = setting([], "Reward functions: names, or `{name, weight, kwargs}`.")
+    models: list[RewardModelConfig] = setting([], "Reward models and judges that the run serves itself.")
+    services: list[RewardServiceConfig] = setting([], "Rewards and judges behind a URL.")
+    timeout_seconds: float = setting(30.0, "Time limit of one call. Waiting for a worker doesn't count.", above=0)
+    workers: int | None = setting(None, "Worker processes. Null: one for each usable CPU, 8 at most.", at_least=1)
 
 
 @dataclass(kw_only=True)
@@ -70,11 +111,11 @@ class LocalSamplerOptions:
 
 @dataclass(kw_only=True)
 class RolloutConfig:
-    backend: Literal["auto", "local", "external"] = setting(
-        "auto", "The sampler. `auto` is `local`. `external` servers can be planned for, but not yet sampled from."
+    backend: Literal["auto", "local", "vllm", "external"] = setting(
+        "auto", "The sampler. `auto` is `vllm` on CUDA if it is installed, or for replicas of several devices."
     )
     samples_per_prompt: int = setting(8, "Samples drawn for each prompt; together they are a group.", at_least=1)
-    max_new_tokens: int = setting(256, "A sample that reaches this length is cut off and flagged.", at_least=1)
+    max_new_tokens: int = setting(256, "Longer responses, all turns counted, are cut and flagged.", at_least=1)
     temperature: float = setting(1.0, "Sampling temperature; the trainer's log-probs use it too.", above=0)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that hold this much mass.", above=0, at_most=1)
     top_k: int = setting(0, "Sample among this many of the likeliest tokens. 0: all.", at_least=0)
@@ -88,33 +129,14 @@ class RolloutConfig:
     )
     options: dict[str, Any] = setting({}, "The backend's own settings.")
     urls: list[str] = setting([], "Addresses of external servers.")
-    tools: list[str] = setting([], "Functions that the model may call.")
-    max_turns: int = setting(8, "The most turns in an episode with tools.", at_least=1)
-
-
-Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
-
-
-@dataclass(kw_only=True)
-class AlgorithmConfig:
-    name: Literal["grpo", "ppo"] = setting("grpo", "`grpo` compares a prompt's samples. `ppo` trains a critic.")
-    updates_per_step: int = setting(1, "Optimizer updates in a step, each on its own share of the prompts.", at_least=1)
-    kl_coef: float = setting(0.0, "Weight of the KL to the initial model. 0 loads no reference.", at_least=0)
-    kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL enters: the loss, or each token's reward.")
-    kl_target: float | None = setting(
-        None, "With `kl_in=reward`: the KL for each token toward which the weight adapts. Null: it is fixed.", above=0
-    )
-    kl_horizon: int = setting(10000, "Samples over which an adaptive weight changes by at most a fifth.", at_least=1)
-    gamma: float = setting(1.0, "PPO's discount for each policy token.", at_least=0, at_most=1)
-    gae_lambda: float = setting(0.95, "PPO's GAE: 0 trusts the critic, and 1 the rewards.", at_least=0, at_most=1)
-    whiten_advantages: bool = setting(True, "PPO: scale a step's advantages to mean 0 and variance 1.")
-    value_clip: float | None = setting(0.5, "PPO: how far a value gains by moving in a step. Null: no limit.", above=0)
-    clip_low: float = setting(0.2, "The probability ratio is clipped below 1 minus this.", at_least=0, at_most=1)
-    clip_high: float = setting(0.2, "The probability ratio is clipped above 1 plus this.", at_least=0)
-    dual_clip: float | None = setting(3.0, "Cap on the ratio where the advantage is negative. Null: none.", above=1)
-    aggregation: Aggregation = setting("token-mean", "How the tokens' losses are averaged over an update.")
-    max_staleness: int = setting(0, "Steps that sampling may run ahead of training.", at_least=0)
-    teacher: str | None = setting(None, "A model to distil from.")
+    api_key_env: str | None = setting(None, "The name of the environment variable that holds those servers' key.")
+    timeout_seconds: float = setting(600.0, "A replica with requests that does nothing for so long is stuck.", above=0)
+    max_restarts: int = setting(3, "Restarts of a dead or stuck replica, within one step.", at_least=0)
+    tools: list[str] = setting([], "What the model may call: `file.py:function`, a whole `file.py`, or a tool config.")
+    environment: str | None = setting(None, "`file.py:Class` with `reset`, and `step` or methods that are tools.")
+    agent: str | None = setting(None, "`file.py:function` that runs an episode against an OpenAI-compatible URL.")
+    max_turns: int = setting(8, "The most turns of the model in one episode.", at_least=1)
+    tool_timeout_seconds: float = setting(60.0, "Time limit of a tool call, or an agent's between turns.", above=0)
 
 
 @dataclass(kw_only=True)
@@ -204,6 +226,8 @@ class TrainerConfig:
     save_every: int = setting(0, "Steps between checkpoints. 0: only by time, and after the last.", at_least=0)
     save_every_minutes: float = setting(20.0, "Also save when this long has passed without. 0: never.", at_least=0)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", at_least=1)
+    keep_best: str | None = setting(None, "A validation metric, such as `val/reward`. Its highest checkpoint is kept.")
+    max_restarts: int = setting(2, "Restarts from the last checkpoint after a training worker dies.", at_least=0)
     mode: Literal["full", "rollout_only", "train_only"] = setting(
         "full", "`rollout_only` samples, scores and saves its batches. `train_only` trains on `trainer.replay`."
     )

@@ -8,7 +8,10 @@ from typing import Any
 
 from rl_config.errors import ConfigError
 from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
-from rl_config.schema import RewardFunctionConfig
+from rl_config.schema import RewardFunctionConfig, RewardModelConfig, RewardServiceConfig
+
+SHORT_FORMS = {RewardFunctionConfig: "name", RewardModelConfig: "path", RewardServiceConfig: "url"}
+"""Sections that may be written as the value of one key."""
 
 
 def to_tree(value: Any, key: str = "") -> Any:
@@ -36,8 +39,8 @@ def expand(hint: Any, value: Any, key: str) -> Any:
     if item := item_hint(hint):
         items = value if isinstance(value, list) else [] if value is None else [value]
         return [expand(item, entry, join(key, index)) for index, entry in enumerate(items)]
-    if hint is RewardFunctionConfig and isinstance(value, str):
-        value = {"name": value}
+    if hint in SHORT_FORMS and isinstance(value, str):
+        value = {SHORT_FORMS[hint]: value}
     if value is None and hint is not Any and (is_section(hint) or is_open(hint)):
         value = {}
     if not (is_section(hint) and isinstance(value, dict)):

@@ -1,29 +1,150 @@
-"""Chooses which of several equal replicas serves a request."""
+"""Equal replicas behind a router, of which any may die and be started again."""
 
+import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol
 
 
-class Router[R]:
+class ReplicaDown(RuntimeError):
+    """A replica has died or is stuck. Any other error of a request says nothing about the replica."""
+
+
+class Replica(Protocol):
+    """The driver's handle on one replica. Each coroutine may raise `ReplicaDown`."""
+
+    async def serve(self, request: Any) -> Any:
+        """Called many times at once. Cancelling it drops the request."""
+
+    async def abort(self) -> None:
+        """Has the requests in progress return at once, with what they have so far."""
+
+    async def check(self) -> None:
+        """Raises if it can't serve."""
+
+    def close(self) -> None:
+        """Ends what this handle started."""
+
+
+class Router:
     """Requests with one key share a replica while any of them is in progress. Others go to the least loaded."""
 
-    def __init__(self, replicas: Sequence[R]) -> None:
-        self._replicas = replicas
-        self._loads = [0] * len(replicas)
+    def __init__(self) -> None:
+        self._loads: Counter[int] = Counter()
         self._homes: dict[Hashable, int] = {}
         self._users: Counter[Hashable] = Counter()
 
     @contextlib.contextmanager
-    def route(self, key: Hashable) -> Iterator[R]:
+    def route(self, key: Hashable, among: Sequence[int]) -> Iterator[int]:
         """The replica for a request, which counts as its load until the block ends."""
-        index = self._homes.setdefault(key, self._loads.index(min(self._loads)))
-        self._loads[index] += 1
+        with self.staying(key):
+            if self._homes.get(key) not in among:
+                self._homes[key] = min(among, key=self._loads.__getitem__)
+            index = self._homes[key]
+            self._loads[index] += 1
+            try:
+                yield index
+            finally:
+                self._loads[index] -= 1
+
+    @contextlib.contextmanager
+    def staying(self, key: Hashable) -> Iterator[None]:
+        """The key keeps its replica inside, also between requests."""
         self._users[key] += 1
         try:
-            yield self._replicas[index]
+            yield
         finally:
-            self._loads[index] -= 1
             self._users[key] -= 1
             if not self._users[key]:
-                del self._users[key], self._homes[key]
+                del self._users[key]
+                self._homes.pop(key, None)
+
+
+class ReplicaSet[R: Replica]:
+    """A request whose replica goes down is sent again. Its owner watches `down`, and calls `restart` and `rejoin`."""
+
+    def __init__(self, name: str, replicas: Sequence[R], start: Callable[[int], R], max_restarts: int) -> None:
+        self.name, self.replicas, self.router = name, list(replicas), Router()
+        self.down: dict[int, ReplicaDown] = {}
+        self.restarts: Counter[int] = Counter()
+        """Clear it once the replicas have proved themselves."""
+        self._start, self._max_restarts = start, max_restarts
+        self._paused = False
+        self._open, self._busy = asyncio.Event(), set[asyncio.Future[None]]()
+        self._update()
+
+    async def serve(self, key: Hashable, request: Any) -> Any:
+        while True:
+            while not self._open.is_set():
+                await self._open.wait()
+            self._busy.add(ended := asyncio.get_running_loop().create_future())
+            try:
+                with self.router.route(key, self._up()) as index, self._watching(index):
+                    return await self.replicas[index].serve(request)
+            finally:
+                self._busy.discard(ended)
+                ended.set_result(None)
+
+    async def pause(self) -> None:
+        """Holds new requests back, and aborts those in progress."""
+        self._paused = True
+        self._update()
+        while self._busy:
+            # Again and again, since a request may have been on its way.
+            await self.each(lambda replica: replica.abort())
+            if self._busy:
+                await asyncio.wait(self._busy, timeout=0.5)
+
+    def resume(self) -> None:
+        self._paused = False
+        self._update()
+
+    async def each(self, call: Callable[[R], Any]) -> None:
+        """Awaits a call on each replica that is up. Those that don't survive it are in `down` afterwards."""
+
+        async def one(index: int) -> None:
+            with self._watching(index):
+                await call(self.replicas[index])
+
+        await asyncio.gather(*map(one, self._up()))
+
+    def restart(self, index: int) -> None:
+        """Starts a replica in the place of one that is down. It gets no requests before `rejoin`."""
+        while True:
+            self.replicas[index].close()
+            if self.restarts[index] >= self._max_restarts:
+                raise ReplicaDown(
+                    f"Replica {index} of {self.name} is down, after {self.restarts[index]} restarts "
+                    f"(rollout.max_restarts). {self.down[index]}"
+                ) from self.down[index]
+            self.restarts[index] += 1
+            try:
+                self.replicas[index] = self._start(index)
+                return
+            except ReplicaDown as error:
+                self.down[index] = error
+
+    def rejoin(self, index: int) -> None:
+        del self.down[index]
+        self._update()
+
+    def close(self) -> None:
+        for replica in self.replicas:
+            replica.close()
+
+    def _up(self) -> list[int]:
+        return [index for index in range(len(self.replicas)) if index not in self.down]
+
+    def _update(self) -> None:
+        self._open.set() if self._up() and not self._paused else self._open.clear()
+
+    @contextlib.contextmanager
+    def _watching(self, index: int) -> Iterator[None]:
+        replica = self.replicas[index]
+        try:
+            yield
+        except ReplicaDown as error:
+            if self.replicas[index] is replica:
+                self.down.setdefault(index, error)
+                self._update()

@@ -4,17 +4,21 @@ import ipaddress
 import json
 import os
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-Address = tuple[str, int] | str
-"""Where the processes meet: a host and port, or on one machine a file."""
+Source = dict[str, Any]
+"""What `open_receiver` needs to reach a sender. It holds only what JSON can."""
+Weights = Iterator[tuple[str, Tensor]]
 
 # Every type's values may start at a multiple of this.
 _ALIGNMENT = 16
@@ -22,73 +26,153 @@ _ALIGNMENT = 16
 _TIMEOUT = timedelta(minutes=30)
 
 
-class WeightSender:
-    """`host` is this machine's IP address. Give each receiver the `address`, and call `connect` while they do."""
+class Sender(ABC):
+    """Give each receiver one of `sources`, and call `connect` while they open theirs."""
 
-    def __init__(self, host: str, receivers: int, device: torch.device, bucket_bytes: int = 2**28) -> None:
-        self._size, self._device, self._bucket_bytes = 1 + receivers, device, bucket_bytes
-        self.address: Address
-        self._store: Store
-        if ipaddress.ip_address(host).is_loopback:
-            # A TCPStore asks DNS for its peers' names even then. A FileStore removes its file when all have left.
-            descriptor, self.address = tempfile.mkstemp(prefix="rl-weights-")
-            os.close(descriptor)
-            self._store = _open_store(self.address, self._size)
-        else:
-            self._store = store = TCPStore(host, 0, is_master=True, timeout=_TIMEOUT, wait_for_workers=False)
-            self.address = host, store.port
+    sources: list[Source]
 
-    def connect(self) -> None:
-        self._channel = _Channel(self._store, 0, self._size, self._device)
+    def __init__(self, device: torch.device, bucket_bytes: int) -> None:
+        self._device, self._bucket_bytes = device, bucket_bytes
 
-    def passing(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Sends `weights` as it passes them on, so that this process can load the same stream. Read it to the end."""
+    @abstractmethod
+    def connect(self) -> None: ...
+
+    def passing(self, weights: Iterable[tuple[str, Tensor]]) -> Weights:
+        """Sends `weights` as it passes them on, so that others can use the same stream. Read it to the end."""
         bucket: list[tuple[str, Tensor]] = []
         filled = 0
         for name, weight in weights:
             if bucket and filled + weight.nbytes > self._bucket_bytes:
-                self._send(bucket)
+                self._pack(bucket)
                 bucket, filled = [], 0
             bucket.append((name, weight))
             filled += weight.nbytes
             yield name, weight
         if bucket:
-            self._send(bucket)
-        self._channel.share(torch.zeros(2, dtype=torch.long))
+            self._pack(bucket)
+        self._send(None, 0)
 
-    def _send(self, bucket: list[tuple[str, Tensor]]) -> None:
+    def _pack(self, bucket: list[tuple[str, Tensor]]) -> None:
         entries, size = [], 0
         for name, weight in bucket:
             entries.append((name, str(weight.dtype).removeprefix("torch."), weight.shape, size, weight.nbytes))
             size += -(-weight.nbytes // _ALIGNMENT) * _ALIGNMENT
         contents = bytearray(json.dumps(entries).encode())
-        buffer = torch.empty(size + len(contents), dtype=torch.uint8, device=self._device)
+        buffer = self._allocate(size + len(contents))
         for (_, weight), entry in zip(bucket, entries, strict=True):
             _view(buffer, *entry[1:]).copy_(weight.detach())
         buffer[size:] = torch.frombuffer(contents, dtype=torch.uint8)
-        self._channel.share(torch.tensor([size, len(contents)]))
-        self._channel.share(buffer)
+        self._send(buffer, size)
+
+    def _allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    @abstractmethod
+    def _send(self, buffer: Tensor | None, size: int) -> None:
+        """A bucket whose list of contents starts at `size`, or None for the end of a stream."""
 
 
-class WeightReceiver:
-    """Receiver `index` of `receivers`. Building it waits for the others and for the sender's `connect`."""
+class BroadcastSender(Sender):
+    """To processes on other devices. `host` is this machine's IP address."""
 
-    def __init__(self, address: Address, index: int, receivers: int, device: torch.device) -> None:
-        store = _open_store(address, 1 + receivers)
-        self._channel, self._device = _Channel(store, 1 + index, 1 + receivers, device), device
+    def __init__(self, host: str, receivers: int, device: torch.device, bucket_bytes: int = 2**28) -> None:
+        super().__init__(device, bucket_bytes)
+        self._size = 1 + receivers
+        self._store: Store
+        place: Source
+        if ipaddress.ip_address(host).is_loopback:
+            # A TCPStore asks DNS for its peers' names even then. A FileStore removes its file when all have left.
+            descriptor, file = tempfile.mkstemp(prefix="rl-weights-")
+            os.close(descriptor)
+            self._store = _open_store(place := {"file": file, "size": self._size})
+        else:
+            self._store = store = TCPStore(host, 0, is_master=True, timeout=_TIMEOUT, wait_for_workers=False)
+            place = {"host": host, "port": store.port, "size": self._size}
+        self.sources = [place | {"rank": rank} for rank in range(1, self._size)]
 
-    def receive(self) -> Iterator[tuple[str, Tensor]]:
-        """One stream. Each tensor is a view of its bucket, so copy what you keep."""
-        while True:
-            size, contents = self._channel.share(torch.zeros(2, dtype=torch.long)).tolist()
-            if not contents:
-                return
-            buffer = self._channel.share(torch.empty(size + contents, dtype=torch.uint8, device=self._device))
+    def connect(self) -> None:
+        self._group = _Group(self._store, 0, self._size, self._device)
+
+    def _send(self, buffer: Tensor | None, size: int) -> None:
+        self._group.share(torch.tensor([size, 0 if buffer is None else len(buffer)]))
+        if buffer is not None:
+            self._group.share(buffer)
+
+
+class HandoffSender(Sender):
+    """To one other process on the same device, which reads each bucket where it lies: CUDA IPC, or a shared file."""
+
+    def __init__(self, device: torch.device, bucket_bytes: int = 2**28) -> None:
+        super().__init__(device, bucket_bytes)
+        # Only this user can enter the folder. The path of a socket may have only 107 characters.
+        self._folder = tempfile.TemporaryDirectory(prefix="rl-weights-", dir="/tmp")
+        self._listener, self._file = Listener(f"{self._folder.name}/socket"), f"{self._folder.name}/bucket"
+        self.sources = [{"socket": self._listener.address}]
+
+    def connect(self) -> None:
+        with self._listener:
+            self._peer = self._listener.accept()
+
+    def _allocate(self, size: int) -> Tensor:
+        return _mapped(self._file, size) if self._device.type == "cpu" else super()._allocate(size)
+
+    def _send(self, buffer: Tensor | None, size: int) -> None:
+        if buffer is None:
+            self._peer.send(None)
+            return
+        if buffer.is_cuda:
+            torch.cuda.synchronize()
+        self._peer.send((size, reduce_tensor(buffer)[1] if buffer.is_cuda else (self._file, len(buffer))))
+        _wait(self._peer)
+        if not buffer.is_cuda:
+            os.unlink(self._file)
+
+
+class Receiver(ABC):
+    def receive(self) -> Weights:
+        """One stream. Each tensor is a view of its bucket, so copy what you keep before you take the next."""
+        for buffer, size in self._buckets():
             for name, *entry in json.loads(bytes(buffer[size:].tolist())):
                 yield name, _view(buffer, *entry)
 
+    @abstractmethod
+    def _buckets(self) -> Iterator[tuple[Tensor, int]]: ...
 
-class _Channel:
+
+def open_receiver(source: Source, device: torch.device) -> Receiver:
+    """For a broadcast, this waits for the other receivers and for the sender's `connect`."""
+    return (_HandoffReceiver if "socket" in source else _BroadcastReceiver)(source, device)
+
+
+class _BroadcastReceiver(Receiver):
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._group, self._device = _Group(_open_store(source), source["rank"], source["size"], device), device
+
+    def _buckets(self) -> Iterator[tuple[Tensor, int]]:
+        while True:
+            size, total = self._group.share(torch.zeros(2, dtype=torch.long)).tolist()
+            if not total:
+                return
+            yield self._group.share(torch.empty(total, dtype=torch.uint8, device=self._device)), size
+
+
+class _HandoffReceiver(Receiver):
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._peer, self._device = Client(source["socket"]), device
+
+    def _buckets(self) -> Iterator[tuple[Tensor, int]]:
+        while message := _wait(self._peer):
+            size, handle = message
+            if self._device.type == "cpu":
+                yield _mapped(*handle), size
+            else:
+                # The two processes number the same GPU differently.
+                yield rebuild_cuda_tensor(*handle[:6], self._device.index, *handle[7:]), size
+                torch.cuda.synchronize(self._device)
+            self._peer.send(None)
+
+
+class _Group:
     """A process group apart from the default one, which belongs to the engine."""
 
     def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
@@ -102,10 +186,22 @@ class _Channel:
         return tensor
 
 
-def _open_store(address: Address, size: int) -> Store:
-    store = FileStore(address, size) if isinstance(address, str) else TCPStore(*address, timeout=_TIMEOUT)
+def _open_store(place: Source) -> Store:
+    if "file" not in place:
+        return TCPStore(place["host"], place["port"], timeout=_TIMEOUT)
+    store = FileStore(place["file"], place["size"])
     store.set_timeout(_TIMEOUT)
     return store
+
+
+def _wait(peer: "Connection[Any, Any]") -> Any:
+    if not peer.poll(_TIMEOUT.total_seconds()):
+        raise TimeoutError("The other end of a weight handoff doesn't answer.")
+    return peer.recv()
+
+
+def _mapped(file: str, size: int) -> Tensor:
+    return torch.from_file(file, shared=True, size=size, dtype=torch.uint8)
 
 
 def _view(buffer: Tensor, dtype: str, shape: Iterable[int], start: int, size: int) -> Tensor:

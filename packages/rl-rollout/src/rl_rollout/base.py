@@ -43,6 +43,10 @@ class Request:
     prompt_ids: Sequence[int]
     params: SamplingParams
     seed: int = 0
+    history: Sequence[int] = ()
+    """Ids between the prompt, which a group shares, and the new ones: earlier turns, or what preceded an abort."""
+    continues: bool = False
+    """Whether a request that extends this one may follow, so that its cache is worth keeping."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,10 @@ class Generation:
     """As sampled, with the stop id if there was one."""
     logprobs: list[float]
     """At the request's temperature (1 if greedy), before top-p and top-k: what a trainer computes for these ids."""
-    finish_reason: Literal["stop", "length"]
-    version: int
-    """Of the weights that sampled it."""
+    finish_reason: Literal["stop", "length", "abort"]
+    """`abort` comes only from a sampler whose `abort` was called, and may have no ids."""
+    versions: list[tuple[int, int]]
+    """For each span of `ids`: where it starts, and the version of the weights that sampled it."""
 
 
 class Sampler(Protocol):

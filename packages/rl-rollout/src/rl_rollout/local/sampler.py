@@ -188,6 +188,8 @@ class LocalSampler:
         if not job.result.cancelled():
             if not stopped and len(row.ids) < row.max_new_tokens:
                 return False
-            job.result.set_result(Generation(row.ids, job.logprobs, "stop" if stopped else "length", self.version))
+            job.result.set_result(
+                Generation(row.ids, job.logprobs, "stop" if stopped else "length", [(0, self.version)])
+            )
         del self._jobs[row]
         return True

@@ -1,0 +1,70 @@
+"""Refuses parts of an algorithm that contradict each other, or that nothing would read."""
+
+from rl_config.algorithm import ADVANTAGES, GROUP_ADVANTAGES, LOSSES, algorithm_parts
+from rl_config.errors import ConfigError
+from rl_config.keys import lookup, walk
+from rl_config.schema import Config
+
+
+def check_algorithm(config: Config) -> None:
+    given, parts = config.algorithm, algorithm_parts(config.algorithm)
+
+    def named(part: str) -> str:
+        own = getattr(given, part)
+        return f"algorithm.name={given.name}" if own == "auto" else f"algorithm.{part}={own}"
+
+    for part, known in ("advantage", ADVANTAGES), ("loss", LOSSES):
+        if getattr(parts, part) not in known and ":" not in getattr(parts, part):
+            raise ConfigError(f"{named(part)} is unknown. Use one of {', '.join(known)}, or `file.py:function`.")
+    if config.trainer.prompts_per_step % parts.updates_per_step:
+        raise ConfigError(
+            f"algorithm.updates_per_step={parts.updates_per_step} must divide "
+            f"trainer.prompts_per_step={config.trainer.prompts_per_step}, "
+            "so that each update has the same number of prompts."
+        )
+    if parts.kl_target and not (parts.kl_in == "reward" and parts.kl_coef):
+        raise ConfigError(
+            "algorithm.kl_target needs algorithm.kl_in=reward, and an algorithm.kl_coef above 0 to start from."
+        )
+
+    if config.rollout.samples_per_prompt == 1:
+        reward, rollout = config.reward, config.rollout
+        rewarded = reward.functions or reward.models or reward.services or rollout.agent or rollout.environment
+        compares = parts.advantage in GROUP_ADVANTAGES and config.trainer.mode != "rollout_only"
+        if (compares and (rewarded or not parts.teacher)) or parts.resample_rounds:
+            raise ConfigError(
+                f"{named('advantage' if compares else 'resample_rounds')} compares the samples of one prompt, "
+                "so it learns nothing with rollout.samples_per_prompt=1. Use at least 2."
+            )
+    if parts.correction != "none" and (config.rollout.top_p < 1 or config.rollout.top_k):
+        cause = f"algorithm.max_staleness={parts.max_staleness}" if given.correction == "auto" else named("correction")
+        raise ConfigError(
+            f"{cause} weighs tokens by the sampler's probabilities, which rollout.top_p and rollout.top_k would "
+            "change. Use rollout.top_p=1 and rollout.top_k=0, or algorithm.correction=none."
+        )
+
+    advantage, loss, gae = named("advantage"), named("loss"), parts.advantage == "gae"
+    only_ppo = f"is only for algorithm.name=ppo or algorithm.advantage=gae, not {advantage}"
+    # Each key with whether anything reads it, and what to say if nothing does.
+    uses = {
+        "critic.": (gae, f"{only_ppo}. Remove it, or pass critic=null"),
+        "algorithm.gae_lambda": (gae, only_ppo),
+        "algorithm.whiten_advantages": (gae, only_ppo),
+        "algorithm.value_clip": (gae, only_ppo),
+        "algorithm.gamma": (
+            gae or parts.advantage == "reinforce_pp",
+            f"is only for ppo and reinforce_pp, not {advantage}",
+        ),
+        "algorithm.dual_clip": (
+            parts.dual_clip is None or parts.loss not in ("gspo", "cispo"),
+            f"has no place in {loss}",
+        ),
+        "algorithm.kl_estimator": (parts.kl_coef, "needs an algorithm.kl_coef above 0"),
+        "algorithm.overlong_penalty": (parts.overlong_buffer, "needs an algorithm.overlong_buffer above 0"),
+        "algorithm.correction_cap": (parts.correction != "none", "needs algorithm.correction=token or sequence"),
+        "algorithm.teacher_coef": (parts.teacher, "needs an algorithm.teacher"),
+    }
+    for key, setting in walk():
+        used, problem = uses.get("critic." if key.startswith("critic.") else key, (True, ""))
+        if not used and lookup(config, key) != setting.default():
+            raise ConfigError(f"{key} {problem}.")

@@ -1,0 +1,42 @@
+"""The few names that users' files import from verl and slime, for when those packages aren't installed."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_MODULES = {
+    "verl": None,
+    "verl.tools": "verl_tools",
+    "verl.tools.base_tool": "verl_tools",
+    "verl.tools.function_tool": "verl_tools",
+    "verl.tools.schemas": "verl_tools",
+    "slime": None,
+    "slime.utils": None,
+    "slime.utils.types": "slime_types",
+}
+
+
+class _Finder:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in _MODULES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if source := _MODULES[module.__name__]:
+            ours = importlib.import_module(f"{__name__}.{source}")
+            vars(module).update({name: getattr(ours, name) for name in ours.__all__})
+
+
+@contextlib.contextmanager
+def standing_in() -> Iterator[None]:
+    """Inside, those imports succeed. An installed package wins."""
+    sys.meta_path.append(finder := _Finder())  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)  # type: ignore[arg-type]
