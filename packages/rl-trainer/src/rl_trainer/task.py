@@ -11,13 +11,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, critic_settings, require
+from rl_config import Config, ConfigError, ModelConfig, critic_settings, require
+from rl_config.critic import has_critic
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples, tokenize
-from rl_trainer.trained import critic_keys
+from rl_trainer.trained import renaming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from rl_rollout import Agent
 
 log = logging.getLogger(__name__)
 
@@ -37,20 +40,22 @@ def require_model(config: Config) -> None:
 
 def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
     """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
-    key = f"data.{split}"
+    key, required = f"data.{split}", not (config.rollout.environment or config.rollout.agent)
     if rows is None:
         require(config, key)
-        return to_examples(read_rows(getattr(config.data, split), key), config.data)
+        return to_examples(read_rows(getattr(config.data, split), key), config.data, prompt_required=required)
     rows = list(rows)
     if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
         raise ConfigError(
             f"{split}_rows must hold a mapping for each row, such as {{'prompt': '...'}}. "
             f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
         )
-    return to_examples(read_rows(rows, key), config.data)
+    return to_examples(read_rows(rows, key), config.data, prompt_required=required)
 
 
-def as_sample(example: Example, completion: str = "", ids: Sequence[int] = (), group: int | None = None) -> Sample:
+def as_sample(
+    example: Example, completion: str = "", ids: Sequence[int] = (), group: int | None = None, **more: Any
+) -> Sample:
     return Sample(
         prompt=example.prompt,
         completion=completion,
@@ -58,6 +63,7 @@ def as_sample(example: Example, completion: str = "", ids: Sequence[int] = (), g
         row=example.row,
         completion_ids=ids,
         group=group,
+        **more,
     )
 
 
@@ -82,9 +88,15 @@ class Vocabulary:
         own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
         return cls(config, tokenizer, info.stop_ids | own, info.context_length)
 
-    def prompts(self, examples: list[Example], split: str) -> list[Prompt]:
-        key, data = f"data.{split}", self.config.data
-        prompts, dropped = tokenize(examples, data, self.tokenizer, key=key, context_length=self.context_length)
+    @functools.cached_property
+    def agent(self) -> Agent:
+        from rl_rollout import load_agent
+
+        return load_agent(self.config.rollout, self.tokenizer, self.stop_ids, self.context_length)
+
+    def prompts(self, examples: Sequence[Example], split: str) -> Sequence[Prompt]:
+        key, data, context = f"data.{split}", self.config.data, self.context_length
+        prompts, dropped = tokenize(examples, data, self.tokenizer, self.agent, key=key, context_length=context)
         if dropped:
             limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
             if self.context_length and self.context_length <= data.max_prompt_tokens:
@@ -92,18 +104,24 @@ class Vocabulary:
             log.warning("%s: dropped %d of %d prompts that are longer than %s.", key, dropped, len(examples), limit)
         return prompts
 
-    def check_critic(self) -> None:
-        """The critic reads the policy's token ids, so they must mean the same to it, and fit in its context."""
-        if (model := critic_settings(self.config)[0]).path == self.config.model.path:
+    def check_readers(self) -> None:
+        """A critic and a teacher read the policy's token ids, which must mean the same to them, and fit."""
+        if has_critic(self.config):
+            self._check_reader(critic_settings(self.config)[0], "critic.model.path")
+        if teacher := self.config.algorithm.teacher:
+            self._check_reader(replace(self.config.model, path=teacher), "algorithm.teacher")
+
+    def _check_reader(self, model: ModelConfig, key: str) -> None:
+        if model.path == self.config.model.path:
             return
-        with critic_keys():
-            critic = Vocabulary.load(replace(self.config, model=model))
-        if critic.checksum != self.checksum:
-            raise ConfigError(f"critic.model.path: {model.path} has another vocabulary than {self.config.model.path}.")
+        with renaming(key):
+            reader = Vocabulary.load(replace(self.config, model=model))
+        if reader.checksum != self.checksum:
+            raise ConfigError(f"{key}: {model.path} has another vocabulary than {self.config.model.path}.")
         longest = self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
-        if (critic.context_length or longest) < min(longest, self.context_length or longest):
+        if (reader.context_length or longest) < min(longest, self.context_length or longest):
             raise ConfigError(
-                f"critic.model.path: {model.path} reads at most {critic.context_length} tokens, but "
+                f"{key}: {model.path} reads at most {reader.context_length} tokens, but "
                 f"data.max_prompt_tokens and rollout.max_new_tokens add up to {longest}."
             )
 
@@ -133,7 +151,7 @@ class Vocabulary:
         return str(text)
 
 
-def load_prompts(config: Config, split: str = "train") -> list[Prompt]:
+def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:
     """The prompts of `data.train` or `data.val` as the model will see them, without the overlong ones."""
     require_model(config)
     examples = read_examples(config, split)

@@ -14,6 +14,8 @@ from rl_trainer.data.examples import Example, Messages
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from rl_rollout import Agent
+
 # A tokenizer's result is far larger than the ids that are kept of it.
 _TEXTS_PER_CALL = 1024
 
@@ -31,6 +33,7 @@ def tokenize(
     examples: Iterable[Example],
     config: DataConfig,
     tokenizer: PreTrainedTokenizerBase,
+    agent: Agent,
     *,
     key: str,
     context_length: int | None = None,
@@ -40,11 +43,11 @@ def tokenize(
     if not examples:
         return [], 0
     no_template = _why_no_template(config, tokenizer)
-    rendered = [_plain(e, no_template) if no_template else _chat(e, config, tokenizer) for e in examples]
+    rendered = [_plain(e, no_template) if no_template else _chat(e, config, agent) for e in examples]
     encoded = _encode([text for _, text in rendered], tokenizer)
     prompts = [Prompt(e, *shown, ids) for e, shown, ids in zip(examples, rendered, encoded, strict=True)]
     for prompt in prompts:
-        if not prompt.ids:
+        if not prompt.ids and prompt.example.prompt:
             raise ConfigError(f"{prompt.example.origin}: the model's tokenizer turns this prompt into no tokens.")
 
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
@@ -82,12 +85,13 @@ def _plain(example: Example, reason: str) -> tuple[str | Messages, str]:
     return example.prompt, example.prompt
 
 
-def _chat(example: Example, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> tuple[str | Messages, str]:
-    messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+def _chat(example: Example, config: DataConfig, agent: Agent) -> tuple[str | Messages, str]:
+    given = example.prompt or []
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if config.system_prompt and not any(message["role"] == "system" for message in messages):
         messages = [{"role": "system", "content": config.system_prompt}, *messages]
     try:
-        return messages, str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        return messages, agent.render(messages, example.row) if example.prompt else ""
     except Exception as error:  # A template is a program, and may raise anything.
         raise ConfigError(f"{example.origin}: the model's chat template fails on this prompt: {error}") from None
 
