@@ -1,18 +1,23 @@
 import asyncio
+import contextlib
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 import tiny
 from rl_config import ModelConfig, RolloutConfig
+from rl_controller import ClassWithInitArgs, Execute, WorkerGroup, register
 from rl_controller.models import load_model
+from rl_controller.replicas import ReplicaSet
+from rl_controller.served import ReplicaWorker, ServedReplica
 from rl_rollout import LocalSampler, Request, SamplingParams, derive_seed, single_turn
 from rl_rollout.local import cache, sampler, shared
 from rl_rollout.local.choose import choose
-from rl_rollout.routed import ReplicaEnd, RoutedSampler
+from rl_rollout.routed import RoutedSampler
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.6)
 
@@ -47,7 +52,8 @@ def mixed_requests(seed=0):
 def assert_matches_transformers(path, requests, generations):
     model = tiny.reference(path)
     for request, generation in zip(requests, generations, strict=True):
-        wanted = tiny.logprobs(model, request.prompt_ids, generation.ids, request.params.temperature or 1.0)
+        before = [*request.prompt_ids, *request.history]
+        wanted = tiny.logprobs(model, before, generation.ids, request.params.temperature or 1.0)
         torch.testing.assert_close(torch.tensor(generation.logprobs), wanted, atol=1e-4, rtol=0)
 
 
@@ -125,16 +131,24 @@ def test_a_waiting_row_enters_as_soon_as_one_leaves(tmp_path):
     assert len(counts) == 20
 
 
-def test_the_cache_stays_within_its_budget(monkeypatch):
+def record_cache_bytes(monkeypatch):
     sizes, step = [], shared.SharedDecoder.step
 
     def measured(decoder):
         logits = step(decoder)
         stores = (decoder._prompt_store, decoder._row_store)
-        sizes.append(sum(x.nbytes for store in stores for pair in store._layers.values() for x in pair))
+        lists = [pair for store in stores for pair in store._layers.values()]
+        lists += [copies for rows in decoder._shelf.rows.values() for _, copies in rows]
+        lists += [copies for copies, _ in decoder._shelf._prompts.values()]
+        sizes.append(sum(x.nbytes for tensors in lists for x in tensors))
         return logits
 
     monkeypatch.setattr(shared.SharedDecoder, "step", measured)
+    return sizes
+
+
+def test_the_cache_stays_within_its_budget(monkeypatch):
+    sizes = record_cache_bytes(monkeypatch)
     sample(sampler_for(tiny.model_path(), cache_tokens=100), mixed_requests())
     token_bytes = 2 * 2 * 16 * 4
     assert 50 * token_bytes < max(sizes) <= 100 * token_bytes
@@ -238,7 +252,7 @@ def test_new_weights_reach_a_repeated_prompt(tmp_path):
         return await local.generate(requests[0])
 
     generation = asyncio.run(run())
-    assert generation.version == 1
+    assert generation.versions == [(0, 1)]
     assert_matches_transformers(other, requests, [generation])
 
 
@@ -266,23 +280,144 @@ def test_sleep_frees_the_weights_and_three_cycles_leave_greedy_output_unchanged(
         assert sample(local, requests) == before
 
 
+def test_sleep_can_keep_the_weights():
+    local, requests = sampler_for(tiny.model_path()), mixed_requests()[:2]
+    before = sample(local, requests)
+    for _ in range(2):
+        local.sleep(keep_weights=True)
+    assert not any(weight.numel() for weight in local.model.module.parameters())
+    with pytest.raises(RuntimeError, match="needs wake"):
+        sample(local, requests)
+    for _ in range(2):
+        local.wake()
+    assert sample(local, requests) == before
+
+
+def in_turns(local):
+    """Three turns of each of `mixed_requests`: the requests, their results, and the tokens that they had to read."""
+    requests, generations, new = [], [], []
+
+    async def episode(request):
+        rng = random.Random(request.seed)
+        for turn in range(3):
+            requests.append(request := replace(request, continues=turn < 2))
+            generations.append(None)
+            place = len(requests) - 1
+            generations[place] = generation = await local.generate(request)
+            added = tiny.random_ids(rng, 0, 6) if turn < 2 else []
+            new.append(len(generation.ids) + len(added) - (turn == 2))
+            request = replace(request, history=[*request.history, *generation.ids, *added])
+            for _ in range(rng.randrange(25)):
+                await asyncio.sleep(0)
+
+    async def run():
+        await asyncio.gather(*map(episode, mixed_requests()))
+
+    asyncio.run(run())
+    return requests, generations, sum(new) + sum(map(len, {tuple(request.prompt_ids) for request in requests}))
+
+
+@pytest.mark.parametrize(
+    ("family", "limits"),
+    [("qwen3", {}), ("llama", {"max_sequences": 3}), ("gpt2", {"cache_tokens": 400}), ("sliding-window", {})],
+)
+def test_later_turns_equal_transformers_and_read_only_what_is_new(monkeypatch, family, limits):
+    local, sizes = sampler_for(tiny.model_path(family), **limits), record_cache_bytes(monkeypatch)
+    counts = record_inputs(local)
+    requests, generations, needed = in_turns(local)
+    assert_matches_transformers(tiny.model_path(family), requests, generations)
+    if "cache_tokens" in limits:
+        assert max(sizes) <= 400 * local.model.cache_values * 4
+        assert sum(counts) > needed
+    elif not local.model.declined:
+        assert sum(counts) == needed
+
+
+@pytest.mark.parametrize("event", ["none", "weights", "abort", "sleep", "end of the episode"])
+def test_what_was_kept_for_a_later_turn_is_dropped(event):
+    local, request = sampler_for(tiny.model_path()), Request([5] * 10, SamplingParams(max_new_tokens=4), continues=True)
+    with local.episode(request.prompt_ids) if event == "end of the episode" else contextlib.nullcontext():
+        (first,) = sample(local, [request])
+    {
+        "weights": lambda: local.load_weights(None, version=1),
+        "abort": local.abort,
+        "sleep": lambda: (local.sleep(keep_weights=True), local.wake()),
+    }.get(event, list)()
+    counts = record_inputs(local)
+    sample(local, [Request([5] * 10, SamplingParams(max_new_tokens=1), history=[*first.ids, 7])])
+    assert sum(counts) == (2 if event == "none" else 10 + len(first.ids) + 1)
+
+
+def test_abort_returns_what_each_request_has(tmp_path):
+    local = sampler_for(tiny.save_model(tmp_path, eos_token_id=None), max_sequences=2)
+
+    async def run():
+        pending = asyncio.gather(*(local.generate(Request([5], PARAMS, seed)) for seed in range(3)))
+        while local.progress < 4:
+            await asyncio.sleep(0)
+        local.abort()
+        return await local.generate(Request([5], PARAMS, 0)), await pending
+
+    whole, parts = asyncio.run(run())
+    assert [(len(part.ids), len(part.logprobs), part.finish_reason) for part in parts] == [
+        (count, count, "abort") for count in (4, 4, 0)
+    ]
+    assert (len(whole.ids), whole.ids[:4]) == (20, parts[0].ids)
+
+
+class Replica(ReplicaWorker):
+    def __init__(self, local):
+        self.local = local
+
+    async def serve(self, request):
+        return await self.local.generate(request)
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def abort(self):
+        self.local.abort()
+
+
+def replica_set(*samplers):
+    groups = [WorkerGroup(cls_with_init=ClassWithInitArgs(Replica, local)) for local in samplers]
+    return ReplicaSet("rollout", [ServedReplica(group) for group in groups], start=None, max_restarts=0)
+
+
 def test_routed_replicas_give_the_same_samples_and_each_prompt_goes_to_one():
-    replicas, orders = [sampler_for(tiny.model_path()) for _ in range(2)], []
-
-    def exchange_of(end):
-        return lambda order, new, wanted: (orders.append(new), end.exchange(order, new, wanted))[1]
-
-    requests = mixed_requests()
-    routed = sample(RoutedSampler([exchange_of(ReplicaEnd(replica)) for replica in replicas]), requests)
+    replicas, requests = [sampler_for(tiny.model_path()) for _ in range(2)], mixed_requests()
+    counts = [record_inputs(replica) for replica in replicas]
+    routed = sample(RoutedSampler(replica_set(*replicas)), requests)
+    assert all(counts)
+    assert sum(map(sum, counts)) == 1 + 9 + 9 + 23 + 4 + sum(len(result.ids) - 1 for result in routed)
     assert [result.ids for result in routed] == [result.ids for result in sample(replicas[0], requests)]
-    first, second = ({tuple(request.prompt_ids) for request in order} for order in orders if order)
-    assert not first & second
 
 
-def test_a_routed_request_fails_or_is_aborted_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_rollout.routed._POLL_SECONDS", 0)
+def test_a_paused_sample_continues_under_new_weights(tmp_path):
+    old = tiny.save_model(tmp_path / "old", eos_token_id=None)
+    new = tiny.save_model(tmp_path / "new", eos_token_id=None, initializer_range=0.3)
+    replicas = replica_set(local := sampler_for(old))
+
+    async def run():
+        pending = asyncio.ensure_future(RoutedSampler(replicas).generate(Request([5, 6], PARAMS, history=[7])))
+        while local.progress < 3:
+            await asyncio.sleep(0)
+        await replicas.pause()
+        local.load_weights(tiny.reference(new).named_parameters(), version=1)
+        replicas.resume()
+        return await pending
+
+    result = asyncio.run(run())
+    first, (split, version) = result.versions
+    assert (first, version, len(result.ids), result.finish_reason) == ((0, 0), 1, 20, "length")
+    assert 3 <= split < 20
+    before, after = (tiny.logprobs(tiny.reference(path), [5, 6, 7], result.ids, 0.6) for path in (old, new))
+    wanted = torch.cat([before[:split], after[split:]])
+    torch.testing.assert_close(torch.tensor(result.logprobs), wanted, atol=1e-4, rtol=0)
+
+
+def test_a_routed_request_fails_or_is_cancelled_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_controller.served._POLL_SECONDS", 0)
     local = sampler_for(tiny.save_model(tmp_path, eos_token_id=None))
-    routed, counts = RoutedSampler([ReplicaEnd(local).exchange]), record_inputs(local)
+    routed, counts = RoutedSampler(replica_set(local)), record_inputs(local)
 
     async def run():
         requests = [Request([5], SamplingParams(max_new_tokens=200)), Request([10**6], PARAMS), Request([5], PARAMS)]

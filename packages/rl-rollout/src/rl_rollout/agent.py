@@ -1,16 +1,89 @@
-"""Agent loops, which turn a prompt into a trajectory through a sampler."""
+"""Agent loops, which turn a prompt into trajectories through a sampler."""
+
+from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from rl_controller import Trajectory
-from rl_rollout.base import Request, Sampler
+from rl_rollout.base import Request, Sampler, SamplingParams
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One episode to run."""
+
+    prompt: str | Messages
+    """The messages, system prompt included; or plain text."""
+    prompt_ids: Sequence[int]
+    """The ids of `render(prompt, row)`."""
+    row: Mapping[str, Any]
+    params: SamplingParams
+    seed: int
+    group_id: int
+    episode_id: int
+
+
+@dataclass
+class Rollout:
+    """What came of an episode."""
+
+    trajectories: list[Trajectory]
+    completion: str = ""
+    """The policy's own text, never a tool's: its turns without their tool calls, in order, joined by line ends."""
+    messages: Messages = field(default_factory=list)
+    """The turns after the prompt."""
+    reward: float | None = None
+    """What an agent, an environment or tools gave."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    """Why the episode failed. It then has no trajectories."""
+    environment: Any = None
+
+
+class AgentLoop:
+    """A single turn, and the base of the loops that have several."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]) -> None:
+        self.tokenizer, self._stop_ids, self._known_ids = tokenizer, stop_ids, len(tokenizer)
+        self.fingerprint = digest(tokenizer.chat_template)
+        """Changes when `render` would."""
+
+    def render(self, messages: str | Messages, row: Mapping[str, Any]) -> str:
+        """The prompt's text, with tool schemas and the generation prompt."""
+        if isinstance(messages, str):
+            return messages
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+    async def run(self, sampler: Sampler, task: Task) -> Rollout:
+        """Call it many times at once. An error of the sampler is raised; one of the user's code is in the result."""
+        request = Request(task.prompt_ids, task.params, task.seed)
+        made = await single_turn(sampler, request, group_id=task.group_id, episode_id=task.episode_id, row=task.row)
+        text = self.decode(made.response_ids if made.truncated else made.response_ids[:-1])
+        return Rollout([made], text, [{"role": "assistant", "content": text}])
+
+    async def aclose(self) -> None:
+        """Ends what `run` started."""
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        # A padded vocabulary has ids that the tokenizer lacks.
+        return str(self.tokenizer.decode([i for i in ids if i < self._known_ids], skip_special_tokens=not special))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
 def derive_seed(*parts: int | str) -> int:
     """A seed of its own for each combination, such as run seed, step and episode."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+    return int(digest(*parts), 16) >> 1
 
 
 async def single_turn(

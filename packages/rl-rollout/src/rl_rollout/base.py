@@ -1,6 +1,7 @@
 """What every sampler takes and gives."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -67,3 +68,7 @@ class Sampler(Protocol):
 
         Cancelling the call aborts the request.
         """
+
+    def episode(self, prompt_ids: Sequence[int]) -> AbstractContextManager[None]:
+        """Goes around the turns of an episode, so that each finds the cache of those before it."""
+        return nullcontext()

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+
+Ids = tuple[int, ...]
 
 
 class Extent(NamedTuple):
@@ -56,8 +59,61 @@ class Store:
                 torch._foreach_copy_([x[hole] for x in tensors], [x[mover] for x in tensors])
         del occupants[count:]
 
+    def copy(self, slot: int, tokens: int) -> list[Tensor]:
+        return [x[slot, :, :tokens].clone() for pair in self._layers.values() for x in pair]
+
+    def restore(self, slot: int, copies: list[Tensor]) -> None:
+        # A copy of no tokens may be older than the tensors.
+        for x, saved in zip((x for pair in self._layers.values() for x in pair), copies, strict=False):
+            x[slot, :, : saved.shape[1]] = saved
+
     def _zeros(self, like: Tensor) -> Tensor:
         return like.new_zeros(self.extent.slots, like.shape[1], self.extent.tokens, like.shape[-1])
+
+
+class Shelf:
+    """Copies of the keys and values of finished rows that may be continued, and of their prompts."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.rows: dict[Ids, list[tuple[Ids, list[Tensor]]]] = {}
+        self._prompts: dict[Ids, tuple[list[Tensor], Tensor]] = {}
+
+    def put_row(self, prompt: Ids, ids: Ids, copies: list[Tensor]) -> None:
+        self.rows[prompt] = [*self.rows.pop(prompt, []), (ids, copies)]
+        self.tokens += len(ids)
+
+    def put_prompt(self, prompt: Ids, copies: list[Tensor], logits: Tensor) -> None:
+        self._prompts[prompt] = copies, logits
+        self.tokens += len(prompt)
+
+    def take_row(self, prompt: Ids, history: Ids) -> tuple[Ids, list[Tensor]]:
+        """The longest row that `history` extends, which may be an empty one."""
+        fitting = [
+            (len(ids), index)
+            for index, (ids, _) in enumerate(self.rows.get(prompt, ()))
+            if len(ids) < len(history)
+            and (not ids or (ids[-1] == history[len(ids) - 1] and ids == history[: len(ids)]))
+        ]
+        return self._pop(prompt, max(fitting)[1]) if fitting else ((), [])
+
+    def take_prompt(self, prompt: Ids) -> tuple[list[Tensor], Tensor] | None:
+        if prompt in self._prompts:
+            self.tokens -= len(prompt)
+        return self._prompts.pop(prompt, None)
+
+    def trim(self, tokens: int) -> None:
+        """Forgets the rows of the prompt that has waited longest, and so on, until only `tokens` are held."""
+        while self.rows and self.tokens > tokens:
+            self._pop(next(iter(self.rows)), 0)
+
+    def _pop(self, prompt: Ids, index: int) -> tuple[Ids, list[Tensor]]:
+        ids, copies = self.rows[prompt].pop(index)
+        self.tokens -= len(ids)
+        if not self.rows[prompt]:
+            del self.rows[prompt]
+            self.take_prompt(prompt)
+        return ids, copies
 
 
 def length_mask(lengths: list[int], dtype: torch.dtype, device: torch.device) -> Tensor | None:
@@ -66,6 +122,15 @@ def length_mask(lengths: list[int], dtype: torch.dtype, device: torch.device) ->
         return None
     beyond = torch.arange(max(lengths), device=device) >= torch.tensor(lengths, device=device)[:, None]
     return torch.zeros_like(beyond, dtype=dtype).masked_fill_(beyond, -torch.inf)[:, None, None]
+
+
+def suffix_mask(before: int, query: Tensor) -> Tensor:
+    """The causal mask for queries that follow `before` tokens. GPU kernels need only its name."""
+    if query.device.type == "cpu":
+        return query.new_full((len(query), before + len(query)), -torch.inf).triu_(before + 1)
+    mask = causal_lower_right(1, 1)  # At its true size it would allocate a host tensor that nothing reads.
+    mask.seq_len_q, mask.seq_len_kv = len(query), before + len(query)
+    return mask
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:

@@ -13,13 +13,28 @@ class Row:
 
     prompt: tuple[int, ...]
     max_new_tokens: int
+    history: tuple[int, ...] = ()
+    continues: bool = False
     ids: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        """Its tokens after the prompt, so far."""
+        return len(self.history) + len(self.ids)
+
+    @property
+    def longest(self) -> int:
+        return len(self.history) + self.max_new_tokens
 
 
 class Decoder(Protocol):
     @property
     def rows(self) -> list[Row]:
         """The samples in progress, in the order of `step`'s logits."""
+
+    @property
+    def keeps(self) -> bool:
+        """Whether it holds something of finished rows that later ones may use."""
 
     def admit(self, waiting: Iterable[Row]) -> int:
         """Takes rows from the front while they fit, and returns how many. With no rows, it takes at least one."""

@@ -18,7 +18,12 @@ Mode = Literal["padded", "unpadded", "uncached"]
 
 
 class PlainDecoder:
-    """Each prompt is prefilled once and finished rows leave, but new rows enter only when all have left."""
+    """Each prompt is prefilled once and finished rows leave, but new rows enter only when all have left.
+
+    A row's history must be part of its prompt.
+    """
+
+    keeps = False
 
     def __init__(self, model: CausalLM, max_tokens: int, max_rows: int, mode: Mode) -> None:
         self.rows: list[Row] = []

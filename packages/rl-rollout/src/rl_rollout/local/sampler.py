@@ -1,12 +1,13 @@
 """Continuous batching: at each step finished samples leave and waiting ones enter."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -31,8 +32,9 @@ class _Job:
 
 
 class LocalSampler:
-    """Samples from `model`, which may be an engine's own. The cache exists only while there are requests.
+    """Samples from `model`, which may be an engine's own. `progress` counts its decoding steps.
 
+    The cache exists only while there are requests, or while one that `continues` may be extended.
     The model runs on the caller's event loop, one token at a time, so other tasks get a turn between tokens.
     """
 
@@ -42,7 +44,7 @@ class LocalSampler:
         fraction = config.memory_fraction
         self._max_bytes = int(model.device.memory_bytes * fraction) if fraction else model.working_bytes
         max_tokens = self._max_bytes // (model.cache_values * model.dtype.itemsize)
-        self.model, self.version = model, 0
+        self.model, self.version, self.progress = model, 0, 0
         self._new_decoder: Callable[[], Decoder]
         if model.declined:
             mode = fastest_correct_mode(model)
@@ -55,26 +57,50 @@ class LocalSampler:
         self._decoder: Decoder | None = None
         self._prepacked: Prepacked | None = None
         self._task: asyncio.Task[None] | None = None
-        self._asleep: dict[Tensor, torch.Size] = {}
+        self._episodes = 0
+        # Each weight's copy in host memory, or only its shape, as a meta tensor.
+        self._asleep: dict[Tensor, Tensor] = {}
         self._unusable: str | None = None
 
     async def generate(self, request: Request) -> Generation:
         """See `Sampler.generate`. A sample also ends, as truncated, at the end of the model's context."""
-        if self._unusable:
-            raise RuntimeError(f"The sampler can't be used: {self._unusable}.")
-        prompt, info = tuple(request.prompt_ids), self.model.info
-        room = info.context_length - len(prompt) if info.context_length else request.params.max_new_tokens
+        if self._unusable or self._asleep:
+            raise RuntimeError(f"The sampler can't be used: {self._unusable or 'it is asleep, and needs wake'}.")
+        prompt, history, info = tuple(request.prompt_ids), tuple(request.history), self.model.info
+        length = len(prompt) + len(history)
+        room = info.context_length - length if info.context_length else request.params.max_new_tokens
         if not prompt or room < 1:
-            raise ValueError(f"A prompt has {len(prompt)} tokens. It needs 1 or more, and room in the model's context.")
-        if prompt not in self._waiting and (min(prompt) < 0 or max(prompt) >= info.vocab_size):
+            raise ValueError(f"A prompt has {length} tokens. It needs 1 or more, and room in the model's context.")
+        unchecked = history if prompt in self._waiting else prompt + history
+        if unchecked and (min(unchecked) < 0 or max(unchecked) >= info.vocab_size):
             raise ValueError(f"A prompt has token ids outside the model's vocabulary of {info.vocab_size}.")
-        row = Row(prompt, min(request.params.max_new_tokens, room))
+        if self.model.declined:
+            prompt, history = prompt + history, ()
+        row = Row(prompt, min(request.params.max_new_tokens, room), history, request.continues)
         loop = asyncio.get_running_loop()
         job = self._jobs[row] = _Job(request.params, random.Random(request.seed), loop.create_future())
         self._waiting.setdefault(prompt, []).append(row)
         if self._task is None or self._task.done():
             self._task = loop.create_task(self._serve())
         return await job.result
+
+    @contextlib.contextmanager
+    def episode(self, prompt_ids: Sequence[int]) -> Iterator[None]:
+        """What was kept for later turns is freed when the last episode ends."""
+        self._episodes += 1
+        try:
+            yield
+        finally:
+            self._episodes -= 1
+            if not self._episodes and not self._jobs:
+                self._clear()
+
+    def abort(self) -> None:
+        """Has every request return at once with what it has, and frees all cache."""
+        for row, job in self._jobs.items():
+            if not job.result.done():
+                job.result.set_result(Generation(row.ids, job.logprobs, "abort", [(0, self.version)]))
+        self._clear()
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]] | None, version: int) -> None:
@@ -100,35 +126,41 @@ class LocalSampler:
             self._unusable = None
         self.version = version
 
-    def sleep(self) -> None:
-        """Frees the weights, which `load_weights` must then bring. Never do this to an engine's own model."""
+    def sleep(self, keep_weights: bool = False) -> None:
+        """Frees the device. Weights that aren't kept, in host memory, must come back through `load_weights`.
+
+        Never do this to an engine's own model.
+        """
         self._require_idle()
-        self._unusable = "it has slept, and needs load_weights"
+        if not keep_weights:
+            self._unusable = "it has slept, and needs load_weights"
         for weight in self.model.module.parameters():
-            self._asleep.setdefault(weight, weight.shape)
+            self._asleep[weight] = self._asleep.get(weight, weight.data).to("meta" if self._unusable else "cpu")
             weight.data = weight.new_empty(0)
         if self.model.device.kind != "cpu":
             torch.accelerator.empty_cache()
 
     def wake(self) -> None:
-        """Takes back the memory for the weights. `load_weights` does so by itself."""
+        """Takes back the memory for the weights, and those that were kept. `load_weights` does so by itself."""
         while self._asleep:
-            weight, shape = self._asleep.popitem()
-            weight.data = weight.new_empty(shape)
+            weight, saved = self._asleep.popitem()
+            weight.data = weight.new_empty(saved.shape) if saved.is_meta else saved.to(weight.device)
 
     def _require_idle(self) -> None:
         if any(not job.result.done() for job in self._jobs.values()):
             raise RuntimeError("Weights can't change while samples are in progress.")
-        # Requests that were just cancelled may still hold a cache, which the old weights computed.
+        # Requests that were just cancelled, or may be continued, still hold a cache that the old weights computed.
         self._clear()
 
     async def _serve(self) -> None:
+        keep = False
         try:
             while self._jobs:
                 self._decoder = self._decoder or self._new_decoder()
                 self._step(self._decoder)
                 if self._jobs:
                     await asyncio.sleep(0)
+            keep = self._decoder is not None and self._decoder.keeps
         except Exception as error:
             for job in self._jobs.values():
                 if not job.result.done():
@@ -136,7 +168,8 @@ class LocalSampler:
         finally:
             for job in self._jobs.values():
                 job.result.cancel()
-            self._clear()
+            if not keep:
+                self._clear()
 
     def _clear(self) -> None:
         self._jobs.clear()
@@ -153,6 +186,7 @@ class LocalSampler:
             self._prepacked = Prepacked(self.model, len(rows), max(r.max_new_tokens for r in rows), self._max_bytes)
         with self._prepacked.active():
             logits = decoder.step()
+        self.progress += 1
         alike: dict[SamplingParams, list[int]] = defaultdict(list)
         for index, row in enumerate(rows):
             alike[self._jobs[row].params].append(index)
