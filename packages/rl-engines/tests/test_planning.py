@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig
 
 import tiny
-from rl_config import ConfigError, EngineConfig, ModelConfig, ParallelConfig
+from rl_config import ConfigError, EngineConfig, LoraConfig, ModelConfig, ParallelConfig
 from rl_controller.models import Device, load_info
 from rl_engines import EngineRegistry, FsdpEngine
 
@@ -63,6 +63,29 @@ def test_a_frozen_model_and_a_value_model_take_less(large):
     frozen = estimate(large, 1, trainable=False)
     assert (frozen.weights, frozen.gradients, frozen.optimizer) == (2 * QWEN3_8B, 0, 0)
     assert estimate(large, 1, head="value_model").optimizer == 8 * (QWEN3_8B - 151936 * 4096 + 4097)
+
+
+def test_under_lora_only_the_adapter_has_training_state(large):
+    adapted = load_info(ModelConfig(path=large.config.name_or_path, lora=LoraConfig(rank=16)))
+    count = 16 * 36 * (2 * 2 * 4096 + 2 * (4096 + 1024) + 3 * (4096 + 12288))
+    one, eight = estimate(adapted, 1), estimate(adapted, 8)
+    assert (one.weights, one.gradients, one.optimizer) == (2 * QWEN3_8B + 6 * count, 4 * count, 8 * count)
+    assert eight.optimizer == count
+    assert eight.gradients < count
+    assert one.max_tokens_per_micro_batch > estimate(large, 1).max_tokens_per_micro_batch
+    assert estimate(adapted, 1, trainable=False).weights == 2 * QWEN3_8B
+
+
+@pytest.mark.parametrize("targets", [["proj"], ["q_proj", "lm_head"], ["gate_proj"]])
+def test_a_lora_target_that_matches_nothing_is_refused_with_those_that_exist(targets):
+    with pytest.raises(ConfigError, match=rf"model\.lora\.targets: {targets[-1]} .* k_proj, o_proj, q_proj, v_proj\."):
+        load_info(ModelConfig(path=tiny.model_path("qwen3-moe"), lora=LoraConfig(rank=2, targets=targets)))
+
+
+def test_megatron_refuses_lora():
+    info = load_info(ModelConfig(path=tiny.model_path(), lora=LoraConfig(rank=2)))
+    with pytest.raises(ConfigError, match=r"model\.lora\.rank=2 is not available with actor\.backend=megatron"):
+        EngineRegistry.get_engine_cls("language_model", "megatron", "cpu").check(info, EngineConfig())
 
 
 def test_splitting_sequences_multiplies_the_budget(large):

@@ -145,6 +145,11 @@ def test_a_value_model_gives_small_values_and_nothing_else():
         engine.forward(BATCH, entropy=True)
 
 
+def test_an_id_from_a_larger_embedding_is_refused():
+    with pytest.raises(ValueError, match=f"response_ids has the id {tiny.VOCAB}, but"):
+        build().forward(Batch.from_dict({"prompt_ids": [PROMPT], "response_ids": [[5, tiny.VOCAB]]}))
+
+
 def test_a_prompt_and_a_repeated_response_are_computed_once():
     engine = build()
     passes = record(engine.model.module.get_input_embeddings())

@@ -77,6 +77,16 @@ class Engine(ABC):
         """Raises a `ConfigError` if this engine can't run the model so. `key` is the name of `config` in messages."""
 
     @classmethod
+    def lends_model(cls, config: EngineConfig) -> bool:
+        """Whether `model` will be set."""
+        return False
+
+    @classmethod
+    def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
+        """Whether a pass computes a prompt once for all its responses. False if that depends on the worker."""
+        return False
+
+    @classmethod
     @abstractmethod
     def estimate_memory(
         cls,
@@ -100,8 +110,13 @@ class Engine(ABC):
         """Like `export`, from what `save` wrote under any layout. It runs in one process, on the CPU."""
 
     @abstractmethod
-    def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
-        """Scores the share's response tokens, without a gradient. The results are on the CPU."""
+    def forward(
+        self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, adapter: bool = True
+    ) -> TokenOutputs:
+        """Scores the share's response tokens, without a gradient. The results are on the CPU.
+
+        Under LoRA, `adapter=False` gives the base model's scores.
+        """
 
     @abstractmethod
     def forward_backward(
@@ -121,12 +136,12 @@ class Engine(ABC):
         """Copies of the whole weights under transformers' in-memory names, one at a time; a tied weight comes once.
 
         They are the float32 masters, or with `master=False` as the model computes with them. Every rank gets them
-        all, and must take them all.
+        all, and must take them all. An adapter is merged into the weights that it changes.
         """
 
     @abstractmethod
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """The float32 gradient so far, in the same way."""
+        """The float32 gradient so far, in the same way. Under LoRA it is that of what trains, by peft's names."""
 
     @abstractmethod
     def offload(self, *, weights: bool, optimizer: bool) -> None:
@@ -142,12 +157,15 @@ class Engine(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Writes the master weights and the optimizer's state, into a folder that all ranks see."""
+        """Writes the masters of what trains and the optimizer's state, into a folder that all ranks see."""
 
     @abstractmethod
     def load(self, folder: Path) -> None:
         """Restores what `save` wrote under any layout."""
 
     @abstractmethod
-    def export(self, folder: Path) -> None:
-        """Writes the master weights and the configuration as a Hugging Face model folder. Rank 0 does the writing."""
+    def export(self, folder: Path, master: bool = True) -> None:
+        """Writes `named_weights(master)` and the configuration as a Hugging Face model folder, from rank 0.
+
+        Under LoRA the masters are merged into the base as its files hold it, and the adapter goes into `adapter/`.
+        """

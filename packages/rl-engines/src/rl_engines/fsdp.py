@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,18 +14,17 @@ from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
 from rl_config.layout import check_layout, data_size
-from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo, load_info
-from rl_engines import inputs
-from rl_engines.base import Engine, LossFunction, TokenOutputs
+from rl_engines import inputs, lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.head import Head
 from rl_engines.layout import DataParallel
 from rl_engines.memory import EngineMemory, Footprint
-from rl_engines.micro_batches import FILLER, Sequence, cut_equally, cut_packed, cut_padded, cut_rows, sequences_of
+from rl_engines.micro_batches import Sequence, cut_equally, cut_packed, cut_padded, cut_rows
 from rl_engines.offload import Stash
 from rl_engines.optimizer import MasterOptimizer
+from rl_engines.passes import Call, PassEngine
 from rl_engines.recompute import recomputing
 from rl_engines.registry import EngineRegistry
 from rl_engines.sequence import attend_across_ranks, sliced
@@ -37,11 +35,10 @@ from rl_engines.world import World
 
 
 @EngineRegistry.register("language_model", "fsdp", ["cpu", "cuda"])
-class FsdpEngine(Engine):
+class FsdpEngine(PassEngine):
     position_ids_sliced_by = "inputs"
-    _head: ClassVar[type[Head]] = Head
-    _key: ClassVar[str] = "actor"
     _options: ClassVar[type[FsdpOptions]] = FsdpOptions
+    _optimizer: MasterOptimizer | None
     _attend = staticmethod(attend_across_ranks)
 
     def __init__(
@@ -57,6 +54,8 @@ class FsdpEngine(Engine):
         self._world = world = World.join(config.devices, device, self._key)
         with world.together():
             self.check(info := load_info(model), config, self._key)
+        # An adapter starts as no change, so a model that never trains needs none.
+        self._info, self._adapter = info, info.adapter if trainable else None
         # The ranks of a sequence group must cut their share alike, even if their devices differ a little.
         self._device = device = replace(device, memory_bytes=min(world.gather(device.memory_bytes)))
         self._footprint = self._footprint_of(info, config, device, device.compute_dtype(model.dtype))
@@ -64,7 +63,10 @@ class FsdpEngine(Engine):
 
         self._weights, self._sequence_group = self._load(trainable)
         self._stash = Stash(device.place)
-        self._optimizer = MasterOptimizer(self._weights.masters, config.optimizer, world) if trainable else None
+        masters = self._weights.masters
+        self._trained = {name: masters[name] for name in self._weights.added} if self._adapter else masters
+        self.model = self._weights.model if self.lends_model(config) else None
+        self._optimizer = MasterOptimizer(self._trained, config.optimizer, world) if trainable else None
 
         sequence = config.parallel.sequence
         _check_sequence(self._weights.model.declined, config, self._key)
@@ -87,6 +89,14 @@ class FsdpEngine(Engine):
             raise ConfigError(f"{key}.options.shard_devices={shards} must divide {key}.devices={config.devices}.")
 
     @classmethod
+    def lends_model(cls, config: EngineConfig) -> bool:
+        return cls._head is Head and config.devices == 1 and not config.offload_weights
+
+    @classmethod
+    def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
+        return not info.unshareable
+
+    @classmethod
     def estimate_memory(
         cls,
         info: ModelInfo,
@@ -103,35 +113,15 @@ class FsdpEngine(Engine):
 
     @classmethod
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
-        write_checkpoint_as_model(cls._head.skeleton(model), Path(checkpoint), Path(folder))
-
-    @torch.no_grad()
-    def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
-        head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
-        scores = torch.zeros(1 + entropy, sum(lengths))
-        by_row = scores.split(lengths, dim=1)
-        for rows, part in self._passes(batch, head):
-            if rows:
-                for row, values in zip(rows, part.cpu().split([lengths[row] for row in rows], dim=1), strict=True):
-                    by_row[row].copy_(values)
-        return head.outputs(scores)
-
-    @torch.enable_grad()
-    def forward_backward(
-        self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
-    ) -> dict[str, float]:
-        self._training()
-        head = self._head(temperature, entropy)
-        totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
-        for rows, scores in self._passes(batch, head):
-            if not rows:
-                scores.backward(torch.zeros_like(scores))
-                continue
-            loss, metrics = loss_function(head.outputs(scores), batch[rows].to(self._device.place))
-            (loss * self._weights.loss_scale).backward()
-            for name, value in {**metrics, "loss": loss}.items():
-                totals[name] += value.detach() if isinstance(value, Tensor) else value
-        return {name: float(value) for name, value in totals.items()}
+        skeleton = cls._head.skeleton(model)
+        if not (adapter := load_info(model).adapter):
+            write_checkpoint_as_model(skeleton, Path(checkpoint), Path(folder))
+            return
+        saved = SavedPieces(Path(checkpoint, WEIGHTS))
+        added = lora.initial_adapter(adapter) | cls._head.install(Head.skeleton(model), torch.float32)
+        saved.require({name: tuple(weight.shape) for name, weight in added.items()})
+        saved.read_into({name: Piece.whole(weight) for name, weight in added.items()})
+        lora.write_adapted(model, skeleton, adapter, added, Path(folder))
 
     def optimizer_step(self, lr: float | None = None) -> float:
         optimizer = self._training()
@@ -143,12 +133,18 @@ class FsdpEngine(Engine):
         return norm
 
     def named_weights(self, master: bool = True) -> Iterator[tuple[str, Tensor]]:
-        for name, piece in self._weights.masters.items():
-            yield name, self._whole(name, piece.tensor, torch.float32 if master else self._weights.compute_types[name])
+        for held in self._weights.masters:
+            if lora.is_factor(held):
+                continue
+            name, dtype = lora.base_name(held), torch.float32 if master else self._weights.compute_types[held]
+            weight = self._master(held, dtype)
+            if self._adapter and (factors := lora.factors_of(self._adapter, name)):
+                weight = lora.merged(self._adapter, name, weight, *map(self._master, factors)).to(dtype)
+            yield name, weight
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         self._training()
-        for name, piece in self._weights.masters.items():
+        for name, piece in self._trained.items():
             gradient = torch.zeros(piece.tensor.shape) if piece.tensor.grad is None else piece.tensor.grad
             yield name, self._whole(name, gradient, torch.float32)
 
@@ -182,9 +178,16 @@ class FsdpEngine(Engine):
         self._weights.refresh()
         self._weights.clear_gradients()
 
-    def export(self, folder: Path) -> None:
-        weights = itertools.chain(self.named_weights(), self._weights.buffers().items())
-        write_model_together(self._head.skeleton(self._source), weights, Path(folder), self._world)
+    def export(self, folder: Path, master: bool = True) -> None:
+        skeleton = self._head.skeleton(self._source, torch.float32 if master else self._footprint.dtype)
+        if not (master and self._adapter):
+            weights = itertools.chain(self.named_weights(master), self._weights.buffers().items())
+            write_model_together(skeleton, weights, Path(folder), self._world)
+            return
+        trained = {name: self._master(name).cpu() for name in self._trained}
+        with self._world.together():
+            if self._world.rank == 0:
+                lora.write_adapted(self._source, skeleton, self._adapter, trained, Path(folder))
 
     @classmethod
     def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
@@ -201,12 +204,10 @@ class FsdpEngine(Engine):
 
     def _load(self, trainable: bool) -> tuple[Weights, dist.ProcessGroup | None]:
         """The weights, and the ranks with which this one splits its sequences."""
-        arguments, sequence = (self._source, self._head, self._device, trainable), self._config.parallel.sequence
+        arguments = self._source, self._head, self._device, trainable, self._adapter
         if not (shards := self._footprint.shards):
-            whole = WholeWeights(*arguments)
-            self.model = whole.model if self._head is Head and not self._config.offload_weights else None
-            return whole, None
-        weights = ShardedWeights(*arguments, self._world, shards)
+            return WholeWeights(*arguments), None
+        weights, sequence = ShardedWeights(*arguments, self._world, shards), self._config.parallel.sequence
         return weights, self._world.mesh(self._device.kind, sequence).get_group("inner") if sequence > 1 else None
 
     def _recomputes(self, tokens: int) -> bool:
@@ -218,22 +219,27 @@ class FsdpEngine(Engine):
         return self._optimizer
 
     def _stored(self) -> dict[str, Piece]:
-        return self._weights.masters | {name: Piece.whole(x) for name, x in self._weights.buffers().items()}
+        buffers = {} if self._adapter else self._weights.buffers()
+        return self._trained | {name: Piece.whole(x) for name, x in buffers.items()}
+
+    def _base_model(self) -> contextlib.AbstractContextManager[None]:
+        return lora.without_adapter(self._weights.model.module) if self._adapter else super()._base_model()
+
+    def _master(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._whole(name, self._weights.masters[name].tensor, dtype)
 
     def _whole(self, name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, which stays valid when the engine steps or offloads."""
         own = self._stash.readable(part).detach().to(self._device.place, dtype, copy=True)
         return self._weights.gather(name, own)
 
-    def _passes(self, batch: Batch, head: Head) -> Iterator[tuple[list[int], Tensor]]:
-        """The rows and the scores of each pass. One without rows only takes part in the other ranks' collectives."""
-        self._stash.reload()
-        with self._world.together():
-            sequences = sequences_of(batch)
-        passes = self._cut(sequences)
+    def _run(self, call: Call) -> None:
+        passes = self._cut(call.sequences)
         with self._weights.passes():
             for count, rows in enumerate(passes, 1):
-                yield rows, self._score([sequences[row] for row in rows] or [FILLER], head, count == len(passes))
+                loss = call.finish(rows, self._score(call.sequences_at(rows), call.head, count == len(passes)))
+                if torch.is_grad_enabled():
+                    (loss * self._weights.loss_scale).backward()
 
     def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
         budget, enough = self.max_tokens_per_micro_batch, self._device.busy_tokens * self._config.parallel.sequence

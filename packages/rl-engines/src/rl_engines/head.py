@@ -32,10 +32,10 @@ class Head:
         return {}
 
     @classmethod
-    def skeleton(cls, model: ModelConfig) -> PreTrainedModel:
-        """The model on the meta device, as an export describes it."""
+    def skeleton(cls, model: ModelConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The model on the meta device, as an export of weights in `dtype` describes it."""
         module = load_skeleton(model)
-        module.config.architectures = [type(module).__name__]
+        module.config.architectures, module.config.dtype = [type(module).__name__], dtype
         return module
 
     @staticmethod
@@ -135,7 +135,7 @@ class _LinearHead(torch.autograd.Function):
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, scores = ctx.saved_tensors
         grad_hidden, grad_weight = torch.empty_like(hidden), None
-        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in reversed(ctx.chunks):
             grad, ctx.kept = ctx.kept, None
             if grad is None:
@@ -146,8 +146,9 @@ class _LinearHead(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
             grad_hidden[chunk] = grad @ weight
-            part = grad.T @ hidden[chunk]
-            grad_weight = part if grad_weight is None else grad_weight.float().add_(part)
+            if ctx.needs_input_grad[1]:
+                part = grad.T @ hidden[chunk]
+                grad_weight = part if grad_weight is None else grad_weight.float().add_(part)
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 
 

@@ -43,15 +43,19 @@ class Footprint:
     def state(self, trainable: bool) -> tuple[int, int, int]:
         """Bytes of weights, gradients and the optimizer's state."""
         info, size = self.info, self.dtype.itemsize
-        own = -(-info.parameters // (self.shards or 1))
+        trained = trainable * (info.adapter.parameters if info.adapter else info.parameters)
+        frozen = 0 if trainable and not info.adapter else info.parameters
+        own, own_frozen = (-(-count // (self.shards or 1)) for count in (trained, frozen))
         if self.shards is None:
-            computing, reducing = size * own if trainable and size != 4 else 0, 0
+            computing, reducing = size * own if size != 4 else 0, 0
         else:
             # The layer in use and the next, which arrives in a buffer and is then copied out of it.
             computing = size * (info.outer_parameters + 3 * info.layer_parameters)
             # A unit's whole gradient, and its float32 copy that is reduced.
-            reducing = (size + 4) * (info.outer_parameters + info.layer_parameters)
-        return (4 * own + computing, 4 * own + reducing, 8 * own) if trainable else (size * own + computing, 0, 0)
+            reducing = (size + 4) * (
+                trained // info.layers if frozen else info.outer_parameters + info.layer_parameters
+            )
+        return 4 * own + size * own_frozen + computing, 4 * own + reducing, 8 * own
 
     @property
     def head_chunk_tokens(self) -> int:
@@ -75,7 +79,7 @@ class Footprint:
         tokens, scored = -(-tokens // self.sequence), -(-scored // self.sequence)
         logits = min(scored, self.head_chunk_tokens) * info.vocab_size
         head = size * logits + 2 * 4 * min(logits, tile_logits(self.device.kind))
-        if trainable:
+        if trainable and not info.adapter:
             # A chunk's gradient for the output layer, and the float32 sum over the chunks.
             head += (size + 4 * (scored > self.head_chunk_tokens)) * info.vocab_size * info.hidden_size
         weights, gradients, optimizer = self.state(trainable)

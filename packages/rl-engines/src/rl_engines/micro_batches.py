@@ -30,9 +30,13 @@ FILLER = Sequence((0,), (0,), (True,))
 """What a rank runs in a pass for which it has no rows."""
 
 
-def sequences_of(batch: Batch) -> list[Sequence]:
+def sequences_of(batch: Batch, vocab_size: int) -> list[Sequence]:
     if not len(batch):
         return []
+    for name in ("prompt_ids", "response_ids"):
+        # Another model may have written them, whose embedding is padded to more rows.
+        if (beyond := batch.flat(name) >= vocab_size).any():
+            raise ValueError(f"{name} has the id {batch.flat(name)[beyond][0]}, but the model has only {vocab_size}.")
     prompts, responses = ([tuple(row.tolist()) for row in batch.rows(name)] for name in ("prompt_ids", "response_ids"))
     if "loss_mask" in batch:
         masks = [tuple(row.bool().tolist()) for row in batch.rows("loss_mask")]

@@ -14,10 +14,11 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError, ModelConfig
-from rl_controller.models import CausalLM, Device, load_skeleton, read_weights
+from rl_controller.models import Adapter, CausalLM, Device, load_skeleton, read_weights
 from rl_controller.models.info import repeated_blocks
 from rl_engines.checkpoint import Piece
 from rl_engines.head import Head
+from rl_engines.lora import base_name, install_adapter
 from rl_engines.weights import Weights, compute_types
 from rl_engines.world import World
 
@@ -37,7 +38,14 @@ class ShardedWeights(Weights):
     """Each group of `shards` neighbouring ranks holds one copy, every parameter split along its first axis."""
 
     def __init__(
-        self, model: ModelConfig, head: type[Head], device: Device, trainable: bool, world: World, shards: int
+        self,
+        model: ModelConfig,
+        head: type[Head],
+        device: Device,
+        trainable: bool,
+        adapter: Adapter | None,
+        world: World,
+        shards: int,
     ) -> None:
         dtype = device.compute_dtype(model.dtype)
         # FSDP takes the mean over the ranks. Its own option for a sum isn't available on gloo.
@@ -46,13 +54,14 @@ class ShardedWeights(Weights):
         with world.together():
             module = self._skeleton(model)
         buffers = _computed_buffers(module)
-        initial = head.install(module, dtype)
+        initial = install_adapter(module, adapter) | head.install(module, dtype)
+        self.added = list(initial)
         self.compute_types = compute_types(module, head, dtype)
         # FSDP computes a unit in one type, and splits no scalar. The few other parameters are whole on every rank.
         self.compute_types |= {name: torch.float32 for name, weight in module.named_parameters() if weight.ndim == 0}
         whole = {n for n, p in module.named_parameters() if self.compute_types[n] != dtype or p.ndim == 0}
         for name, weight in module.named_parameters():
-            if not trainable:
+            if not trainable or (adapter and name not in initial):
                 weight.requires_grad_(False).data = weight.data.to(self.compute_types[name])
 
         self._root = cast(Any, self._shard(module, dtype, whole))
@@ -122,7 +131,8 @@ class ShardedWeights(Weights):
         return Piece(_local(tensor), tuple(offsets), tuple(tensor.shape))
 
     def _fill(self, module: nn.Module, model: ModelConfig, others: Iterable[tuple[str, Tensor]]) -> None:
-        pieces = {name: self._piece(name, x) for name, x in [*module.named_parameters(), *module.named_buffers()]}
+        own = [*module.named_parameters(), *module.named_buffers()]
+        pieces = {base_name(name): self._piece(name, x) for name, x in own}
         filled = set()
         for name, tensor in itertools.chain(read_weights(model), others):
             if (piece := pieces.get(name)) is None or not piece.tensor.numel():

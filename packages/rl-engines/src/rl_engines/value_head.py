@@ -45,9 +45,9 @@ class ValueHead(Head):
         return initial
 
     @classmethod
-    def skeleton(cls, model: ModelConfig) -> PreTrainedModel:
+    def skeleton(cls, model: ModelConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """transformers loads the export as a token classifier with one label."""
-        cls.install(module := super().skeleton(model), torch.float32)
+        cls.install(module := super().skeleton(model, dtype), torch.float32)
         name = type(module).__name__.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
         settings = {"num_labels": 1, "classifier_dropout": 0.0, "tie_word_embeddings": False}
         module.config.update({"architectures": [f"{name}ForTokenClassification"], **settings})

@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rl_config import ModelConfig
-from rl_controller.models import CausalLM, Device, load_model
+from rl_controller.models import Adapter, CausalLM, Device, load_model
 from rl_engines.checkpoint import Piece
 from rl_engines.head import Head
+from rl_engines.lora import install_adapter
 
 
 class Weights:
@@ -21,6 +22,8 @@ class Weights:
     model: CausalLM
     masters: dict[str, Piece]
     """This rank's part of each parameter, in float32 unless it is frozen. The gradient adds up in its `grad`."""
+    added: list[str]
+    """The parameters that the model's files don't hold: an adapter's and a head's."""
     compute_types: dict[str, torch.dtype]
     loss_scale = 1
 
@@ -65,10 +68,12 @@ def compute_types(module: PreTrainedModel, head: type[Head], dtype: torch.dtype)
 class WholeWeights(Weights):
     """In float32 the masters are the model's own parameters. Otherwise the model computes with a copy."""
 
-    def __init__(self, model: ModelConfig, head: type[Head], device: Device, trainable: bool) -> None:
+    def __init__(
+        self, model: ModelConfig, head: type[Head], device: Device, trainable: bool, adapter: Adapter | None
+    ) -> None:
         dtype = device.compute_dtype(model.dtype)
-        self.model = self._load(model, device, torch.float32 if trainable else dtype)
-        head.install(self.model.module, dtype)
+        self.model = self._load(model, device, torch.float32 if trainable and not adapter else dtype)
+        self.added = [*install_adapter(self.model.module, adapter), *head.install(self.model.module, dtype)]
         self.compute_types = compute_types(self.model.module, head, dtype)
         self.masters = {}
         self._copies: list[tuple[Tensor, Tensor]] = []

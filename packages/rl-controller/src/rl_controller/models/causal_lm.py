@@ -58,10 +58,11 @@ class CausalLM:
 
     @property
     def working_bytes(self) -> int:
-        """What sampling may use on a device that also trains the whole model."""
+        """What sampling may use on a device that also trains this model."""
         # Float32 weights, gradients and two moments, and the copy that computes if that is another type.
         each = 16 if self.dtype == torch.float32 else 16 + self.dtype.itemsize
-        return self.device.working_bytes(each * self.info.parameters)
+        sizes = (x.numel() * (each if x.requires_grad else self.dtype.itemsize) for x in self.module.parameters())
+        return self.device.working_bytes(sum(sizes))
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device.place)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from rl_controller.models.adapter import Adapter
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
@@ -33,6 +35,8 @@ class ModelInfo:
     """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
     config: Any = field(compare=False, repr=False)
     """The transformers configuration, for what is particular to a family."""
+    adapter: Adapter | None = field(default=None, hash=False)
+    """What `model.lora` adds, if this comes from `load_info`. The counts above leave it out."""
 
     @classmethod
     def of(cls, module: PreTrainedModel) -> "ModelInfo":

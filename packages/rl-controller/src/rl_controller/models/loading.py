@@ -3,6 +3,7 @@
 import contextlib
 import textwrap
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from rl_config import ConfigError, ModelConfig
+from rl_controller.models.adapter import Adapter
 from rl_controller.models.causal_lm import CausalLM
 from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
@@ -27,7 +29,8 @@ from rl_controller.models.info import ModelInfo
 
 def load_info(model: ModelConfig) -> ModelInfo:
     """Reads the model's configuration, and no weights."""
-    return ModelInfo.of(load_skeleton(model))
+    module = load_skeleton(model)
+    return replace(ModelInfo.of(module), adapter=Adapter.of(module, model.lora) if model.lora.rank else None)
 
 
 def load_skeleton(model: ModelConfig) -> PreTrainedModel:

@@ -19,12 +19,12 @@ from rl_config import ConfigError, ModelConfig
 from rl_controller.models.loading import load_skeleton, loading, refuse_missing
 
 
-def read_weights(model: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+def read_weights(model: ModelConfig, stored_names: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Parameters and stored buffers under their in-memory names, in the type that they are stored in.
 
     A tensor is mapped from its file, so taking a slice of it reads no more. Only those that transformers builds
     from several, such as a layer's experts, are read whole. A tied weight comes under its first name, once for each
-    time that it is stored.
+    time that it is stored; with `stored_names`, under the names that it is stored as.
     """
     module = load_skeleton(model)
     if getattr(module.config, "quantization_config", None):
@@ -38,8 +38,8 @@ def read_weights(model: ModelConfig) -> Iterator[tuple[str, Tensor]]:
                 continue
             if tensor.shape != wanted[name].shape:
                 raise ValueError(f"{name} has the shape {[*tensor.shape]}, not {[*wanted[name].shape]}.")
-            missing.discard(name := first_names[id(wanted[name])])
-            yield name, tensor
+            missing.discard(first := first_names[id(wanted[name])])
+            yield name if stored_names else first, tensor
     refuse_missing(model, missing)
 
 

@@ -2,11 +2,10 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -15,19 +14,17 @@ from torch import Tensor
 from rl_config import ConfigError, EngineConfig, ModelConfig
 from rl_config.backends import require_library
 from rl_config.layout import data_size
-from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo, load_info, read_weights
-from rl_engines.base import Engine, LossFunction, TokenOutputs
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
-from rl_engines.head import Head
 from rl_engines.layout import DataParallel
 from rl_engines.megatron import runtime
 from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of
 from rl_engines.megatron.planning import StageFootprint, check_engine, options_of
 from rl_engines.memory import EngineMemory
-from rl_engines.micro_batches import FILLER, Sequence, cut_equally, cut_rows, sequences_of
+from rl_engines.micro_batches import Sequence, cut_equally, cut_rows
 from rl_engines.offload import Stash
+from rl_engines.passes import Call, PassEngine
 from rl_engines.registry import EngineRegistry
 from rl_engines.value_head import ValueHead, initial_value_head
 from rl_engines.world import World
@@ -37,9 +34,8 @@ if TYPE_CHECKING:
 
 
 @EngineRegistry.register("language_model", "megatron", ["cpu", "cuda"])
-class MegatronEngine(Engine):
-    _head: ClassVar[type[Head]] = Head
-    _key: ClassVar[str] = "actor"
+class MegatronEngine(PassEngine):
+    _optimizer: "ShardedOptimizer | None"
 
     def __init__(self, model: ModelConfig, config: EngineConfig, device: Device, *, trainable: bool = True) -> None:
         require_library("megatron", self._key)
@@ -56,7 +52,7 @@ class MegatronEngine(Engine):
         self._footprint = StageFootprint.of(self._head.resized(info), config, options, device, dtype)
         self.max_tokens_per_micro_batch = self._footprint.budget(config)
         self._shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
-        self._stash = Stash(device.place)
+        self._info, self._stash = info, Stash(device.place)
 
         with runtime.building(self, config, device, self._key):
             from rl_engines.megatron.model import Model
@@ -82,6 +78,11 @@ class MegatronEngine(Engine):
         check_engine(info, config, key)
 
     @classmethod
+    def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
+        options = options_of(config, cls._key)
+        return options.input_format == "thd" and not options.transformer_engine
+
+    @classmethod
     def estimate_memory(
         cls,
         info: ModelInfo,
@@ -99,38 +100,6 @@ class MegatronEngine(Engine):
     @classmethod
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
         write_checkpoint_as_model(cls._head.skeleton(model), Path(checkpoint), Path(folder))
-
-    @torch.no_grad()
-    def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
-        head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
-        scores = torch.zeros(1 + entropy, sum(lengths), device=self._device.place)
-        by_row = scores.split(lengths, dim=1)
-
-        def keep(rows: list[int], part: Tensor) -> Tensor:
-            for row, values in zip(rows, part.split([lengths[row] for row in rows], dim=1), strict=True):
-                by_row[row].copy_(values)
-            return part
-
-        self._run(batch, head, keep)
-        self._broadcast(scores, self._model.pipeline.size() - 1)
-        return head.outputs(scores.cpu())
-
-    @torch.enable_grad()
-    def forward_backward(
-        self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
-    ) -> dict[str, float]:
-        self._training()
-        head = self._head(temperature, entropy)
-        totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
-
-        def add(rows: list[int], scores: Tensor) -> Tensor:
-            loss, metrics = loss_function(head.outputs(scores), batch[rows].to(self._device.place))
-            for name, value in {**metrics, "loss": loss}.items():
-                totals[name] += value.detach() if isinstance(value, Tensor) else value
-            return loss
-
-        self._run(batch, head, add)
-        return {name: float(value) for name, value in totals.items()}
 
     def optimizer_step(self, lr: float | None = None) -> float:
         return self._training().step(lr)
@@ -179,8 +148,9 @@ class MegatronEngine(Engine):
                     optimizer.write(block, kind, functools.partial(_read, state, f"{name}/{kind}"))
         optimizer.refresh()
 
-    def export(self, folder: Path) -> None:
-        write_model_together(self._head.skeleton(self._source), self.named_weights(), Path(folder), self._world)
+    def export(self, folder: Path, master: bool = True) -> None:
+        skeleton = self._head.skeleton(self._source, torch.float32 if master else self._footprint.dtype)
+        write_model_together(skeleton, self.named_weights(master), Path(folder), self._world)
 
     def _training(self) -> "ShardedOptimizer":
         if self._optimizer is None:
@@ -223,25 +193,19 @@ class MegatronEngine(Engine):
         if self._model.pipeline.size() > 1 and tensor.numel():
             dist.broadcast(tensor, group=self._model.pipeline, group_src=stage)
 
-    def _run(self, batch: Batch, head: Head, finish: Callable[[list[int], Tensor], Tensor]) -> None:
-        """On the last stage, `finish` gets the rows and the scores of each pass that has rows."""
-        self._stash.reload()
-        with self._world.together():
-            sequences = sequences_of(batch)
-        if not (rows := self._cut(sequences)):
+    def _share_scores(self, scores: Tensor) -> None:
+        self._broadcast(scores, self._model.pipeline.size() - 1)
+
+    def _run(self, call: Call) -> None:
+        if not (passes := self._cut(call.sequences)):
             return
-        passes, recompute = [[sequences[row] for row in own] or [FILLER] for own in rows], False
+        recompute = False
         if torch.is_grad_enabled():
             self._training().before_backward()
             # All ranks decide alike, because computing a layer again repeats its exchange of tokens among experts.
-            recompute = self._footprint.recomputes(max(self._world.gather(max(map(self._model.layout.tokens, passes)))))
-        self._model.run(
-            passes,
-            head,
-            lambda number, scores: finish(rows[number], scores) if rows[number] else 0 * scores.sum(),
-            chunk_tokens=self._footprint.head_chunk_tokens,
-            recompute=recompute,
-        )
+            tokens = max(self._model.layout.tokens(call.sequences_at(rows)) for rows in passes)
+            recompute = self._footprint.recomputes(max(self._world.gather(tokens)))
+        self._model.run(call, passes, chunk_tokens=self._footprint.head_chunk_tokens, recompute=recompute)
 
     def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
         parallel, layout, budget = self._config.parallel, self._model.layout, self.max_tokens_per_micro_batch

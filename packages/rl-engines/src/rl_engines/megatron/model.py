@@ -24,7 +24,7 @@ from rl_engines.head import Head
 from rl_engines.megatron.families import architecture, rotary
 from rl_engines.megatron.planning import stage_layers
 from rl_engines.megatron.tokens import Pass, TokenLayout
-from rl_engines.micro_batches import Sequence
+from rl_engines.passes import Call
 
 
 @dataclass
@@ -127,31 +127,23 @@ class Model:
                     vars(weight)["sequence_parallel"] = self.config.sequence_parallel
             self.stages.append(stage.to(device.place))
 
-    def run(
-        self,
-        passes: list[list[Sequence]],
-        head: Head,
-        finish: Callable[[int, Tensor], Tensor],
-        *,
-        chunk_tokens: int,
-        recompute: bool,
-    ) -> None:
-        """On the last stage, `finish` gets each pass's number and scores, and returns its loss.
+    def run(self, call: Call, passes: list[list[int]], *, chunk_tokens: int, recompute: bool) -> None:
+        """`passes` has each one's rows. Only the last stage finishes them.
 
         The backward passes run if gradients are enabled. They add to this rank's own gradient, and scale nothing.
         """
 
         def step(numbers: Iterator[int], stage: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            own = self.layout.lay_out(passes[number := next(numbers)])
+            own = self.layout.lay_out(call.sequences_at(rows := passes[next(numbers)]))
             positions, attending = self._attending(own)
 
             def score(hidden_states: Tensor, **_: Any) -> Tensor:
-                return own.inputs.spread(self._scores(stage, hidden_states, own, head, chunk_tokens))
+                return own.inputs.spread(self._scores(stage, hidden_states, own, call.head, chunk_tokens))
 
             output = stage(
                 own.grid(own.inputs.ids).T, positions, None, packed_seq_params=attending, output_processor=score
             )
-            return output, lambda scores: (finish(number, scores), torch.zeros((), dtype=torch.int), None)
+            return output, lambda scores: (call.finish(rows, scores), torch.zeros((), dtype=torch.int), None)
 
         self.config.recompute_granularity = "full" if recompute else None
         virtual = self.config.virtual_pipeline_model_parallel_size

@@ -23,6 +23,8 @@ def stage_layers(layers: int, stages: int) -> list[int]:
 def check_engine(info: ModelInfo, config: EngineConfig, key: str) -> None:
     if reason := unsupported(info):
         raise ConfigError(f"{key}.backend=megatron can't run this model: {reason}.")
+    if info.adapter:
+        raise ConfigError(f"model.lora.rank={info.adapter.rank} is not available with {key}.backend=megatron.")
     check_layout(config, key)
     parallel, virtual, sizes = config.parallel, options_of(config, key).virtual_pipeline, architecture(info)
     experts = sizes.get("num_moe_experts", 0)

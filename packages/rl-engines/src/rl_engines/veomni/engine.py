@@ -37,6 +37,10 @@ class VeOmniEngine(FsdpEngine):
         super().check(info, replace(config, parallel=replace(config.parallel, expert=1)), key)
 
     @classmethod
+    def lends_model(cls, config: EngineConfig) -> bool:
+        return False
+
+    @classmethod
     def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
         if count := expert_count(info):
             # A layer gathers only this rank's experts.
@@ -55,7 +59,7 @@ class VeOmniEngine(FsdpEngine):
                 cpu.adapt_library()
             from rl_engines.veomni.weights import VeOmniShardedWeights, VeOmniWholeWeights
 
-        arguments = self._source, self._head, self._device, trainable
+        arguments = self._source, self._head, self._device, trainable, self._adapter
         if not (shards := self._footprint.shards):
             return VeOmniWholeWeights(*arguments), None
         weights = VeOmniShardedWeights(*arguments, self._world, shards, self._config.parallel)

@@ -16,7 +16,7 @@ from veomni.distributed.torch_parallelize import build_parallelize_model
 from veomni.models import build_foundation_model
 
 from rl_config import ModelConfig, ParallelConfig
-from rl_controller.models import CausalLM, Device, load_model
+from rl_controller.models import Adapter, CausalLM, Device, load_model
 from rl_engines.checkpoint import Piece
 from rl_engines.head import Head
 from rl_engines.sharding import Root, ShardedWeights
@@ -76,6 +76,7 @@ class VeOmniShardedWeights(ShardedWeights):
         head: type[Head],
         device: Device,
         trainable: bool,
+        adapter: Adapter | None,
         world: World,
         shards: int,
         parallel: ParallelConfig,
@@ -91,7 +92,7 @@ class VeOmniShardedWeights(ShardedWeights):
         )
         self._expert_shards = shards // parallel.expert
         self._divided: set[str] = set()
-        super().__init__(model, head, device, trainable, world, shards)
+        super().__init__(model, head, device, trainable, adapter, world, shards)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
         own = super().gather(name, part)

@@ -1,0 +1,100 @@
+"""What the built-in engines do alike around their passes: they collect scores by row, and add up metrics."""
+
+import contextlib
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from rl_controller import Batch
+from rl_controller.models import Device, ModelInfo
+from rl_engines.base import Engine, LossFunction, TokenOutputs
+from rl_engines.head import Head
+from rl_engines.micro_batches import FILLER, Sequence, sequences_of
+from rl_engines.offload import Stash
+from rl_engines.world import World
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call's work on this rank's share. A pass without rows only takes part in the other ranks' collectives."""
+
+    sequences: list[Sequence]
+    head: Head
+    use: Callable[[list[int], Tensor], Tensor]
+
+    def sequences_at(self, rows: list[int]) -> list[Sequence]:
+        return [self.sequences[row] for row in rows] or [FILLER]
+
+    def finish(self, rows: list[int], scores: Tensor) -> Tensor:
+        """Takes a pass's scores, and gives its loss if there is to be a backward pass."""
+        return self.use(rows, scores) if rows else 0 * scores.sum()
+
+
+class PassEngine(Engine):
+    _head: ClassVar[type[Head]] = Head
+    _key: ClassVar[str] = "actor"
+    _info: ModelInfo
+    _device: Device
+    _world: World
+    _stash: Stash
+    _optimizer: object | None
+
+    @torch.no_grad()
+    def forward(
+        self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, adapter: bool = True
+    ) -> TokenOutputs:
+        head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
+        scores = torch.zeros(1 + entropy, sum(lengths), device=self._device.place)
+        by_row = scores.split(lengths, dim=1)
+
+        def keep(rows: list[int], part: Tensor) -> Tensor:
+            for row, values in zip(rows, part.split([lengths[row] for row in rows], dim=1), strict=True):
+                by_row[row].copy_(values)
+            return part
+
+        call = self._call(batch, head, keep)
+        with contextlib.nullcontext() if adapter or self._optimizer is None else self._base_model():
+            self._run(call)
+        self._share_scores(scores)
+        return head.outputs(scores.cpu())
+
+    @torch.enable_grad()
+    def forward_backward(
+        self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
+    ) -> dict[str, float]:
+        self._training()
+        head = self._head(temperature, entropy)
+        totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
+
+        def add(rows: list[int], scores: Tensor) -> Tensor:
+            loss, metrics = loss_function(head.outputs(scores), batch[rows].to(self._device.place))
+            for name, value in {**metrics, "loss": loss}.items():
+                totals[name] += value.detach() if isinstance(value, Tensor) else value
+            return loss
+
+        self._run(self._call(batch, head, add))
+        return {name: float(value) for name, value in totals.items()}
+
+    def _call(self, batch: Batch, head: Head, use: Callable[[list[int], Tensor], Tensor]) -> Call:
+        self._stash.reload()
+        with self._world.together():
+            return Call(sequences_of(batch, self._info.vocab_size), head, use)
+
+    @abstractmethod
+    def _run(self, call: Call) -> None:
+        """Cuts the share into passes and runs them, backward too if gradients are enabled."""
+
+    @abstractmethod
+    def _training(self) -> object:
+        """The optimizer. Raises if there is none."""
+
+    def _base_model(self) -> contextlib.AbstractContextManager[None]:
+        raise ValueError("adapter=False needs a model.lora.rank above 0. Without it the base model itself is trained.")
+
+    def _share_scores(self, scores: Tensor) -> None:
+        """Gives them to the ranks of this share that computed none."""
