@@ -1,12 +1,39 @@
 """`options` of the `vllm` backend, as far as they can be checked without importing it."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from rl_config.errors import ConfigError
 from rl_config.schema import ParallelConfig
 
+_OWNED = {
+    "model revision tokenizer dtype trust_remote_code runner convert hf_overrides hf_config_path pooler_config": (
+        "the model's own settings decide it"
+    ),
+    "*_parallel_size data_parallel_* enable_expert_parallel distributed_executor_backend nnodes node_rank master_*": (
+        "{key}.parallel decides it"
+    ),
+    "gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override": "rollout.memory_fraction decides it",
+    "max_model_len": "data.max_prompt_tokens and rollout.max_new_tokens decide it",
+    "*generation_config logprobs_mode logits_processors masked_token_ids spec_* speculative_config watermark_config": (
+        "samples and their log-probs must be those of the trainer's model and settings"
+    ),
+    "enable_sleep_mode sleep_preserve_parameter_names worker_* weight_transfer_config enable_lora load_format": (
+        "the run loads the weights and puts the engine to sleep itself"
+    ),
+}
+
 
 def check_vllm_options(options: Mapping[str, Any], parallel: ParallelConfig, key: str) -> None:
     if parallel.sequence > 1:
         raise ConfigError(f"{key}.parallel.sequence={parallel.sequence} is not available with {key}.backend=vllm.")
+    if parallel.expert not in (1, devices := parallel.tensor * parallel.data):
+        raise ConfigError(
+            f"{key}.parallel.expert={parallel.expert} must be 1 or {devices}: vLLM divides the experts over all of "
+            f"{key}.parallel.tensor={parallel.tensor} x {key}.parallel.data={parallel.data}."
+        )
+    for name in options:
+        for patterns, reason in _OWNED.items():
+            if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+                raise ConfigError(f"{key}.options.{name} can't be set: {reason.format(key=key)}.")

@@ -1,0 +1,60 @@
+"""From our settings to a running vLLM engine."""
+
+import dataclasses
+import difflib
+import textwrap
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from rl_config import ConfigError
+from rl_config.serving import Serving
+from rl_controller.models import Device
+from rl_rollout.vllm.extension import Executor, Extension
+
+
+def start_engine(serving: Serving, device: Device, cache_bytes: int, limits: list[int | None], sleeps: bool) -> Any:
+    """An `AsyncLLM` whose sequences are no longer than any of `limits`."""
+    key, parallel, alone = serving.key, serving.parallel, serving.replica_size == 1
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for name in sorted(serving.options.keys() - known):
+        hints = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+        raise ConfigError(f"{key}.options.{name} is not one of vLLM's engine arguments.{hints}")
+    if current_platform.device_type != device.kind:
+        raise ConfigError(f"{key}.backend=vllm can't use this machine's {device.kind}. Use {key}.backend=local.")
+    ours = {
+        "model": serving.model.path,
+        "trust_remote_code": serving.model.trust_remote_code,
+        "dtype": device.compute_dtype(serving.model.dtype),
+        "runner": "generate" if serving.task == "generate" else "pooling",
+        "tensor_parallel_size": parallel.tensor,
+        "pipeline_parallel_size": parallel.pipeline,
+        "data_parallel_size": parallel.data,
+        "enable_expert_parallel": parallel.expert > 1,
+        "distributed_executor_backend": "uni" if alone else "mp",
+        "worker_extension_cls": f"{Extension.__module__}.{Extension.__name__}",
+        "kv_cache_memory_bytes": cache_bytes,
+        # Given the cache's size, vLLM uses this only to demand that so much is free.
+        "gpu_memory_utilization": 0.01,
+        "enable_sleep_mode": sleeps and device.kind != "cpu",
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+    }
+    defaults = {"skip_tokenizer_init": True, "use_tqdm_on_load": False}
+    try:
+        arguments = AsyncEngineArgs(**defaults | serving.options | ours)
+        current_platform.pre_register_and_update()
+        arguments.max_model_len = min(filter(None, [*limits, arguments.create_model_config().max_model_len]))
+        # This context has the batch sizes for throughput.
+        config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+        return AsyncLLM(config, UniProcExecutor if alone else Executor, log_stats=False, log_requests=False)
+    except Exception as error:
+        cause = textwrap.shorten(str(error), 400, placeholder=" ...")
+        raise ConfigError(
+            f"{key}.backend=vllm: vLLM can't serve {serving.model.path} with these settings. "
+            f"If it doesn't support the model, use {key}.backend=local. It says: {cause}"
+        ) from error

@@ -1,0 +1,97 @@
+"""What runs inside vLLM's own processes."""
+
+import importlib
+import itertools
+import os
+import re
+import traceback
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import FileStore
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+from rl_config import ModelConfig
+from rl_controller.models import load_skeleton
+from rl_controller.transport import Source, Weights, open_receiver
+from rl_rollout.vllm.processes import FOLDER
+
+
+class _Store(FileStore):
+    """For data-parallel engines, which meet in a TCPStore. That listens everywhere and asks DNS for peers' names."""
+
+    def __init__(self, host_name: str, port: int, *_: Any, **__: Any) -> None:
+        self.port = port or os.getpid()
+        super().__init__(f"{os.environ[FOLDER]}/store-{self.port}", -1)
+
+
+for module in ("vllm.distributed.utils", "torch.distributed.rendezvous"):
+    vars(importlib.import_module(module))["TCPStore"] = _Store
+
+
+class Executor(MultiprocExecutor):  # type: ignore[misc]
+    """Makes an engine's process import this module before it meets the others."""
+
+
+class Extension:
+    """vLLM mixes this into the class of its workers, of which each device has one."""
+
+    def rl_prepare(self: Any, path: str, trust_remote_code: bool) -> None:
+        self.rl_skeleton = skeleton = load_skeleton(ModelConfig(path=path, trust_remote_code=trust_remote_code))
+        # A stream needn't have the buffers, of which vLLM holds some as parameters. Those must outlive a sleep.
+        buffers = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()} - {"weight", "bias"}
+        names = [name for name, _ in self.get_model().named_parameters() if name.rpartition(".")[2] in buffers]
+        self.model_config.sleep_preserve_parameter_names = names
+        if sampler := self.model_runner.sampler:
+            sampler._sample_random = _reporting_unfiltered(sampler._sample_random)
+
+    def rl_connect(self: Any, sources: list[Source]) -> None:
+        layout = self.parallel_config
+        self.rl_receiver = open_receiver(
+            sources[layout.data_parallel_index * layout.world_size + self.rank], self.device
+        )
+
+    def rl_receive(self: Any) -> str | None:
+        """Returns what went wrong. Raising it would leave the other workers' answers for the next call to find."""
+        stream = self.rl_receiver.receive()
+        try:
+            with torch.no_grad():
+                self.reload_weights(_as_stored(self.rl_skeleton, _checked_copies(self.rl_skeleton, stream)))
+        except Exception as error:
+            return "".join(traceback.format_exception_only(error)).strip()
+        finally:
+            # The sender and the other receivers wait for this one.
+            deque(stream, maxlen=0)
+        return None
+
+
+def _reporting_unfiltered(sample: Any) -> Any:
+    """vLLM takes log-probs either before the temperature or after top-p and top-k. A trainer's lie in between."""
+
+    def wrapped(logits: Tensor, rows: Any, rows_np: Any, places: Any, k: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
+        filtered = logits if k is None and p is None else logits.clone()
+        return sample(filtered, rows, rows_np, places, k, p, *args, **kwargs)[0], logits
+
+    return wrapped
+
+
+def _checked_copies(skeleton: PreTrainedModel, weights: Weights) -> Weights:
+    """Copies, because vLLM keeps a layer's tensors until it has them all. It only warns of one that is missing."""
+    own, missing = skeleton.state_dict(), dict(skeleton.named_parameters())
+    for name, weight in weights:
+        if name not in own or own[name].shape != weight.shape:
+            raise ValueError(f"The sampler's model has no weight {name} of shape {tuple(weight.shape)}.")
+        missing.pop(name, None)
+        yield name, weight.clone()
+    if missing:
+        raise ValueError(f"The sampler got no value for {len(missing)} weights, such as {min(missing)}.")
+
+
+def _as_stored(skeleton: PreTrainedModel, weights: Weights) -> Weights:
+    # A layer is converted as a whole, because some families store several of its weights as one.
+    for _, layer in itertools.groupby(weights, key=lambda item: re.sub(r"(?<=\.)(\d+)\..*", r"\1", item[0])):
+        yield from revert_weight_conversion(skeleton, dict(layer)).items()

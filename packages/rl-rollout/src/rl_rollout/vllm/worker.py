@@ -1,0 +1,214 @@
+"""A replica whose rank 0 runs one vLLM engine over the devices of all its ranks."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from rl_config.serving import Serving
+from rl_controller import Execute, register
+from rl_controller.models import Device, load_info
+from rl_controller.replicas import ReplicaDown
+from rl_controller.served import ReplicaWorker
+from rl_controller.transport import Source
+from rl_rollout.base import Generation, Request
+from rl_rollout.vllm.processes import confine, gather_gpus
+
+_LOWEST_TEMPERATURE = 0.01
+_DEAD = "Its vLLM engine has died. The cause is in the output above."
+
+
+class VllmWorker(ReplicaWorker):
+    """`prepare` gives a rank's device and the bytes for the cache on it. `max_tokens` counts prompt and response."""
+
+    def __init__(
+        self, serving: Serving, prepare: Callable[[], tuple[Device, int]], max_tokens: int | None, sleeps: bool
+    ) -> None:
+        gpus = gather_gpus(serving.key, self.world_size)
+        if self.rank:
+            return
+        device, cache_bytes = prepare()
+        self._model, self._generates, self._sleeps = serving.model, serving.task == "generate", sleeps
+        info = load_info(serving.model) if self._generates else None
+        self._stop_ids = info.stop_ids if info else frozenset()
+        confine(gpus)
+        from rl_rollout.vllm.engine import start_engine
+
+        self._engine = start_engine(serving, device, cache_bytes, [max_tokens, info and info.context_length], sleeps)
+        self._version, self._steps, self._numbers = 0, 0, itertools.count()
+        self._running: set[str] = set()
+        self._asleep: set[str] = set()
+        self._prepared, self._has_weights = not self._generates, True
+        # Held to submit a request and for each change of state, so a request meets one version of the weights.
+        self._turn = asyncio.Lock()
+        process = self._engine.output_processor.process_outputs
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self._steps += 1
+            return process(*args, **kwargs)
+
+        self._engine.output_processor.process_outputs = counted
+
+    async def serve(self, request: Any) -> Any:
+        """A `Generation` for a `Request`, or a classifier's logits for a list of ids."""
+        from vllm.exceptions import VLLMClientError
+
+        try:
+            return await (self._generate if self._generates else self._classify)(request)
+        except VLLMClientError as error:
+            raise ValueError(str(error)) from None
+        except Exception:
+            await self.check_health()
+            raise
+
+    def progress(self) -> int:
+        return self._steps
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def abort(self) -> None:
+        if self._generates:
+            async with self._turn:
+                await self._alive(self._engine.abort(list(self._running)))
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def check_health(self) -> None:
+        if self._engine.errored:
+            raise ReplicaDown(_DEAD)
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def sleep(self, keep_weights: bool) -> None:
+        """Frees the device. Weights that aren't kept in host memory must come again, by `receive`."""
+        if not self._sleeps:
+            raise RuntimeError("This replica was built with sleeps=False.")
+        async with self._turn:
+            if "weights" not in self._asleep:
+                await self._prepare()
+                await self._alive(self._engine.sleep(1 if keep_weights else 2, "abort" if self._generates else "wait"))
+                self._asleep = {"weights", "kv_cache"}
+                self._has_weights &= keep_weights
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def wake(self) -> None:
+        async with self._turn:
+            await self._wake(*self._asleep)
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def connect(self, sources: list[Source]) -> None:
+        """One source for each rank's device."""
+        async with self._turn:
+            # Engines that share experts step together. One that stopped alone would wait for the others for ever.
+            await self._pause("keep")
+            await self._on_devices("rl_connect", sources)
+            await self._resume()
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def receive(self, version: int) -> None:
+        """Takes one stream of all the weights, and aborts what is in progress. A cache that sleeps stays asleep."""
+        async with self._turn:
+            await self._prepare()
+            await self._pause("abort")
+            await self._wake(*self._asleep & {"weights"})
+            self._has_weights = False
+            if errors := [error for error in await self._on_devices("rl_receive") if error]:
+                raise ValueError(f"vLLM could not load the weights. {errors[0]}")
+            await self._clear_caches()
+            self._version, self._has_weights = version, True
+            await self._resume()
+
+    def close(self) -> None:
+        if not self.rank:
+            self._engine.shutdown()
+
+    async def _clear_caches(self) -> None:
+        """What they hold was computed by the old weights."""
+        await self._alive(self._engine.reset_encoder_cache())
+        if not await self._alive(self._engine.reset_prefix_cache()):
+            raise RuntimeError("vLLM could not clear its prefix cache.")
+
+    async def _generate(self, request: Request) -> Generation:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        own = request.params
+        if 0 < own.temperature < _LOWEST_TEMPERATURE:
+            raise ValueError(f"vLLM needs a temperature of 0 or at least {_LOWEST_TEMPERATURE}, not {own.temperature}.")
+        params = SamplingParams(
+            max_tokens=own.max_new_tokens,
+            temperature=own.temperature,
+            top_p=own.top_p,
+            top_k=own.top_k,
+            seed=request.seed % 2**63,
+            stop_token_ids=[*self._stop_ids, *own.stop_ids],
+            ignore_eos=True,
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        result, version = await self._run([*request.prompt_ids, *request.history], params)
+        (output,) = result.outputs
+        logprobs = list(output.logprobs.logprobs)
+        if not all(map(math.isfinite, logprobs)):
+            raise FloatingPointError("The model's logits are not finite. Its weights may have diverged.")
+        return Generation(list(output.token_ids), logprobs, output.finish_reason, [(0, version)])
+
+    async def _classify(self, ids: list[int]) -> list[float]:
+        from vllm.pooling_params import PoolingParams
+
+        result, _ = await self._run(list(ids), PoolingParams(task="classify", use_activation=False))
+        return list(result.outputs.data.tolist())
+
+    async def _run(self, ids: list[int], params: Any) -> tuple[Any, int]:
+        name = str(next(self._numbers))
+        try:
+            async with self._turn:
+                if self._asleep or not self._has_weights:
+                    raise RuntimeError(f"The replica {'is asleep' if self._asleep else 'has no weights'}.")
+                await self._prepare()
+                version = self._version
+                self._running.add(name)
+                results = await self._engine.add_request(name, {"type": "token", "prompt_token_ids": ids}, params)
+            while not (result := await results.get()).finished:
+                pass
+            return result, version
+        except asyncio.CancelledError:
+            await self._engine.abort(name)
+            raise
+        finally:
+            self._running.discard(name)
+
+    async def _prepare(self) -> None:
+        # The constructor can't, since the engine's calls need the event loop.
+        if not self._prepared:
+            await self._on_devices("rl_prepare", self._model.path, self._model.trust_remote_code)
+            self._prepared = True
+
+    async def _pause(self, mode: str) -> None:
+        if not self._asleep:
+            await self._alive(self._engine.pause_generation(mode=mode, clear_cache=False))
+
+    async def _resume(self) -> None:
+        if not self._asleep:
+            await self._alive(self._engine.resume_generation())
+
+    async def _wake(self, *parts: str) -> None:
+        """The engine resumes by itself once nothing sleeps."""
+        if parts:
+            await self._alive(self._engine.wake_up(list(parts)))
+            self._asleep.difference_update(parts)
+
+    async def _on_devices(self, method: str, *arguments: Any) -> list[Any]:
+        # The public `collective_rpc` drops the results of all data-parallel engines but the first.
+        call = self._engine.engine_core.call_utility_all_async("collective_rpc", method, None, arguments, None)
+        return [result for engine in await self._alive(call) for result in engine]
+
+    async def _alive(self, call: Awaitable[Any]) -> Any:
+        """A call to an engine that dies would never return."""
+        task = asyncio.ensure_future(call)
+        try:
+            while not task.done():
+                await self.check_health()
+                await asyncio.wait([task], timeout=0.25)
+            return task.result()
+        finally:
+            task.cancel()

@@ -1,0 +1,99 @@
+"""One vLLM replica on the running Ray, with this process as the sender of its weights."""
+
+import asyncio
+import contextlib
+import functools
+from collections import deque
+
+import torch
+
+import tiny
+from rl_config import ModelConfig, ParallelConfig
+from rl_config.serving import Serving
+from rl_controller import Execute, register
+from rl_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from rl_controller.served import ServedReplica
+from rl_rollout import Request, SamplingParams
+from rl_rollout.vllm.worker import VllmWorker
+
+
+class Probed(VllmWorker):
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def try_receive(self, version, clear):
+        """Returns the error, which would otherwise end the group."""
+        if not clear:
+            self._clear_caches = lambda: asyncio.sleep(0)
+        try:
+            await self.receive(version)
+        except ValueError as error:
+            return str(error)
+        finally:
+            vars(self).pop("_clear_caches", None)
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def steps(self):
+        return self.progress()
+
+
+def _prepare(cache_bytes):
+    return tiny.device(), cache_bytes
+
+
+class Replica:
+    def __init__(self, group, runner):
+        self.served, self.run = ServedReplica(group, timeout_seconds=300), runner.run
+        self.senders = []
+
+    def call(self, method, *arguments):
+        return self.run(self.served.call(method, *arguments))
+
+    def serve(self, *requests):
+        return self.run(_all(*map(self.served.serve, requests)))
+
+    def sample(self, prompt, count=1, **params):
+        params = SamplingParams(**{"max_new_tokens": 12} | params)
+        return self.serve(*(Request(prompt, params, seed) for seed in range(count)))
+
+    def connect(self, *senders):
+        self.senders = senders
+        sources = [source for sender in senders for source in sender.sources]
+        self.run(_all(self.served.call("connect", sources), *(asyncio.to_thread(s.connect) for s in senders)))
+
+    def sync(self, weights, version, clear=True):
+        """What went wrong, if anything did."""
+        stream = functools.reduce(lambda stream, sender: sender.passing(stream), self.senders, weights)
+        return self.run(_all(self.served.call("try_receive", version, clear), asyncio.to_thread(deque, stream, 0)))[0]
+
+
+async def _all(*calls):
+    return await asyncio.gather(*calls)
+
+
+@contextlib.contextmanager
+def replica(path, *, dtype="float32", task="generate", options=None, cache_bytes=2**26, max_tokens=None, **parallel):
+    model, parallel = ModelConfig(path=path, dtype=dtype), ParallelConfig(**parallel)
+    serving = Serving(backend="vllm", model=model, task=task, parallel=parallel, options=options or {})
+    pool = RayResourcePool([serving.replica_size], use_gpu=torch.cuda.is_available())
+    worker = RayClassWithInitArgs(Probed, serving, functools.partial(_prepare, cache_bytes), max_tokens, True)
+    with pool, asyncio.Runner() as runner:
+        group = RayWorkerGroup(pool, worker)
+        try:
+            yield Replica(group, runner)
+        finally:
+            group.shutdown()
+
+
+def changed(path, seed):
+    """The model, with every weight moved."""
+    model = tiny.reference(path).requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        weight.add_(torch.randn(weight.shape, generator=generator), alpha=0.1)
+    return model
+
+
+@torch.no_grad()
+def gap(model, prompt, samples, temperature=1.0):
+    """The largest difference from transformers' log-probs."""
+    pairs = [(tiny.logprobs(model, prompt, s.ids, temperature), torch.tensor(s.logprobs)) for s in samples]
+    return max((ours - theirs).abs().max().item() for ours, theirs in pairs)
