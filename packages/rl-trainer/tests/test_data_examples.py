@@ -15,7 +15,6 @@ def examples(*rows, prompt_required=True, **settings):
     ("row", "settings", "prompt", "answer"),
     [
         ({"text": "t", "question": " q ", "solution": "long", "answer": 0}, {}, " q ", 0),
-        ({"Problem": "p", "Ground_Truth": "1"}, {}, "p", "1"),
         ({"messages": [USER, ASSISTANT, USER]}, {}, [USER, ASSISTANT, USER], None),
         ({"prompt": None, "query": "q", "answer": None, "label": 1}, {}, "q", 1),
         ({"instruction": "i", "input": ""}, {}, "i", None),
@@ -28,6 +27,11 @@ def examples(*rows, prompt_required=True, **settings):
 )
 def test_columns(row, settings, prompt, answer):
     assert examples(row, **settings) == [Example(prompt, answer, row, "data.train, row 1")]
+
+
+def test_a_column_is_also_there_under_its_plain_name():
+    row = {"Problem": "p", "Ground Truth": "1", "ID": 1, "id": 2}
+    assert examples(row) == [Example("p", "1", row | {"problem": "p", "ground_truth": "1"}, "data.train, row 1")]
 
 
 def test_each_source_has_its_own_columns(tmp_path):

@@ -3,6 +3,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rl_config import ConfigError, DataConfig
+from rl_rollout import AgentLoop
 from rl_trainer.data import Example, tokenize
 
 WORDS = ["<s>", "</s>", "?", "system", "user", "assistant", "a", "b", "brief"]
@@ -18,9 +19,10 @@ def tiny(template=None, adds="$A"):
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def run(tokenizer, *prompts, context_length=None, **settings):
+def run(tokenizer, *prompts, context_length=None, agent=None, **settings):
     examples = [Example(prompt, None, {}, f"line {number}") for number, prompt in enumerate(prompts, 1)]
-    return tokenize(examples, DataConfig(**settings), tokenizer, key="data.train", context_length=context_length)
+    agent = agent or AgentLoop(tokenizer, frozenset())
+    return tokenize(examples, DataConfig(**settings), tokenizer, agent, key="data.train", context_length=context_length)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,55 @@ def test_many_prompts_keep_their_order_despite_saved_truncation_and_padding():
 def test_refusals(template, prompts, settings, expected):
     with pytest.raises(ConfigError, match=expected):
         run(tiny(template), *prompts, **settings)
+
+
+def test_a_row_without_a_prompt_is_left_to_its_environment():
+    (alone, _), _ = run(tiny(WITH_BOS), "", "a", system_prompt="brief")
+    assert (alone.prompt, alone.text, alone.ids) == ([{"role": "system", "content": "brief"}], "", [])
+    assert run(tiny(), "")[0][0].prompt == []
+
+
+def test_a_huge_prompt_is_dropped():
+    prompts, dropped = run(tiny(), "a" + " " * 300_000 + "b", "b", max_prompt_tokens=2)
+    assert ([prompt.text for prompt in prompts], dropped) == (["b"], 1)
+
+
+class Counting(AgentLoop):
+    rendered = 0
+
+    def render(self, messages, row):
+        self.rendered += 1
+        return super().render(messages, row)
+
+
+def test_ids_are_cached_until_anything_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def start(last="b", template=TEMPLATE, adds="$A", fingerprint="", **settings):
+        """Whether the cache was used, and the ids."""
+        agent = Counting(tokenizer := tiny(template, adds), frozenset())
+        agent.fingerprint = fingerprint
+        prompts, _ = run(tokenizer, "a", "a b a", last, agent=agent, **{"max_prompt_tokens": 4} | settings)
+        return agent.rendered < 3, [prompt.ids for prompt in prompts]
+
+    _, ids = start()
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr("rl_trainer.data.prompts._CACHED_FROM", 3)
+    assert [start(), start()] == [(False, ids), (True, ids)]
+    (file,) = tmp_path.glob("rl-stack/*/*")
+    for damaged in b"", file.read_bytes()[:-1], file.read_bytes()[:-4] + bytes(4):
+        file.write_bytes(damaged)
+        assert [start(), start()] == [(False, ids), (True, ids)]
+    changes = {
+        "last": "a",
+        "template": TEMPLATE + "{# #}",
+        "adds": "<s> $A",
+        "fingerprint": "x",
+        "max_prompt_tokens": 5,
+    }
+    assert not any(start(**{name: value})[0] for name, value in changes.items())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    assert start() == (False, ids)
 
 
 def test_no_examples_are_no_mistake():

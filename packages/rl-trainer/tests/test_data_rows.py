@@ -11,7 +11,7 @@ import pytest
 from rl_config import ConfigError
 from rl_trainer.data import Row, read_rows
 
-ROWS = [{"prompt": 'a, "b";\r\nc\u2028é', "answer": "007"}, {"prompt": "x" * 200_000, "answer": "NA"}]
+ROWS = [{"prompt": 'a, "b";\nc\u2028é', "answer": "007"}, {"prompt": "x" * 200_000, "answer": "NA"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 TABLE = '\r\nprompt|answer\r\n"a, ""b"";\r\nc\u2028é"|007\r\n\r\n' + "x" * 200_000 + "|NA\r\n|\r\n"
 FILES = {

@@ -1,5 +1,6 @@
 """`key=value` overrides."""
 
+import os
 import re
 import typing
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from rl_config.errors import ConfigError
 from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
 from rl_config.schema import Config
 from rl_config.syntax import read_value
+from rl_config.text import decode
 from rl_config.trees import SHORT_FORMS, expand
 from rl_config.values import alternatives, describe, show
 
@@ -17,10 +19,13 @@ _WORD = re.compile(r"[-+]?[\w.][\w.+-]*")
 
 def apply_override(tree: dict[str, Any], override: str) -> list[str]:
     """Changes an expanded tree in place, and returns the keys that were set."""
-    key, equals, text = override.partition("=")
+    key, equals, text = override.removeprefix("\ufeff").removesuffix("\r").partition("=")
     key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
     if not equals or not all(key.split(".")):
         raise ConfigError(f"The override {show(override)} is not of the form key=value, as in trainer.steps=10.")
+    # Bytes that the locale can't read. As a file's name they are right already.
+    if re.search("[\udc80-\udcff]", text) and not os.path.exists(text):
+        text = decode(os.fsencode(text), f"The override of {key}")
     return _assign(tree, key, _read(_hint_of(key), text, key))
 
 
@@ -54,8 +59,8 @@ def _read(hint: Any, text: str, key: str) -> Any:
         return None
     if bare.startswith(("[", "{")) and not is_text:
         return read_value(bare, key)
-    if not takes_text and re.fullmatch(r"[-+]?[0-9]+", bare):
-        return int(bare)  # YAML would read 010 as 8.
+    if int in kinds and re.fullmatch(r"[-+]?0[0-9]{1,20}", bare):
+        return int(bare)
     if _QUOTED.fullmatch(bare) or (not takes_text and _WORD.fullmatch(bare)):
         return read_value(bare, key)
     return text

@@ -10,25 +10,30 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rl_config.errors import ConfigError
 from rl_config.keys import join
+from rl_config.limits import MAX_BYTES, check_interpolations, check_size, weight
 from rl_config.schema import Config
+from rl_config.text import decode
 from rl_config.trees import to_tree
 
 
 def read_file(file: Path) -> Any:
     """The settings in a YAML file, with interpolations unresolved."""
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Can't read the config file {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"The config file {file} is not UTF-8 text.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"The config file {file} is larger than {MAX_BYTES >> 20} MiB, which is the limit.")
+    text = decode(data, file)
     try:
+        text = _prepare(text, file)
         node = yaml.compose(text, yaml.SafeLoader)
         if node is None or node.tag.endswith(":null"):
             return {}
         if not isinstance(node, yaml.MappingNode):
             raise ConfigError(f"{file} must hold sections, such as `model:` and `data:`.")
-        _refuse_misreadings(node, "", file, set())
+        _refuse_repeats(node, "", file, set())
         return OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -46,9 +51,11 @@ def read_file(file: Path) -> Any:
 def read_value(text: str, key: str) -> Any:
     """One YAML value, with interpolations unresolved."""
     try:
-        tree: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        tree: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={_prepare(text, key)}"]))
     except OmegaConfBaseException as error:
         raise _explain(error, key) from None
+    except ConfigError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
         problem = getattr(error, "problem", None) or _first_line(error)
         advice = "Put text that holds brackets, commas or backslashes in single quotes."
@@ -69,6 +76,7 @@ def interpolate(tree: dict[str, Any]) -> Any:
         except (OmegaConfBaseException, RecursionError) as error:
             raise _explain(error, key) from None
 
+    check_interpolations(tree)
     try:
         root = OmegaConf.create(tree)
     except OmegaConfBaseException as error:
@@ -83,7 +91,11 @@ def escape(tree: Any) -> Any:
 
 def to_yaml(config: Config) -> str:
     """Every setting, as YAML that `load_config` reads back to an equal `Config`."""
-    tree = escape(to_tree(config))
+    return dump(to_tree(config))
+
+
+def dump(tree: Any) -> str:
+    tree = escape(tree)
     if read_value(r"\???", "") == "???":  # From 2.4 on, omegaconf takes this backslash for an escape.
         tree = _substitute(r"\A(\\+\?{3})\Z", r"\\\1", tree)
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
@@ -107,8 +119,34 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def _refuse_misreadings(node: yaml.Node, key: str, file: Path, seen: set[yaml.Node]) -> None:
-    """Refuses a key given twice, and digits that YAML takes for another base: 010 for 8, 1:30 for 90."""
+def _prepare(text: str, name: object) -> str:
+    """Checks the limits, and quotes digits that YAML takes for another base: 010 for 8, 1:30 for 90."""
+    values, pieces, done = 0, [], 0
+    opened: list[tuple[str | None, int]] = []
+    anchors: dict[str | None, int] = {}
+    for event in yaml.parse(text, yaml.SafeLoader):
+        place = f"{name}, line {event.start_mark.line + 1}" if isinstance(name, Path) else name
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchors[anchor] = values - before
+        elif isinstance(event, yaml.AliasEvent):
+            values += anchors.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = weight(event.value)
+            values += weight(event.value)
+            if not event.style and re.match(r"(\w+:)?\xa0", event.value):
+                raise ConfigError(f"{place}: a no-break space, as web pages have. YAML needs a plain space there.")
+            if not (event.style or event.tag) and re.fullmatch(r"[-+]?(0[\d_]+|\d+(:\d+)+(\.\d*)?)", event.value):
+                pieces += [text[done : event.end_mark.index - len(event.value)], f'"{event.value}"']
+                done = event.end_mark.index
+        check_size(place, values=values, depth=len(opened))
+    return "".join(pieces) + text[done:]
+
+
+def _refuse_repeats(node: yaml.Node, key: str, file: Path, seen: set[yaml.Node]) -> None:
     if node in seen:
         return
     seen.add(node)
@@ -119,15 +157,10 @@ def _refuse_misreadings(node: yaml.Node, key: str, file: Path, seen: set[yaml.No
             if inner in lines:
                 raise ConfigError(f"{file}, line {line}: {inner} is given twice, first on line {lines[inner]}.")
             lines[inner] = line
-            _refuse_misreadings(value, inner, file, seen)
+            _refuse_repeats(value, inner, file, seen)
     elif isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            _refuse_misreadings(item, join(key, index), file, seen)
-    elif node.tag.endswith(":int") and re.fullmatch(r"[-+]?0\d+|.*:.*", node.value):
-        raise ConfigError(
-            f"{file}, line {node.start_mark.line + 1}: YAML doesn't read {key}: {node.value} as a decimal number. "
-            "Write a plain number, or put it in quotes if it is meant as text."
-        )
+            _refuse_repeats(item, join(key, index), file, seen)
 
 
 def _explain(error: Exception, key: str) -> ConfigError:

@@ -8,14 +8,16 @@ from typing import Any
 
 from rl_config.errors import ConfigError
 from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
+from rl_config.limits import check_size
 from rl_config.schema import RewardFunctionConfig, RewardModelConfig, RewardServiceConfig
 
 SHORT_FORMS = {RewardFunctionConfig: "name", RewardModelConfig: "path", RewardServiceConfig: "url"}
 """Sections that may be written as the value of one key."""
 
 
-def to_tree(value: Any, key: str = "") -> Any:
+def to_tree(value: Any, key: str = "", depth: int = 0) -> Any:
     """A deep copy that holds only what YAML can."""
+    check_size(key, depth=depth)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Not the declared fields: an assignment to a misspelt attribute must show up as an unknown key.
         value = vars(value)
@@ -24,9 +26,9 @@ def to_tree(value: Any, key: str = "") -> Any:
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
-        return {name: to_tree(item, join(key, name)) for name, item in value.items()}
+        return {name: to_tree(item, join(key, name), depth + 1) for name, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return [to_tree(item, join(key, index)) for index, item in enumerate(value)]
+        return [to_tree(item, join(key, index), depth + 1) for index, item in enumerate(value)]
     if getattr(value, "shape", None) == ():  # a NumPy scalar, as a sweep produces
         return to_tree(value.item(), key)
     raise ConfigError(f"{key} must be text, a number, true, false, null, a list or a mapping, not {value!r}.")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import operator
+import re
 import sys
 import types
 import typing
@@ -62,6 +63,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             return {name: _convert(typing.get_args(option)[1], entry, join(key, name)) for name, entry in value.items()}
         return option(value) if option in (int, float) else value
     advice = " Put it in quotes if it is meant as text." if str in alternatives(hint) and value is not None else ""
+    if isinstance(value, str) and {int, float} & {*alternatives(hint)} and re.fullmatch(r"[-+]?\d[\d.,eE+-]*", value):
+        advice = " Write a number without quotes, commas or leading zeros."
     raise ConfigError(f"{key} must be {describe(hint)}, not {show(value)}.{advice}")
 
 

@@ -20,7 +20,7 @@ from rl_trainer.trained import renaming
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from rl_rollout import Agent
+    from rl_rollout import AgentLoop
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,12 @@ def require_model(config: Config) -> None:
 
 def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
     """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
-    key, required = f"data.{split}", not (config.rollout.environment or config.rollout.agent)
+    key = f"data.{split}"
+    required = bool(config.data.prompt_key) or not (config.rollout.environment or config.rollout.agent)
     if rows is None:
         require(config, key)
-        return to_examples(read_rows(getattr(config.data, split), key), config.data, prompt_required=required)
+        found = read_rows(getattr(config.data, split), key, config.data)
+        return to_examples(found, config.data, prompt_required=required)
     rows = list(rows)
     if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
         raise ConfigError(
@@ -89,7 +91,7 @@ class Vocabulary:
         return cls(config, tokenizer, info.stop_ids | own, info.context_length)
 
     @functools.cached_property
-    def agent(self) -> Agent:
+    def agent(self) -> AgentLoop:
         from rl_rollout import load_agent
 
         return load_agent(self.config.rollout, self.tokenizer, self.stop_ids, self.context_length)

@@ -1,5 +1,6 @@
 """Finds the prompt and the answer in each row."""
 
+import json
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -7,23 +8,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_config import ConfigError, DataConfig
+from rl_trainer.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, fold
 from rl_trainer.data.rows import Row
 
 Messages = list[dict[str, Any]]
+Column = tuple[str, ...]
+"""A column's name, and the fields within it."""
 
-_PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "input", "query", "text")
-_ANSWER_COLUMNS = ("answer", "ground_truth", "final_answer", "expected_answer", "solution", "label", "target")
+_ABSENT = object()
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     prompt: str | Messages
     """As the row has it."""
     answer: Any
     """None where the source has no answer column."""
     row: dict[str, Any]
+    """Every column. One like `Final Answer` is also there as `final_answer`, unless that would be ambiguous."""
     origin: str
+
+    @property
+    def source(self) -> str | None:
+        """The row's `data_source`."""
+        source = self.row.get("data_source")
+        return None if source is None else str(source) or None
 
 
 def to_examples(rows: Iterable[Row], config: DataConfig, *, prompt_required: bool = True) -> list[Example]:
@@ -36,43 +47,77 @@ def to_examples(rows: Iterable[Row], config: DataConfig, *, prompt_required: boo
     return [_example(row, *columns[row.source]) for row in rows]
 
 
-def _choose_columns(rows: list[Row], config: DataConfig, prompt_required: bool) -> tuple[str | None, str | None]:
-    """The prompt and answer columns of one source."""
+def _choose_columns(
+    rows: list[Row], config: DataConfig, prompt_required: bool
+) -> tuple[Column | None, Column | None, dict[str, str]]:
+    """The prompt and answer columns of one source, and the folded name of each column that needs one."""
     names = list(dict.fromkeys(name for row in rows for name in row.values))
     source, has = rows[0].source or rows[0].origin, f"Its columns are: {', '.join(map(str, names))}."
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(fold(name), []).append(name)
 
-    def detect(candidates: Sequence[str], taken: str | None) -> str | None:
-        matches = (name for wanted in candidates for name in names if str(name).lower() == wanted and name != taken)
-        return next((name for name in matches if any(row.values.get(name) is not None for row in rows)), None)
+    def find(key: str) -> Column | None:
+        for name, *fields in ([key], key.split(".")):
+            found = [name] if name in names else spellings.get(fold(name), [])
+            if len(found) > 1:
+                raise ConfigError(f"{source} has both {found[0]!r} and {found[1]!r}. Rename one of them.")
+            if found and any(_get(row, (found[0], *fields)) is not _ABSENT for row in rows):
+                return found[0], *fields
+        return None
 
-    prompt = config.prompt_key or detect(_PROMPT_COLUMNS, config.answer_key)
-    answer = config.answer_key or detect(_ANSWER_COLUMNS, prompt)
-    if answer and answer not in names:
-        raise ConfigError(f"{source} has no column {answer!r}, which data.answer_key names. {has}")
-    if prompt is None or prompt not in names:
-        if not prompt_required:
-            return None, answer
-        if prompt:
-            raise ConfigError(f"{source} has no column {prompt!r}, which data.prompt_key names. {has}")
+    def detect(candidates: Sequence[str], taken: Column | None) -> Column | None:
+        found = (column for column in map(find, candidates) if column and column != taken)
+        return next((column for column in found if any(_value(row, column) is not None for row in rows)), None)
+
+    answer = find(config.answer_key) if config.answer_key else None
+    if config.answer_key and not answer:
+        raise ConfigError(f"{source} has no column {config.answer_key!r}, which data.answer_key names. {has}")
+    prompt = find(config.prompt_key) if config.prompt_key else detect(PROMPT_COLUMNS, answer)
+    answer = answer or detect(ANSWER_COLUMNS, prompt)
+    if not prompt and prompt_required:
+        if config.prompt_key:
+            raise ConfigError(f"{source} has no column {config.prompt_key!r}, which data.prompt_key names. {has}")
         raise ConfigError(f"Found no prompt in {source}. {has} Name the right one with data.prompt_key.")
-    if not config.prompt_key and prompt.lower() == "instruction":
+    if prompt and not config.prompt_key and fold(prompt[0]) == "instruction":
         rest = detect(["input"], answer)
-        if rest and any(row.values.get(rest) for row in rows):
+        if rest and any(_value(row, rest) for row in rows):
             raise ConfigError(
-                f"{source} has both {prompt!r} and {rest!r}, and either alone may be half a prompt. "
+                f"{source} has both {prompt[0]!r} and {rest[0]!r}, and either alone may be half a prompt. "
                 "Join them into one column, or choose one with data.prompt_key."
             )
-    return prompt, answer
+    return prompt, answer, {own[0]: name for name, own in spellings.items() if len(own) == 1 and own[0] != name}
 
 
-def _example(row: Row, prompt_column: str | None, answer_column: str | None) -> Example:
-    for column in (prompt_column, answer_column):
-        if column and column not in row.values:
-            raise ConfigError(f"{row.origin}: this row lacks the column {column!r}, which other rows have.")
-    prompt = row.values[prompt_column] if prompt_column else ""
+def _get(row: Row, column: Column) -> Any:
+    value: Any = row.values
+    for name in column:
+        if value is not None:
+            value = value.get(name, _ABSENT) if isinstance(value, dict) else _ABSENT
+    return value
+
+
+def _value(row: Row, column: Column) -> Any:
+    return None if (value := _get(row, column)) is _ABSENT else value
+
+
+def _example(row: Row, prompt_column: Column | None, answer_column: Column | None, folded: dict[str, str]) -> Example:
+    prompt, answer = _get(row, prompt_column) if prompt_column else "", answer_column and _get(row, answer_column)
+    if prompt is _ABSENT or answer is _ABSENT:
+        name = ".".join((prompt_column if prompt is _ABSENT else answer_column) or ())
+        raise ConfigError(f"{row.origin}: this row lacks the column {name!r}, which other rows have.")
+    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.fullmatch(prompt):  # A table's cell holds only text.
+        try:
+            prompt = json.loads(prompt)
+        except (ValueError, RecursionError):
+            raise ConfigError(f"{row.origin}: the prompt looks like a list of messages, but is not JSON.") from None
     if prompt_column and (fault := _fault(prompt)):
-        raise ConfigError(f"{row.origin}: the prompt in column {prompt_column!r} {fault}.")
-    return Example(prompt, row.values[answer_column] if answer_column else None, row.values, row.origin)
+        raise ConfigError(f"{row.origin}: the prompt in column {'.'.join(prompt_column)!r} {fault}.")
+    if isinstance(prompt, list) and any(value is None for message in prompt for value in message.values()):
+        # Parquet gives each message the fields of all, and templates ask whether a field is there.
+        prompt = [{"content": ""} | {k: v for k, v in message.items() if v is not None} for message in prompt]
+    values = row.values | {folded[k]: v for k, v in row.values.items() if k in folded} if folded else row.values
+    return Example(prompt, answer, values, row.origin)
 
 
 def _fault(prompt: Any) -> str | None:
@@ -83,13 +128,13 @@ def _fault(prompt: Any) -> str | None:
         return f"must be text or a list of messages, not {reprlib.repr(prompt)}"
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     for number, message in enumerate(messages, 1):
-        if not (isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))):
+        if not (isinstance(message, dict) and isinstance(message.get("role"), str) and _has_content(message)):
             return (
                 f"needs text as `role` and `content` of each message, but message {number} is {reprlib.repr(message)}"
             )
-        if _SURROGATE.search(message["content"]):
+        if _SURROGATE.search(message.get("content") or ""):
             return "holds half of a Unicode surrogate pair, which no tokenizer accepts"
-    if not any(message["content"].strip() for message in messages):
+    if not any((message.get("content") or "").strip() for message in messages):
         return "is empty"
     if messages[-1]["role"].lower() == "assistant":
         return (
@@ -97,3 +142,8 @@ def _fault(prompt: Any) -> str | None:
             "Remove that message, or move its content to an `answer` column"
         )
     return None
+
+
+def _has_content(message: dict[str, Any]) -> bool:
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))

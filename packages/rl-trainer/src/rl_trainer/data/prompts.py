@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 from rl_config import ConfigError, DataConfig
+from rl_trainer.data import cache
 from rl_trainer.data.examples import Example, Messages
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from rl_rollout import Agent
+    from rl_rollout import AgentLoop
 
 # A tokenizer's result is far larger than the ids that are kept of it.
 _TEXTS_PER_CALL = 1024
+_CACHED_FROM = 5000
+_CACHE_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -25,35 +30,84 @@ class Prompt:
     example: Example
     prompt: str | Messages
     """The messages given to the template, system prompt included; or the text, where no template is used."""
-    text: str
     ids: list[int]
+    _render: Callable[[Example], str] = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return self._render(self.example)
+
+
+@dataclass(frozen=True)
+class _Renderer:
+    config: DataConfig
+    agent: AgentLoop
+    no_template: str | None
+
+    def prompt(self, example: Example) -> str | Messages:
+        given, system = example.prompt or [], self.config.system_prompt
+        if self.no_template:
+            if given and not isinstance(given, str):
+                raise ConfigError(
+                    f"{example.origin}: a list of messages needs a chat template, but {self.no_template}."
+                )
+            return given
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if system and not any(message["role"] == "system" for message in messages):
+            return [{"role": "system", "content": system}, *messages]
+        return messages
+
+    def text(self, example: Example) -> str:
+        """Empty for a row without a prompt, which its environment or agent writes."""
+        if isinstance(prompt := self.prompt(example) if example.prompt else "", str):
+            return prompt
+        try:
+            return self.agent.render(prompt, example.row)
+        except ConfigError as error:
+            raise ConfigError(f"{example.origin}: {error}") from None
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ConfigError(f"{example.origin}: the model's chat template fails on this prompt: {error}") from None
+
+
+class _Prompts(Sequence[Prompt]):
+    """The prompts that fit, made on demand. `numbers` holds each example's length, then the ids of those that fit."""
+
+    def __init__(self, examples: Sequence[Example], numbers: array[int], limit: int, renderer: _Renderer) -> None:
+        self._examples, self._numbers, self._renderer = examples, numbers, renderer
+        self._kept = array("I", (index for index in range(len(examples)) if numbers[index] <= limit))
+        self._starts = array("Q", itertools.accumulate(map(numbers.__getitem__, self._kept), initial=len(examples)))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(at := range(len(self))[index], range):
+            return [self[each] for each in at]
+        example, ids = self._examples[self._kept[at]], self._numbers[self._starts[at] : self._starts[at + 1]]
+        return Prompt(example, self._renderer.prompt(example), ids.tolist(), self._renderer.text)
 
 
 def tokenize(
-    examples: Iterable[Example],
+    examples: Sequence[Example],
     config: DataConfig,
     tokenizer: PreTrainedTokenizerBase,
-    agent: Agent,
+    agent: AgentLoop,
     *,
     key: str,
     context_length: int | None = None,
-) -> tuple[list[Prompt], int]:
+) -> tuple[Sequence[Prompt], int]:
     """The prompts that fit, in order, and the number that were dropped as overlong."""
-    examples = list(examples)
     if not examples:
         return [], 0
-    no_template = _why_no_template(config, tokenizer)
-    rendered = [_plain(e, no_template) if no_template else _chat(e, config, agent) for e in examples]
-    encoded = _encode([text for _, text in rendered], tokenizer)
-    prompts = [Prompt(e, *shown, ids) for e, shown, ids in zip(examples, rendered, encoded, strict=True)]
-    for prompt in prompts:
-        if not prompt.ids and prompt.example.prompt:
-            raise ConfigError(f"{prompt.example.origin}: the model's tokenizer turns this prompt into no tokens.")
-
+    renderer = _Renderer(config, agent, _why_no_template(config, tokenizer))
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
-    kept = [prompt for prompt in prompts if len(prompt.ids) <= limit]
-    if not kept:
-        shortest = min(len(prompt.ids) for prompt in prompts)
+    name = _cache_key(examples, renderer, tokenizer, limit) if len(examples) >= _CACHED_FROM else None
+    if not (numbers := cache.load(name) if name else None):
+        numbers = _encode(examples, renderer, tokenizer, limit)
+        if name:
+            cache.store(name, numbers)
+    if not (kept := _Prompts(examples, numbers, limit, renderer)):
+        shortest = min(numbers)
         remedy = f"Raise data.max_prompt_tokens, which is {config.max_prompt_tokens}."
         if context_length is not None and shortest >= context_length:
             remedy = (
@@ -61,7 +115,7 @@ def tokenize(
                 "whatever data.max_prompt_tokens is. Shorten the prompts or choose another model.path."
             )
         raise ConfigError(f"{key}: every prompt is too long; the shortest has {shortest} tokens. {remedy}")
-    return kept, len(prompts) - len(kept)
+    return kept, len(examples) - len(kept)
 
 
 def _why_no_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
@@ -79,31 +133,40 @@ def _why_no_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> 
     return reason
 
 
-def _plain(example: Example, reason: str) -> tuple[str | Messages, str]:
-    if not isinstance(example.prompt, str):
-        raise ConfigError(f"{example.origin}: a list of messages needs a chat template, but {reason}.")
-    return example.prompt, example.prompt
+def _cache_key(examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int) -> str:
+    # The first prompt's text shows what else a template reads, such as today's date.
+    probe = renderer.text(examples[0])
+    # This call also clears a saved truncation or padding, which would be part of the tokenizer's description.
+    ids = tokenizer(probe[:1000], verbose=False)["input_ids"]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    described = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    model = described, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens
+    settings = limit, renderer.config.system_prompt, renderer.no_template, renderer.agent.fingerprint
+    start = _CACHE_FORMAT, version("transformers"), probe, ids, model, settings
+    return cache.checksum(itertools.chain([start], ((example.prompt, example.row) for example in examples)))
 
 
-def _chat(example: Example, config: DataConfig, agent: Agent) -> tuple[str | Messages, str]:
-    given = example.prompt or []
-    messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if config.system_prompt and not any(message["role"] == "system" for message in messages):
-        messages = [{"role": "system", "content": config.system_prompt}, *messages]
-    try:
-        return messages, agent.render(messages, example.row) if example.prompt else ""
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise ConfigError(f"{example.origin}: the model's chat template fails on this prompt: {error}") from None
-
-
-def _encode(texts: list[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
+def _encode(
+    examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int
+) -> array[int]:
     """Ids that begin with the model's opening exactly once, whether or not the text spells it, and get no EOS."""
-    opening = _opening(tokenizer, texts[0])
-    for batch in itertools.batched(texts, _TEXTS_PER_CALL):
-        for ids in tokenizer(list(batch), add_special_tokens=False, verbose=False)["input_ids"]:
+    opening, lengths, kept = _opening(tokenizer, renderer.text(examples[0])[:1000] or "a"), array("I"), array("I")
+    # The start of a huge text is enough to show that it is too long.
+    longest = 100_000 + 100 * limit
+    for batch in itertools.batched(examples, _TEXTS_PER_CALL):
+        texts = [renderer.text(example) for example in batch]
+        cut = [text[:longest] for text in texts]
+        encoded = tokenizer(cut, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        for example, text, ids in zip(batch, texts, encoded, strict=True):
             while opening and ids[: len(opening)] == opening:
                 del ids[: len(opening)]
-            yield opening + ids
+            ids = opening + ids if example.prompt else []
+            if example.prompt and not ids:
+                raise ConfigError(f"{example.origin}: the model's tokenizer turns this prompt into no tokens.")
+            lengths.append(len(ids) if len(text) <= longest else max(len(ids), limit + 1))
+            if lengths[-1] <= limit:
+                kept.extend(ids)
+    return lengths + kept
 
 
 def _opening(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

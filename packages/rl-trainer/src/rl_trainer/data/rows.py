@@ -1,18 +1,25 @@
 """Rows from files, the hub or memory, each knowing where it came from."""
 
 import os
+import re
 import reprlib
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_config import ConfigError
+from rl_config import ConfigError, DataConfig
 from rl_config.paths import HubDataset, hub_dataset
-from rl_trainer.data.files import Records, numbered, read_file
+from rl_trainer.data.columns import header_names
+from rl_trainer.data.files import MAX_ROW_DEPTH, TOO_DEEP, Records, numbered, read_file
+
+MAX_ROW_BYTES = 256 << 20
+
+_PARTS = re.compile(r"(.*?)(?:(?<=\.xlsx)@([^/\[]+))?(?:@\[(-?\d+)?:(-?\d+)?\])?", re.IGNORECASE | re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     values: dict[str, Any]
     origin: str
@@ -21,7 +28,9 @@ class Row:
     """Rows of one source use the same columns."""
 
 
-def read_rows(sources: Iterable[str | os.PathLike[str] | Mapping[str, Any]], key: str) -> list[Row]:
+def read_rows(
+    sources: Iterable[str | os.PathLike[str] | Mapping[str, Any]], key: str, config: DataConfig | None = None
+) -> list[Row]:
     """The rows of all sources in order. A source is a file, a hub id or one row; `key` names them in messages."""
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
@@ -31,22 +40,49 @@ def read_rows(sources: Iterable[str | os.PathLike[str] | Mapping[str, Any]], key
             rows.append(_row(source, key, place))
             continue
         if isinstance(source, str) and (dataset := hub_dataset(source, Path.cwd())):
-            name, records = source, _read_hub(dataset, source, key)
+            name, found = source, [_row(record, source, where) for where, record in _read_hub(dataset, source, key)]
         else:
             name = os.path.abspath(os.path.expanduser(source))
-            records = read_file(Path(name), key)
-        found = [_row(record, name, where) for where, record in records]
+            found = _read_part(name, key, header_names(config or DataConfig()))
         if not found:
             raise ConfigError(f"{key}: {name} is empty: it has no rows.")
         rows += found
     return rows
 
 
+def _read_part(name: str, key: str, known: Set[str]) -> list[Row]:
+    """A file's rows. Its name may go on with `@sheet` and `@[start:end]`."""
+    parts = None if os.path.exists(name) else _PARTS.fullmatch(name)
+    path, sheet, start, end = parts.groups() if parts else (name, None, None, None)
+    source = f"{path}@{sheet}" if sheet else path
+    rows = [_row(record, source, place) for place, record in read_file(Path(path), key, known, sheet)]
+    return rows[int(start) if start else None : int(end) if end else None]
+
+
 def _row(record: Any, source: str, place: str) -> Row:
     origin = f"{source}, {place}"
     if not isinstance(record, Mapping):
         raise ConfigError(f"{origin}: a row must be an object with named columns, not {reprlib.repr(record)}.")
-    return Row(dict(record), origin, source)
+    _check_size(record.values(), origin)
+    # Each line of JSON would otherwise keep its own copy of the names.
+    return Row({sys.intern(k) if type(k) is str else k: v for k, v in record.items()}, origin, source)
+
+
+def _check_size(level: Iterable[Any], origin: str) -> None:
+    size = 0
+    for _ in range(MAX_ROW_DEPTH):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, (str, bytes)):
+                size += len(value)
+            elif isinstance(value, (dict, list)):
+                size += 8 * len(value)
+                below += value.values() if isinstance(value, dict) else value
+        if size > MAX_ROW_BYTES:
+            raise ConfigError(f"{origin}: this row is larger than {MAX_ROW_BYTES >> 20} MiB, which is the limit.")
+        if not (level := below):
+            return
+    raise ConfigError(f"{origin}: {TOO_DEEP}")
 
 
 def _read_hub(dataset: HubDataset, source: str, key: str) -> Records:

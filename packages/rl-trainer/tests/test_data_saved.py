@@ -1,0 +1,225 @@
+"""Files as other frameworks, editors and spreadsheets write them."""
+
+import csv
+import datetime
+import io
+import json
+import re
+import zipfile
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl_config import ConfigError, DataConfig
+from rl_trainer.data import read_rows, rows, to_examples, workbooks
+
+USER = {"role": "user", "content": "a"}
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r"])
+PIECES = [",", ";", "\t", "|", '"', "\n", " ", "007", "NA", "1e-6", "café.", "text", "answer", "sep=;"]
+CELLS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
+
+
+def load(*files, **keys):
+    config = DataConfig(**keys)
+    return to_examples(read_rows(files, "data.train", config), config)
+
+
+def pairs(*files, **keys):
+    return [(example.prompt, example.answer) for example in load(*files, **keys)]
+
+
+def test_verl_trl_and_slime_files_in_one_run(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    chat = [USER, call, {"role": "tool", "content": "1"}]
+    verl = [
+        {
+            "prompt": chat,
+            "data_source": "s",
+            "answer": "worked",
+            "reward_model": {"ground_truth": "007"},
+            "images": None,
+        },
+        {"prompt": [USER], "data_source": None, "reward_model": None, "extra_info": {"index": 2**62 + 1}},
+    ]
+    verl[0]["extra_info"] = None
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(verl), tmp_path / "verl.parquet", row_group_size=1)
+    labels = ["skipped", 10**30 + 1, "NA", 1.0, [1, "1"], "skipped"]
+    (tmp_path / "slime.jsonl").write_text("".join(json.dumps({"input": "i", "label": x}) + "\n" for x in labels))
+    (tmp_path / "trl.csv").write_text('prompt;solution\n"[{""role"": ""user"", ""content"": ""a""}]";1.50\n')
+    found = load(tmp_path / "verl.parquet", f"{tmp_path}/slime.jsonl@[1:-1]", tmp_path / "trl.csv")
+    assert repr([example.answer for example in found]) == repr(["007", None, *labels[1:-1], "1.50"])
+    assert [example.source for example in found[:3]] == ["s", None, None]
+    assert (found[0].prompt, found[-1].prompt) == ([USER, call | {"content": ""}, chat[2]], [USER])
+    assert found[2].origin == f"{tmp_path}/slime.jsonl, line 2"
+    assert [answer for _, answer in pairs(tmp_path / "verl.parquet", answer_key="extra_info.index")] == [
+        None,
+        2**62 + 1,
+    ]
+
+
+@SEEDED
+@given(
+    table=st.lists(st.tuples(CELLS.map("q{}".format), CELLS, CELLS), min_size=1, max_size=4),
+    mark=st.sampled_from(",;\t|"),
+    above=st.sampled_from([[], [["Question"], []], [["Set 1, final; v2", "", ""]], [["Input", "Target", ""]], "sep"]),
+    spelling=st.sampled_from([str, str.upper, "{} ".format, lambda name: name.replace("_", " ").title()]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=ENCODINGS,
+    line_end=LINE_ENDS,
+)
+def test_any_saved_table_reads_back(tmp_path_factory, table, mark, above, spelling, quoting, encoding, line_end):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=mark, quoting=quoting, lineterminator="\n")
+    text.write(f"sep={mark}\n") if above == "sep" else writer.writerows(above)
+    writer.writerows([map(spelling, ["prompt", "answer", "my_note"]), table[0], [], ["", "", ""], *table[1:]])
+    file = tmp_path_factory.getbasetemp() / "é (2).csv"
+    file.write_bytes(text.getvalue().replace("\n", line_end).encode(encoding))
+    assert [(e.prompt, e.answer, e.row["my_note"]) for e in load(file)] == table
+
+
+@SEEDED
+@given(
+    answers=st.lists(CELLS | st.integers() | st.floats(allow_nan=False) | st.none() | st.lists(CELLS), min_size=2),
+    as_list=st.booleans(),
+    suffix=st.sampled_from([".json", ".jsonl"]),
+    encoding=ENCODINGS,
+    line_end=LINE_ENDS,
+)
+def test_any_saved_json_reads_back(tmp_path_factory, answers, as_list, suffix, encoding, line_end):
+    records = [{"Q ": "é", "a": answer} for answer in answers]
+    parts = [
+        json.dumps(part, ensure_ascii=False, indent=as_list or None) for part in ([records] if as_list else records)
+    ]
+    file = tmp_path_factory.getbasetemp() / f"a{suffix}"
+    file.write_bytes("\n \n".join(parts).replace("\n", line_end).encode(encoding))
+    assert repr(pairs(file, prompt_key="q", answer_key="A")) == repr([("é", answer) for answer in answers])
+
+
+@SEEDED
+@given(
+    content=st.lists(st.sampled_from([*(p.encode() for p in [*PIECES, *"[]{}:\r\0", "prompt"]), b"\xff\xfe", b"\xe9"])),
+    suffix=st.sampled_from([".csv", ".json", ".jsonl", ".xlsx", ".parquet"]),
+)
+def test_any_bytes_are_read_or_refused_by_name(tmp_path_factory, content, suffix):
+    (file := tmp_path_factory.getbasetemp() / f"b{suffix}").write_bytes(b"".join(content))
+    try:
+        outcome = load(file)[0].origin
+    except ConfigError as error:
+        outcome = str(error)
+    assert str(file) in outcome
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "expected"),
+    [
+        ('prompt, answer\n"a, b", 007\nprompt, answer\nc,  d\n', {}, [("a, b", "007"), ("c", "d")]),
+        (",prompt,kind\n0, a,text\n", {}, [(" a", None)]),
+        ("Stand:;heute\nFrage;Lösung\n1,5?;1,5\n", {"prompt_key": "frage", "answer_key": "LÖSUNG"}, [("1,5?", "1,5")]),
+        ("prompt\na; text\n", {}, [("a; text", None)]),
+    ],
+)
+def test_headers_that_could_mislead(tmp_path, text, keys, expected):
+    (file := tmp_path / "a.csv").write_text(text, encoding="utf-8")
+    assert pairs(file, **keys) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "prompt\n Привет".encode("cp1251"), "line 2: not UTF-8"),
+        ("a.csv", "prompt\n你好吗\n".encode("gbk"), "line 2: not UTF-8"),
+        ("a.csv", b"prompt,Answer,ANSWER\na,1,2\n", "both 'Answer' and 'ANSWER'"),
+        ("a.csv", b"```csv\nprompt\na\n```", "code fence"),
+        ("a.csv", b"prompt\n\"[{'role': 'user', 'content': 'a'}]\"", "line 2: .* messages, but is not JSON"),
+        ("a.json", b'[{"prompt": "a"},\n]', "Remove the comma"),
+        ("a.jsonl", b"// mine\n{}", "line 1: .* no comments"),
+        ("a.jsonl", b'{"a": ' + b"[" * 64 + b"1" + b"]" * 64 + b"}", "line 1: .* 64 levels"),
+        ("a.jsonl", b'{}\n{"a": ' + b"[" * 100_000, "line 2: .* 64 levels"),
+        ("a.jsonl", b'{"a": ' + b"1" * 5000 + b"}", "line 1: a number has more digits"),
+        ("a.jsonl", b'{"a": {"b": ["' + b"x" * (1 << 20) + b'"]}}', "line 1: this row is larger than 1 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_cause_is_named(tmp_path, monkeypatch, name, content, expected):
+    monkeypatch.setattr(rows, "MAX_ROW_BYTES", 1 << 20)
+    (file := tmp_path / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=expected):
+        load(file)
+
+
+def workbook(file, *cells, sheets=()):
+    book = openpyxl.Workbook()
+    for row in [["My questions"], [], ["Prompt", "Answer"], *(["q", value] for value, _ in cells)]:
+        book.active.append(row)
+    for number, (_, form) in enumerate(cells, 4):
+        book.active.cell(number, 2).number_format = form
+    book.create_sheet("Empty")
+    for name in sheets:
+        for row in ["prompt"], [name]:
+            (book[name] if name in book else book.create_sheet(name)).append(row)
+    book.save(file)
+    return file
+
+
+def test_a_workbook_gives_its_cells_as_shown(tmp_path):
+    shown = [
+        ("007", "@", "007"),
+        (7, "000", "007"),
+        (5.0, "General", "5"),
+        (0.1 + 0.2, "General", "0.3"),
+        (2.5, "0", "3"),
+        (-1500.5, "#,##0.00", "-1,500.50"),
+        (0.125, "0.0%", "12.5%"),
+        (3, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\)', "$3.00"),
+        (3, "0.0#\\ [$€-407]", "3.0 €"),
+        (0.5, "# ?/?", "0.5"),
+        (1e-6, "0.00E+00", "1e-06"),
+        (True, "General", "TRUE"),
+        (None, "General", ""),
+        (datetime.date(2024, 3, 5), "dd/mm/yyyy", "2024-03-05"),
+        (datetime.datetime(2024, 3, 5, 6, 7), "d.m.yy h:mm", "2024-03-05 06:07:00"),
+    ]
+    found = load(file := workbook(tmp_path / "a.xlsx", *(case[:2] for case in shown)))
+    assert [example.answer for example in found] == [case[2] for case in shown]
+    assert found[0].origin == f"{file}, row 4"
+
+
+def test_one_of_several_sheets_must_be_named(tmp_path):
+    file = workbook(tmp_path / "a.xlsx", (1, "0"), sheets=["Set 2"])
+    assert pairs(f"{file}@set 2@[:1]") == [("Set 2", None)]
+    for source, expected in (file, "several sheets. Name one of Sheet, Set 2"), (f"{file}@X", "no sheet 'X'"):
+        with pytest.raises(ConfigError, match=expected):
+            load(source)
+
+
+def test_a_formula_needs_its_saved_result(tmp_path):
+    file = workbook(tmp_path / "a.xlsx", (1, "0"), ("=2+3", "0.0"))
+
+    def saved(result, flag):
+        with zipfile.ZipFile(file) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+            for name in old.namelist():
+                part = re.sub(rb"</f><v ?(/>|></v>)", b"</f>" + result, old.read(name))
+                new.writestr(name, part.replace(b'fullCalcOnLoad="1"', flag))
+        return tmp_path / "b.xlsx"
+
+    assert pairs(saved(b"<v>5</v>", b"")) == [("q", "1"), ("q", "5.0")]
+    for result, flag in (b"", b""), (b"<v>0</v>", b'fullCalcOnLoad="1"'):
+        with pytest.raises(ConfigError, match="cell B5: this formula has no saved result"):
+            load(saved(result, flag))
+    with pytest.raises(ConfigError, match="cell B4: it shows the error #DIV/0!"):
+        load(workbook(file, ("#DIV/0!", "0")))
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("MAX_UNPACKED_BYTES", "unpacks to more"), ("MAX_CELLS", "spans more")]
+)
+def test_a_workbook_may_not_expand_without_bound(tmp_path, monkeypatch, limit, expected):
+    monkeypatch.setattr(workbooks, limit, 4)
+    with pytest.raises(ConfigError, match=expected):
+        load(workbook(tmp_path / "a.xlsx", (1, "0")))
