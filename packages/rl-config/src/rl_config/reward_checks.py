@@ -1,10 +1,63 @@
 """Rules for reward models, judges and services."""
 
+import re
+from urllib.parse import parse_qs, urlsplit
+
 from rl_config.errors import ConfigError
-from rl_config.schema import RewardConfig
+from rl_config.schema import JudgeConfig, RewardConfig, RewardServiceConfig
+
+# Only a name in braces is filled in, so JSON needs no escaping. `{{name}}` stands for the text `{name}`.
+_NAME = r"[^\W\d]\w*(?:[ -]\w+)*"
+PLACEHOLDER = re.compile(rf"\{{(?:(?P<escaped>\{{{_NAME}\}})|(?P<name>{_NAME}))\}}")
+_CREDENTIAL = re.compile(r"(?i)(.*[_-]|api|access)?(key|token|secret|password|auth|sig|signature)")
+
+
+def placeholders(judge: JudgeConfig) -> set[str]:
+    return {match["name"] for match in PLACEHOLDER.finditer(judge.prompt or "") if match["name"]}
 
 
 def check_reward(config: RewardConfig) -> None:
     for index, model in enumerate(config.models):
+        _check_judge(model.judge, key := f"reward.models.{index}")
         if model.judge.prompt and model.label is not None:
-            raise ConfigError(f"reward.models.{index}.label is for a classifier, and this model is a judge.")
+            raise ConfigError(f"{key}.label is for a classifier, and this model is a judge.")
+        if not model.judge.prompt and "max_sequences" in model.options:
+            raise ConfigError(f"{key}.options.max_sequences is for a judge. A classifier is batched by tokens.")
+    for index, service in enumerate(config.services):
+        _check_service(service, f"reward.services.{index}")
+
+
+def _check_judge(judge: JudgeConfig, key: str) -> None:
+    if not judge.prompt:
+        if changed := [name for name, value in vars(judge).items() if value != getattr(JudgeConfig(), name)]:
+            raise ConfigError(f"{key}.judge.{changed[-1]} is set, but {key}.judge.prompt is empty.")
+        return
+    if "completion" not in placeholders(judge):
+        raise ConfigError(f"{key}.judge.prompt lacks {{completion}}, so the judge wouldn't see what it judges.")
+    try:
+        re.compile(judge.pattern or "")
+    except re.error as error:
+        raise ConfigError(f"{key}.judge.pattern={judge.pattern!r} is no regular expression: {error}.") from None
+    if len({word.casefold() for word in judge.scores if word.strip()}) < len(judge.scores):
+        raise ConfigError(f"{key}.judge.scores needs words that aren't empty, and that differ in more than case.")
+
+
+def _check_service(service: RewardServiceConfig, key: str) -> None:
+    """No message shows the URL or the variable, since a key may have been written there."""
+    _check_judge(service.judge, key)
+    if service.model and not service.judge.prompt:
+        raise ConfigError(f"{key}.model is for a judge, and {key}.judge.prompt is empty.")
+    if service.api_key_env is not None and not service.api_key_env.isidentifier():
+        raise ConfigError(f"{key}.api_key_env must be the name of an environment variable, not the key itself.")
+    try:
+        url = urlsplit(service.url)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", service.url)
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"{key}.url must be an address such as http://127.0.0.1:8000/v1 or https://host/path.")
+    if "@" in url.netloc or any(map(_CREDENTIAL.fullmatch, parse_qs(url.query))):
+        raise ConfigError(
+            f"{key}.url holds credentials, which would be saved with the run. "
+            f"Put the key into an environment variable, and name that in {key}.api_key_env."
+        )

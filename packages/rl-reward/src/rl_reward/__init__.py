@@ -1,4 +1,4 @@
-"""Reward functions run in worker processes with a time limit, and built-in graders."""
+"""Scores samples with functions in worker processes, built-in graders, reward models, judges and services."""
 
 from rl_reward.loop import RewardLoop
 from rl_reward.records import Sample, Score

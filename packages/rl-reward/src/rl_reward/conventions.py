@@ -1,27 +1,41 @@
-"""How a reward function is called. Each calling convention turns samples into keyword arguments."""
+"""How a reward function is called: the parent turns samples into arguments, and a worker calls and reads."""
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from rl_config import ConfigError
-from rl_reward.records import Sample
+from rl_reward.protocol import Outcome
+from rl_reward.records import Sample, Score, asked, replied
+from rl_reward.results import means, read_list, read_one
+
+type Arguments = dict[str, Any]
+type Logged = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What a whole-batch function is told besides its samples."""
+
+    step: int = 0
+    total_steps: int = 0
+    columns: Set[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Convention:
-    """What the parent knows of a function that only the workers have imported."""
+    """What the parent knows of a function that only the workers have imported. Itself, the native convention."""
 
-    provided: ClassVar[tuple[str, ...]]
+    provided: ClassVar[tuple[str, ...]] = ("prompt", "completion", "answer", "messages", "row")
+    scope: ClassVar[Literal["sample", "group", "batch"]] = "sample"
 
     named: frozenset[str]
     required: frozenset[str]
     bound: frozenset[str]
     takes_any: bool
     is_async: bool
+
+    def taken(self, offered: Arguments) -> Arguments:
+        return {name: value for name, value in offered.items() if self.takes(name)}
 
     def takes(self, name: str) -> bool:
         return name not in self.bound and (self.takes_any or name in self.named)
@@ -30,84 +44,21 @@ class Convention:
         """The required parameters that only the data can fill."""
         return self.required - (set(self.provided) - {"answer"})
 
+    def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
+        """`samples` are those of one call, by their place in the batch."""
+        (sample,) = samples.values()
+        own = (sample.prompt, sample.completion, sample.answer, asked(sample) + replied(sample), dict(sample.row))
+        return self.taken({**sample.row, **dict(zip(self.provided, own, strict=True))})
 
-class Native(Convention):
-    """One call for each sample."""
+    def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
+        return function(**(arguments | kwargs))
 
-    provided = ("prompt", "completion", "answer", "messages", "row")
+    def read(self, result: Any, count: int, kwargs: Arguments, logged: Logged) -> Outcome:
+        values = [result] if self.scope == "sample" else read_list(result, count)
+        if isinstance(values, str):
+            return values
+        shared, scores = means(logged), (self.read_value(value, kwargs) for value in values)
+        return [Score(score.reward, shared | score.metrics, score.error) for score in scores]
 
-    def arguments(self, sample: Sample) -> dict[str, Any]:
-        prompt = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
-        offered = {
-            **sample.row,
-            "prompt": sample.prompt,
-            "completion": sample.completion,
-            "answer": sample.answer,
-            "messages": [*prompt, *_reply(sample)],
-            "row": dict(sample.row),
-        }
-        return {name: value for name, value in offered.items() if self.takes(name)}
-
-
-class Trl(Convention):
-    """One call for a whole batch, with a list for each argument."""
-
-    provided = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-
-    def arguments(self, samples: Sequence[Sample], columns: Set[str], step: int, total_steps: int) -> dict[str, Any]:
-        offered: dict[str, Any] = {
-            name: [sample.row.get(name) for sample in samples]
-            for name in sorted(columns - {"prompt", "completion"})
-            if self.takes(name)
-        }
-        if "answer" in columns:
-            offered["answer"] = [sample.row.get("answer", sample.answer) for sample in samples]
-        offered |= {
-            "prompts": [sample.prompt for sample in samples],
-            "completions": [s.completion if isinstance(s.prompt, str) else _reply(s) for s in samples],
-            "completion_ids": [list(sample.completion_ids) for sample in samples],
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=total_steps),
-        }
-        return {name: value for name, value in offered.items() if self.takes(name)}
-
-    def loggers(self, logged: dict[str, list[Any]]) -> dict[str, Callable[..., None]]:
-        """The arguments that can only be made in the worker. `log_metric` collects its values in `logged`."""
-        offered: dict[str, Callable[..., None]] = {
-            "log_metric": lambda name, value: logged.setdefault(name, []).append(value),
-            "log_extra": lambda column, values: None,
-        }
-        return {name: value for name, value in offered.items() if self.takes(name)}
-
-
-def recognise(function: Callable[..., Any], label: str, kwargs: Mapping[str, Any]) -> Convention:
-    """Choose the convention by the function's signature, and check that the function takes `kwargs`."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"Reward `{label}` has no readable signature: {error}.") from None
-    for p in parameters:
-        if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:
-            raise ConfigError(f"Reward `{label}` takes `{p.name}` by position only, but arguments are given by name.")
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if not takes_any and (unknown := sorted(kwargs.keys() - named)):
-        raise ConfigError(
-            f"Reward `{label}` doesn't take `{unknown[0]}`, which its kwargs set. "
-            f"Its parameters are: {', '.join(named) or 'none'}."
-        )
-    bound = frozenset(kwargs)
-    while isinstance(function, functools.partial):
-        bound, function = bound.union(function.keywords), function.func
-    layers = (function, inspect.unwrap(function), type(function).__call__)
-    convention = Trl if "completion" not in named and named.keys() & Trl.provided else Native
-    return convention(
-        named=frozenset(named),
-        required=frozenset(name for name, p in named.items() if p.default is p.empty) - bound,
-        bound=bound,
-        takes_any=takes_any,
-        is_async=any(map(inspect.iscoroutinefunction, layers)),
-    )
-
-
-def _reply(sample: Sample) -> list[dict[str, Any]]:
-    return [{"role": "assistant", "content": sample.completion}]
+    def read_value(self, value: Any, kwargs: Arguments) -> Score:
+        return read_one(value)

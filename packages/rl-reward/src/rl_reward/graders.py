@@ -45,7 +45,26 @@ def regex(completion: str, pattern: str, answer: Any = None) -> bool:
     return captured[-1:] == [_reference(answer)]
 
 
-_GRADERS: dict[str, Callable[..., bool]] = {"gsm8k": gsm8k, "math": math, "exact_match": exact_match, "regex": regex}
+def data_source(completion: str, answer: Any, data_source: Any) -> bool:
+    return grader_of(data_source)(completion, answer)
+
+
+_GRADERS: dict[str, Callable[..., bool]] = {f.__name__: f for f in (gsm8k, math, exact_match, regex, data_source)}
+_MATH_SOURCES = (
+    "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500 math math_dapo hiyouga/geometry3k".split()
+)
+
+
+def grader_of(source: Any) -> Callable[[str, Any], bool]:
+    """By the names in verl's data files."""
+    if source == "openai/gsm8k":
+        return gsm8k
+    if source in _MATH_SOURCES or str(source).startswith("aime"):
+        return math
+    raise ValueError(
+        f"there is no built-in grader for the data_source {source!r}, only for openai/gsm8k, "
+        f"{', '.join(_MATH_SOURCES)} and aime*. Name your own in reward.functions, such as `file.py:compute_score`"
+    )
 
 
 def prepare_grader(name: str, kwargs: Mapping[str, Any]) -> Callable[..., bool]:
@@ -62,7 +81,7 @@ def prepare_grader(name: str, kwargs: Mapping[str, Any]) -> Callable[..., bool]:
             re.compile(kwargs["pattern"])
         except (re.error, TypeError) as error:
             raise ConfigError(f"Reward `regex` has a bad pattern {kwargs['pattern']!r}: {error}.") from None
-    if name == "math":
+    if name in ("math", "data_source"):
         # It warns that its time-outs are off.
         logging.getLogger("math_verify").setLevel(logging.ERROR)
         # Importing sympy and building the parser would otherwise be charged to the first sample.

@@ -11,10 +11,36 @@ class Sample:
 
     prompt: str | list[dict[str, Any]]
     completion: str
+    """Only the policy's own text, never a tool's."""
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
     completion_ids: Sequence[int] = ()
     group: int | None = None
+    messages: Sequence[dict[str, Any]] = ()
+    """The turns after the prompt, with tool calls and results. Empty: one assistant message with `completion`."""
+    text: str | None = None
+    """The prompt as the policy's template rendered it."""
+    truncated: bool = False
+    reward: float | None = None
+    """What an agent or environment gave itself: one more term, of weight 1."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None
+    """Why the episode failed. No reward source sees such a sample."""
+    environment: Any = None
+
+
+def asked(sample: Sample) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
+
+
+def replied(sample: Sample) -> list[dict[str, Any]]:
+    return list(sample.messages) or [{"role": "assistant", "content": sample.completion}]
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """A message's content, without its images."""
+    content = message.get("content") or ""
+    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else str(content)
 
 
 @dataclass(frozen=True)

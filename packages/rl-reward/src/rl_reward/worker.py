@@ -17,9 +17,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_config import ConfigError
-from rl_reward.conventions import Convention, Trl, recognise
+from rl_config.stand_ins import standing_in
+from rl_reward.adapters import recognise
+from rl_reward.conventions import Convention
 from rl_reward.protocol import DUMP_STACK, LENGTH, STATUS, Outcome, Reply, Request, frame, over_limit
-from rl_reward.results import read_many, read_one
 from rl_reward.tracebacks import located, own_traceback, waiting_at
 
 
@@ -101,10 +102,9 @@ class _Server:
 
     def _start(self, call: _Call) -> None:
         function, kwargs, convention = self._functions[call.request.function]
-        loggers = convention.loggers(call.logged) if isinstance(convention, Trl) else {}
         with self._loop.held_by(call):
             try:
-                result = function(**(pickle.loads(call.request.arguments) | loggers | kwargs))
+                result = convention.call(function, pickle.loads(call.request.arguments), kwargs, call.logged)
                 pending = inspect.isawaitable(result)
                 outcome = None if pending else self._read(call, result)
             except BaseException as error:
@@ -140,9 +140,8 @@ class _Server:
         return float(self._limit - (self._loop.free_time() - call.started) - call.held_seconds)
 
     def _read(self, call: _Call, result: Any) -> Outcome:
-        if isinstance(self._functions[call.request.function][2], Trl):
-            return read_many(result, call.request.samples, call.logged)
-        return [read_one(result)]
+        _, kwargs, convention = self._functions[call.request.function]
+        return convention.read(result, call.request.samples, kwargs, call.logged)
 
     def _finish(self, call: _Call, outcome: Outcome) -> None:
         # The parent only looks now and then, and whether a late result counts shouldn't depend on that.
@@ -181,4 +180,6 @@ def main(channel: int, status: int, lifeline: int) -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable(status, all_threads=False)
     faulthandler.register(DUMP_STACK, status, all_threads=False)
-    _Server(socket.socket(fileno=channel), status).run()
+    # For the worker's whole life, since a function may import in its body.
+    with standing_in():
+        _Server(socket.socket(fileno=channel), status).run()

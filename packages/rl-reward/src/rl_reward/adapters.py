@@ -1,0 +1,162 @@
+"""The calling conventions of TRL, verl and slime, and how a signature tells which one a function follows."""
+
+import argparse
+import functools
+import importlib
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from rl_config import ConfigError
+from rl_reward.conventions import Arguments, Convention, Logged, Occasion
+from rl_reward.pickling import Environments
+from rl_reward.records import Sample, Score, replied
+from rl_reward.results import read_one
+
+
+class Trl(Convention):
+    provided = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments")
+    scope = "batch"
+
+    def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
+        batch = samples.values()
+        columns = filter(self.takes, sorted(occasion.columns - {"prompt", "completion"}))
+        offered: Arguments = {name: [sample.row.get(name) for sample in batch] for name in columns}
+        if "answer" in occasion.columns:
+            offered["answer"] = [sample.row.get("answer", sample.answer) for sample in batch]
+        offered |= {
+            "prompts": [sample.prompt for sample in batch],
+            "completions": [s.completion if isinstance(s.prompt, str) else replied(s) for s in batch],
+            "completion_ids": [list(sample.completion_ids) for sample in batch],
+            "trainer_state": SimpleNamespace(global_step=occasion.step, max_steps=occasion.total_steps),
+        }
+        environments = [sample.environment for sample in batch]
+        if "environments" in self.required or (self.takes("environments") and any(e is not None for e in environments)):
+            offered["environments"] = Environments(environments)
+        return self.taken(offered)
+
+    def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
+        loggers = {
+            "log_metric": lambda name, value: logged.setdefault(name, []).append(value),
+            "log_extra": lambda column, values: None,
+        }
+        return function(**(arguments | self.taken(loggers) | kwargs))
+
+    def read_value(self, value: Any, kwargs: Arguments) -> Score:
+        return read_one(value, may_abstain=True)
+
+
+class Verl(Convention):
+    provided: ClassVar[tuple[str, ...]] = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+    def row_needs(self) -> frozenset[str]:
+        return super().row_needs() | ({"answer"} if self.provided[2] in self.required else set())
+
+    def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
+        columns = sorted(self.named - {*self.provided} & {name for s in samples.values() for name in s.row})
+        rows = [
+            (s.row.get("data_source"), s.completion, s.answer, _extra_info(s), *map(s.row.get, columns))
+            for s in samples.values()
+        ]
+        values = rows[0] if self.scope == "sample" else map(list, zip(*rows, strict=True))
+        return self.taken(dict(zip([*self.provided, *columns], values, strict=True)))
+
+    def read_value(self, value: Any, kwargs: Arguments) -> Score:
+        return read_one(value if isinstance(value, Mapping) else {"score": value, "acc": value})
+
+
+class VerlBatch(Verl):
+    provided = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+    scope = "batch"
+
+
+def _extra_info(sample: Sample) -> Any:
+    if not isinstance(info := sample.row.get("extra_info") or {}, Mapping):
+        return info
+    # verl counts the prompt, each reply, and each round of tool results.
+    turns = 1 + len(list(itertools.groupby(message["role"] == "assistant" for message in replied(sample))))
+    return {"rollout_reward_scores": {}, **info, "num_turns": turns}
+
+
+class Slime(Convention):
+    provided = ()
+
+    def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
+        return {"samples": [_slime_fields(index, sample) for index, sample in samples.items()]}
+
+    def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
+        # The class that the function itself would import: slime's if it is installed, and else our stand-in.
+        kind = importlib.import_module("slime.utils.types").Sample
+        samples = [kind(**fields | {"status": kind.Status[fields["status"]]}) for fields in arguments["samples"]]
+        args = argparse.Namespace(**{"reward_key": None} | kwargs)
+        return function(args, samples[0] if self.scope == "sample" else samples)
+
+    def read_value(self, value: Any, kwargs: Arguments) -> Score:
+        if not isinstance(value, Mapping):
+            return read_one(value)
+        if (key := kwargs.get("reward_key") or "score") not in value:
+            return Score(
+                None, error=f"returned a dict without `{key}`. Set `reward_key` in its kwargs to one of {[*value]}"
+            )
+        return read_one({**value, "score": value[key]})
+
+
+class SlimeGroup(Slime):
+    scope = "group"
+
+
+def _slime_fields(index: int, sample: Sample) -> Arguments:
+    return {
+        "prompt": sample.text or sample.prompt,
+        "response": sample.completion,
+        "label": sample.answer,
+        "metadata": sample.row.get("metadata") or {},
+        "tokens": list(sample.completion_ids),
+        "response_length": len(sample.completion_ids),
+        "index": index,
+        "group_index": sample.group,
+        "status": "TRUNCATED" if sample.truncated else "COMPLETED",
+    }
+
+
+def recognise(function: Callable[..., Any], label: str, kwargs: Mapping[str, Any]) -> Convention:
+    """Choose the convention by the function's signature, and check that the function takes `kwargs`."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"Reward `{label}` has no readable signature: {error}.") from None
+    bound = frozenset(kwargs)
+    while isinstance(function, functools.partial):
+        bound, function = bound.union(function.keywords), function.func
+    is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    kind = _kind([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD], named)
+    if issubclass(kind, Slime):
+        return kind(named=frozenset(), required=frozenset(), bound=bound, takes_any=False, is_async=is_async)
+    for p in parameters:
+        if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:
+            raise ConfigError(f"Reward `{label}` takes `{p.name}` by position only, but arguments are given by name.")
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if not takes_any and (unknown := sorted(kwargs.keys() - named)):
+        raise ConfigError(
+            f"Reward `{label}` doesn't take `{unknown[0]}`, which its kwargs set. "
+            f"Its parameters are: {', '.join(named) or 'none'}."
+        )
+    required = frozenset(name for name, p in named.items() if p.default is p.empty) - bound
+    return kind(named=frozenset(named), required=required, bound=bound, takes_any=takes_any, is_async=is_async)
+
+
+def _kind(positional: list[str], named: Mapping[str, Any]) -> type[Convention]:
+    if "completion" in named:
+        return Convention
+    if "solution_str" in named:
+        return Verl
+    if "solution_strs" in named:
+        return VerlBatch
+    if named.keys() & Trl.provided:
+        return Trl
+    if len(positional) > 1 and positional[0].strip("_") in ("args", ""):
+        return SlimeGroup if "samples" in positional[1] else Slime
+    return Convention

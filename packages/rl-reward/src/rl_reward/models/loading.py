@@ -1,0 +1,34 @@
+"""What a classifier's files say, with errors under the reward model's own key."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from rl_config import ConfigError, ModelConfig
+from rl_controller.models.loading import loading
+
+
+@contextlib.contextmanager
+def under(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(re.sub(r"\bmodel\.(path|trust_remote_code)\b", rf"{key}.\1", str(error))) from error
+
+
+def classifier_skeleton(model: ModelConfig) -> Any:
+    with loading(model, "configuration") as (path, options):
+        config = AutoConfig.from_pretrained(path, **options)
+        saved_as = config.architectures or []
+        remote = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
+        if saved_as and not remote and not any(name.endswith("ForSequenceClassification") for name in saved_as):
+            raise ConfigError(
+                f"model.path: {path} is a {saved_as[0]}, not a sequence classifier, so its scores would be random. "
+                "To have a language model write a verdict, give it a judge.prompt."
+            )
+        with torch.device("meta"):
+            return AutoModelForSequenceClassification.from_config(config, **options)
