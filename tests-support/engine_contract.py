@@ -26,6 +26,7 @@ class Layout:
     parallel: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     heads: Sequence[str] = (LANGUAGE, VALUE)
+    folder: str | None = None
 
     def __post_init__(self):
         sizes = [f"{name}={value}" for name, value in {**self.parallel, **self.options}.items()]
@@ -33,7 +34,7 @@ class Layout:
 
     @property
     def path(self):
-        return tiny.model_path(self.family)
+        return self.folder or tiny.model_path(self.family)
 
     def engine(self, head, dtype="float32", trainable=True, lora=None, **settings):
         config = EngineConfig(

@@ -1,5 +1,6 @@
 """LoRA on the `fsdp` and `veomni` engines, against plain peft on one unpadded sequence at a time."""
 
+import asyncio
 import random
 from dataclasses import replace
 
@@ -28,10 +29,11 @@ from engine_contract import (
     train,
 )
 from rl_config import ConfigError, LoraConfig, ModelConfig
-from rl_controller.models import load_info
+from rl_controller.models import load_info, load_model
 from rl_engines import EngineRegistry
 from rl_engines.checkpoint import SavedPieces
 from rl_engines.lora import initial_adapter
+from rl_rollout import LocalSampler, Request, SamplingParams
 
 LORA = LoraConfig(rank=3, alpha=5)
 RECOMPUTED = {"gradient_checkpointing": True}
@@ -66,7 +68,7 @@ def assert_merged(weights, wanted):
 @over(
     [
         (fsdp(1, "gpt2", heads=[LANGUAGE], **RECOMPUTED), fsdp(2, "gpt2")),
-        (fsdp(2, "qwen2", sequence=2, **RECOMPUTED), fsdp(1, "qwen2")),
+        (fsdp(2, "qwen2", sequence=2, heads=[LANGUAGE], **RECOMPUTED), fsdp(1, "qwen2")),
         (Layout("veomni", 2, "qwen3-moe", {"expert": 2}, RECOMPUTED, [LANGUAGE]), fsdp(1, "qwen3-moe")),
         (fsdp(2, shard_devices=1, heads=[VALUE]), Layout("veomni", 1)),
     ]
@@ -170,6 +172,24 @@ def test_the_frozen_output_layer_costs_no_product_for_its_gradient():
     [(full, adapted)] = ranks.run(1, lambda: (operations(), operations(lora=LORA)))
     assert (tiny.VOCAB, 32) in full
     assert (tiny.VOCAB, 32) not in adapted
+
+
+@pytest.mark.fsdp
+def test_a_local_sampler_follows_the_lent_model_and_the_merged_weights():
+    def check():
+        engine, reference = fsdp(1).engine(LANGUAGE, lora=LORA), Adapted(tiny.model_path(), LANGUAGE)
+        lent, separate = LocalSampler(engine.model), LocalSampler(load_model(engine._source, tiny.device()))
+        train(engine, LANGUAGE, 1)
+        reference.train(1)
+        lent.load_weights(None, 1)
+        separate.load_weights(engine.named_weights(master=False), 1)
+        for sampler in (lent, separate):
+            # With this many tokens, a CPU prepacks the weights.
+            sample = asyncio.run(sampler.generate(Request([5, 6], SamplingParams(max_new_tokens=50), 0)))
+            wanted = tiny.logprobs(reference.model, [5, 6], sample.ids)
+            torch.testing.assert_close(torch.tensor(sample.logprobs), wanted, atol=1e-4, rtol=0)
+
+    ranks.run(1, check)
 
 
 @pytest.mark.fsdp

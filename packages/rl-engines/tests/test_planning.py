@@ -82,6 +82,23 @@ def test_a_lora_target_that_matches_nothing_is_refused_with_those_that_exist(tar
         load_info(ModelConfig(path=tiny.model_path("qwen3-moe"), lora=LoraConfig(rank=2, targets=targets)))
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "lends", "shares"),
+    [
+        ("llama", {}, True, True),
+        ("llama", {"devices": 2}, False, True),
+        ("sliding-window", {"offload_weights": True}, False, False),
+        ("llama", {"backend": "veomni"}, False, True),
+        ("llama", {"backend": "megatron"}, False, False),
+        ("llama", {"backend": "megatron", "options": {"transformer_engine": False}}, False, True),
+    ],
+)
+def test_engines_say_whether_they_lend_their_model_and_share_prompts(family, settings, lends, shares):
+    info, config = load_info(ModelConfig(path=tiny.model_path(family))), EngineConfig(**settings)
+    engine = EngineRegistry.get_engine_cls("language_model", config.backend, "cpu")
+    assert (engine.lends_model(config), engine.shares_prompts(info, config)) == (lends, shares)
+
+
 def test_megatron_refuses_lora():
     info = load_info(ModelConfig(path=tiny.model_path(), lora=LoraConfig(rank=2)))
     with pytest.raises(ConfigError, match=r"model\.lora\.rank=2 is not available with actor\.backend=megatron"):

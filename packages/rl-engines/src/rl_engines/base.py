@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from rl_config import EngineConfig, ModelConfig
+from rl_config import ConfigError, EngineConfig, ModelConfig
 from rl_controller import Batch
 from rl_controller.models import CausalLM, Device, ModelInfo
 from rl_engines.layout import DataParallel
@@ -19,12 +19,17 @@ class TokenOutputs:
     """One float32 number for each response token, in the order of `batch.flat("response_ids")`.
 
     A token whose `loss_mask` is false is not computed, and holds 0.
+
+    Attributes:
+        routes: If they were asked for, the ragged columns `prompt_routes` and `response_routes`. They hold the experts
+            of each token that the model reads, which a response's last is not, as [tokens, layers, chosen].
     """
 
     def __init__(
         self, logprobs: Tensor | None = None, entropy: Tensor | None = None, values: Tensor | None = None
     ) -> None:
         self._logprobs, self.entropy, self._values = logprobs, entropy, values
+        self.routes: dict[str, Tensor] = {}
 
     @property
     def logprobs(self) -> Tensor:
@@ -50,7 +55,7 @@ the whole batch, and the result is the same however the batch is cut.
 
 class Engine(ABC):
     """A batch has the ragged columns `prompt_ids` and `response_ids`, and may have `loss_mask`. Its other columns
-    reach the loss function untouched.
+    reach the loss function untouched. If it has those of `TokenOutputs.routes`, each token goes to those experts.
 
     With several devices each is a process, and all of them call each method together. A rank is given the share of
     the rows that `data_parallel` names. Shares may be uneven or empty.
@@ -75,6 +80,11 @@ class Engine(ABC):
     @abstractmethod
     def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
         """Raises a `ConfigError` if this engine can't run the model so. `key` is the name of `config` in messages."""
+
+    @classmethod
+    def check_routing_replay(cls, info: ModelInfo, config: EngineConfig) -> None:
+        """Raises a `ConfigError` if this engine can't record and replay the experts that the model chooses."""
+        raise ConfigError(f"algorithm.routing_replay is not available with actor.backend={config.backend}.")
 
     @classmethod
     def lends_model(cls, config: EngineConfig) -> bool:
@@ -111,11 +121,17 @@ class Engine(ABC):
 
     @abstractmethod
     def forward(
-        self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, adapter: bool = True
+        self,
+        batch: Batch,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        adapter: bool = True,
+        routes: bool = False,
     ) -> TokenOutputs:
         """Scores the share's response tokens, without a gradient. The results are on the CPU.
 
-        Under LoRA, `adapter=False` gives the base model's scores.
+        Under LoRA, `adapter=False` gives the base model's scores. `routes` also records the chosen experts.
         """
 
     @abstractmethod

@@ -62,6 +62,7 @@ class FsdpEngine(PassEngine):
         self.max_tokens_per_micro_batch = self._footprint.budget(config)
 
         self._weights, self._sequence_group = self._load(trainable)
+        self._share_groups = [self._sequence_group] if self._sequence_group else []
         self._stash = Stash(device.place)
         masters = self._weights.masters
         self._trained = {name: masters[name] for name in self._weights.added} if self._adapter else masters
@@ -237,9 +238,22 @@ class FsdpEngine(PassEngine):
         passes = self._cut(call.sequences)
         with self._weights.passes():
             for count, rows in enumerate(passes, 1):
-                loss = call.finish(rows, self._score(call.sequences_at(rows), call.head, count == len(passes)))
-                if torch.is_grad_enabled():
-                    (loss * self._weights.loss_scale).backward()
+                own = self._lay_out(call.sequences_at(rows))
+                # A layer that the backward pass computes again must take the same experts.
+                with self._routed(call, rows, own):
+                    loss = call.finish(rows, self._score(own, call.head, count == len(passes)))
+                    if torch.is_grad_enabled():
+                        (loss * self._weights.loss_scale).backward()
+
+    @contextlib.contextmanager
+    def _routed(self, call: Call, rows: list[int], own: inputs.Inputs) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if routing := call.routing:
+                size, module = self._footprint.sequence, self._weights.model.module
+                whole = stack.enter_context(routing.of_pass(rows, own, own.ids.numel() * size))
+                routes = whole.chunk(size)[self._sequence_group.rank() if self._sequence_group else 0]
+                stack.enter_context(routing.routers.steering(module, routes, routing.replays))
+            yield
 
     def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
         budget, enough = self.max_tokens_per_micro_batch, self._device.busy_tokens * self._config.parallel.sequence
@@ -249,15 +263,17 @@ class FsdpEngine(PassEngine):
             return cut_equally(lambda limit: cut_padded(sequences, limit), min(budget, 2 * enough), self._world)
         return cut_equally(lambda limit: cut_packed(sequences, limit, enough), budget, self._world)
 
-    def _score(self, sequences: list[Sequence], head: Head, last: bool) -> Tensor:
-        model, place, footprint = self._weights.model, self._device.place, self._footprint
-        if model.declined:
-            whole = inputs.padded(sequences, place)
-        else:
-            whole = inputs.packed(sequences, place, footprint.dtype, multiple=footprint.sequence)
+    def _lay_out(self, sequences: list[Sequence]) -> inputs.Inputs:
+        place, footprint = self._device.place, self._footprint
+        if self._weights.model.declined:
+            return inputs.padded(sequences, place)
+        whole = inputs.packed(sequences, place, footprint.dtype, multiple=footprint.sequence)
         group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"
-        own = whole if group is None else sliced(whole, group, self._attend, positions)
-        recompute = torch.is_grad_enabled() and self._recomputes(whole.ids.numel())
+        return whole if group is None else sliced(whole, group, self._attend, positions)
+
+    def _score(self, own: inputs.Inputs, head: Head, last: bool) -> Tensor:
+        model, footprint = self._weights.model, self._footprint
+        recompute = torch.is_grad_enabled() and self._recomputes(own.ids.numel() * footprint.sequence)
 
         def run() -> Tensor:
             with recomputing(model.module) if recompute else contextlib.nullcontext():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_engines.attention import Branch, SharedPromptAttention
-from rl_engines.micro_batches import Sequence
+from rl_engines.micro_batches import Sequence, Stem
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Inputs:
     labels: Tensor
     slots: Tensor
     """For each response token of the batch, 1 + its place in `labels`, or 0 if it isn't scored."""
+    places: dict[Sequence, Tensor]
+    """Where the tokens that the model reads of each sequence are in the whole pass's flattened ids. On the CPU."""
 
     def select(self, hidden: Tensor) -> Tensor:
         """From one row for each of `ids` to one for each label."""
@@ -33,33 +35,33 @@ class Inputs:
 
 def packed(sequences: list[Sequence], place: torch.device, dtype: torch.dtype, multiple: int = 1) -> Inputs:
     """One row: each prompt once, followed by its responses. It is padded only to a multiple of `multiple`."""
-    groups: dict[tuple[int, ...], list[Sequence]] = defaultdict(list)
+    groups: dict[Stem, list[Sequence]] = defaultdict(list)
     for sequence in dict.fromkeys(sequences):
-        groups[sequence.prompt].append(sequence)
+        groups[sequence.stem].append(sequence)
 
     ids: list[int] = []
     positions: list[int] = []
-    branches, sources = [], {}
+    branches, places = [], {}
 
     def append(tokens: tuple[int, ...], position: int) -> range:
         ids.extend(tokens)
         positions.extend(range(position, position + len(tokens)))
         return range(len(ids) - len(tokens), len(ids))
 
-    for prompt, members in groups.items():
+    for (prompt, _), members in groups.items():
         stem = append(prompt, 0)
         branches.append(Branch(range(0), stem))
         for sequence in members:
             own = append(sequence.response_inputs, len(prompt))
             branches.append(Branch(stem, own))
-            sources[sequence] = [stem[-1], *own]
+            places[sequence] = torch.cat([torch.arange(run.start, run.stop) for run in (stem, own)])
     branches.append(Branch(range(0), append((0,) * (-len(ids) % multiple), 0)))
 
     keywords = {
         "position_ids": torch.tensor([positions], device=place),
         "attention": SharedPromptAttention(branches, place, dtype),
     }
-    return _with_labels(torch.tensor([ids], device=place), keywords, sequences, sources)
+    return _with_labels(torch.tensor([ids], device=place), keywords, sequences, places)
 
 
 def padded(sequences: list[Sequence], place: torch.device) -> Inputs:
@@ -67,13 +69,14 @@ def padded(sequences: list[Sequence], place: torch.device) -> Inputs:
     distinct = list(dict.fromkeys(sequences))
     width = max(sequence.length for sequence in distinct)
     ids = [[*s.prompt, *s.response_inputs, *[0] * (width - s.length)] for s in distinct]
-    sources = {s: [*range(row * width + len(s.prompt) - 1, row * width + s.length)] for row, s in enumerate(distinct)}
-    return _with_labels(torch.tensor(ids, device=place), {}, sequences, sources)
+    places = {s: torch.arange(row * width, row * width + s.length) for row, s in enumerate(distinct)}
+    return _with_labels(torch.tensor(ids, device=place), {}, sequences, places)
 
 
 def _with_labels(
-    ids: Tensor, keywords: dict[str, Any], sequences: list[Sequence], sources: dict[Sequence, list[int]]
+    ids: Tensor, keywords: dict[str, Any], sequences: list[Sequence], places: dict[Sequence, Tensor]
 ) -> Inputs:
+    sources = {sequence: own[len(sequence.prompt) - 1 :].tolist() for sequence, own in places.items()}
     wanted: dict[tuple[int, int], int] = {}
     slots = [
         wanted.setdefault((source, label), len(wanted) + 1) if scored else 0
@@ -83,4 +86,5 @@ def _with_labels(
     pairs = torch.tensor(list(wanted), dtype=torch.long).view(-1, 2)
     order = pairs[:, 0].argsort(stable=True)
     moved = F.pad(order.argsort() + 1, (1, 0))[torch.tensor(slots, dtype=torch.long)]
-    return Inputs(ids, keywords, *(x.to(ids.device) for x in (pairs[order, 0], pairs[order, 1], moved)))
+    starts, labels, moved = (x.to(ids.device) for x in (pairs[order, 0], pairs[order, 1], moved))
+    return Inputs(ids, keywords, starts, labels, moved, places)

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from rl_controller import Batch
 from rl_engines.world import World
 
+ROUTES = ("prompt_routes", "response_routes")
+Stem = tuple[tuple[int, ...], bytes]
+
 
 @dataclass(frozen=True)
 class Sequence:
@@ -15,6 +18,13 @@ class Sequence:
     prompt: tuple[int, ...]
     response: tuple[int, ...]
     scored: tuple[bool, ...]
+    prompt_routes: bytes = b""
+    response_routes: bytes = b""
+
+    @property
+    def stem(self) -> Stem:
+        """What rows must have in common to share a prompt. Rounding can route it differently in two passes."""
+        return self.prompt, self.prompt_routes
 
     @property
     def response_inputs(self) -> tuple[int, ...]:
@@ -44,7 +54,10 @@ def sequences_of(batch: Batch, vocab_size: int) -> list[Sequence]:
         masks = [(True,) * len(response) for response in responses]
     if not all(prompts):
         raise ValueError(f"Row {prompts.index(())} has an empty prompt, so nothing predicts its first response token.")
-    return [Sequence(*row) for row in zip(prompts, responses, masks, strict=True)]
+    if len(present := [name for name in ROUTES if name in batch]) == 1:
+        raise ValueError(f"A replay needs the columns {' and '.join(ROUTES)}, but the batch has only {present[0]}.")
+    routes = ([row.cpu().numpy().tobytes() for row in batch.rows(name)] for name in present)
+    return [Sequence(*row) for row in zip(prompts, responses, masks, *routes, strict=True)]
 
 
 def cut_packed(sequences: list[Sequence], budget: int, enough: int) -> list[list[int]]:
@@ -54,12 +67,12 @@ def cut_packed(sequences: list[Sequence], budget: int, enough: int) -> list[list
     prompts gain nothing from each other, so they join only up to `enough` tokens, which keep the device busy.
     A single row over the budget goes alone.
     """
-    groups: dict[tuple[int, ...], dict[Sequence, list[int]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[Stem, dict[Sequence, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row, sequence in enumerate(sequences):
-        groups[sequence.prompt][sequence].append(row)
+        groups[sequence.stem][sequence].append(row)
 
     parts: list[tuple[int, list[int]]] = []
-    for prompt, members in groups.items():
+    for (prompt, _), members in groups.items():
         tokens, rows = len(prompt), list[int]()
         for sequence, copies in members.items():
             if rows and tokens + len(sequence.response_inputs) > budget:
@@ -93,7 +106,7 @@ def cut_padded(sequences: list[Sequence], budget: int) -> list[list[int]]:
 
 def cut_rows(sequences: list[Sequence], size: int) -> list[list[int]]:
     """Passes of `size` rows, in which those with one prompt are neighbours."""
-    rows = sorted(range(len(sequences)), key=lambda row: (-len(sequences[row].prompt), sequences[row].prompt))
+    rows = sorted(range(len(sequences)), key=lambda row: (-len(sequences[row].prompt), sequences[row].stem))
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 

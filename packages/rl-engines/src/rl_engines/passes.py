@@ -1,6 +1,7 @@
 """What the built-in engines do alike around their passes: they collect scores by row, and add up metrics."""
 
 import contextlib
+import functools
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,14 +9,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from rl_config import EngineConfig
 from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo
 from rl_engines.base import Engine, LossFunction, TokenOutputs
 from rl_engines.head import Head
-from rl_engines.micro_batches import FILLER, Sequence, sequences_of
+from rl_engines.micro_batches import FILLER, ROUTES, Sequence, sequences_of
 from rl_engines.offload import Stash
+from rl_engines.routers import Routers
+from rl_engines.routing import Routing
 from rl_engines.world import World
 
 
@@ -26,6 +31,7 @@ class Call:
     sequences: list[Sequence]
     head: Head
     use: Callable[[list[int], Tensor], Tensor]
+    routing: Routing | None
 
     def sequences_at(self, rows: list[int]) -> list[Sequence]:
         return [self.sequences[row] for row in rows] or [FILLER]
@@ -43,10 +49,22 @@ class PassEngine(Engine):
     _world: World
     _stash: Stash
     _optimizer: object | None
+    _share_groups: list[dist.ProcessGroup]
+    """The groups over which this rank's share is split, by tokens or by layers."""
+
+    @classmethod
+    def check_routing_replay(cls, info: ModelInfo, config: EngineConfig) -> None:
+        Routers.of(info)
 
     @torch.no_grad()
     def forward(
-        self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, adapter: bool = True
+        self,
+        batch: Batch,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        adapter: bool = True,
+        routes: bool = False,
     ) -> TokenOutputs:
         head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
         scores = torch.zeros(1 + entropy, sum(lengths), device=self._device.place)
@@ -57,11 +75,14 @@ class PassEngine(Engine):
                 by_row[row].copy_(values)
             return part
 
-        call = self._call(batch, head, keep)
+        call = self._call(batch, head, keep, routes)
         with contextlib.nullcontext() if adapter or self._optimizer is None else self._base_model():
             self._run(call)
         self._share_scores(scores)
-        return head.outputs(scores.cpu())
+        outputs = head.outputs(scores.cpu())
+        if routes and call.routing:
+            outputs.routes = call.routing.columns(self._share_groups)
+        return outputs
 
     @torch.enable_grad()
     def forward_backward(
@@ -80,10 +101,17 @@ class PassEngine(Engine):
         self._run(self._call(batch, head, add))
         return {name: float(value) for name, value in totals.items()}
 
-    def _call(self, batch: Batch, head: Head, use: Callable[[list[int], Tensor], Tensor]) -> Call:
+    @functools.cached_property
+    def _routers(self) -> Routers:
+        return Routers.of(self._info)
+
+    def _call(self, batch: Batch, head: Head, use: Callable[[list[int], Tensor], Tensor], record: bool = False) -> Call:
         self._stash.reload()
         with self._world.together():
-            return Call(sequences_of(batch, self._info.vocab_size), head, use)
+            sequences, routing = sequences_of(batch, self._info.vocab_size), None
+            if record or (sequences and ROUTES[0] in batch):
+                routing = Routing(self._routers, batch, sequences, self._device.place)
+        return Call(sequences, head, use, routing)
 
     @abstractmethod
     def _run(self, call: Call) -> None:

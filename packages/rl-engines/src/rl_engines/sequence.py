@@ -54,6 +54,7 @@ def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor
         sources=sources[holders.flatten() == rank] - own.start,
         labels=labels[rank * each : (rank + 1) * each],
         slots=whole.slots,
+        places=whole.places,
         group=group,
         sends=(holders == rank).sum(1).tolist(),
         receives=holders[rank].bincount(minlength=size).tolist(),

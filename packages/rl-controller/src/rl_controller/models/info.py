@@ -37,6 +37,8 @@ class ModelInfo:
     """The transformers configuration, for what is particular to a family."""
     adapter: Adapter | None = field(default=None, hash=False)
     """What `model.lora` adds, if this comes from `load_info`. The counts above leave it out."""
+    routers: dict[str, nn.Module] = field(default_factory=dict, compare=False, repr=False)
+    """The modules that choose a token's experts, by name. From `load_info` they are on the meta device."""
 
     @classmethod
     def of(cls, module: PreTrainedModel) -> "ModelInfo":
@@ -70,6 +72,7 @@ class ModelInfo:
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
             unshareable=_unshareable(text) or _irreplaceable(module),
             config=config,
+            routers={name: part for name, part in module.named_modules() if type(part).__name__.endswith("Router")},
         )
 
 

@@ -64,6 +64,7 @@ class MegatronEngine(PassEngine):
             if trainable:
                 stages, blocks = self._model.stages, self._blocks.values()
                 self._optimizer = ShardedOptimizer(stages, blocks, config.optimizer, world, self._stash)
+        self._share_groups = self._model.groups
         self.data_parallel = DataParallel(self._model.data_rank, data_size(config), self._model.collects)
         stage = self._model.pipeline.rank()
         own = {name: (stage, x.parameters[0].dtype) for name, x in self._blocks.items() if not x.repeats}

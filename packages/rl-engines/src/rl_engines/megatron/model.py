@@ -1,5 +1,6 @@
 """Megatron's `GPTModel` for a transformers configuration, and its schedules."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from rl_controller.models.attention import Attention
 from rl_engines.head import Head
 from rl_engines.megatron.families import architecture, rotary
 from rl_engines.megatron.planning import stage_layers
+from rl_engines.megatron.routers import steering
 from rl_engines.megatron.tokens import Pass, TokenLayout
 from rl_engines.passes import Call
 
@@ -99,6 +101,8 @@ class Model:
         self.pipeline = parallel_state.get_pipeline_model_parallel_group()
         self.is_last = self.pipeline.rank() == parallel.pipeline - 1
         self.collects = self.is_last and self._tensor.rank() == self.layout.context.rank() == 0
+        self.groups = [self._tensor, self.layout.context, self.pipeline]
+        """Between them they hold the ranks that are given this rank's share."""
         self.data_rank = parallel_state.get_data_parallel_rank()
 
         counts = stage_layers(info.layers, parallel.pipeline * options.virtual_pipeline)
@@ -140,24 +144,30 @@ class Model:
             def score(hidden_states: Tensor, **_: Any) -> Tensor:
                 return own.inputs.spread(self._scores(stage, hidden_states, own, call.head, chunk_tokens))
 
-            output = stage(
-                own.grid(own.inputs.ids).T, positions, None, packed_seq_params=attending, output_processor=score
-            )
+            ids, keywords = own.grid(own.inputs.ids).T, {"packed_seq_params": attending, "output_processor": score}
+            with contextlib.ExitStack() as stack:
+                if call.routing:
+                    context, tensor = self.layout.context, self._tensor
+                    whole = stack.enter_context(call.routing.of_pass(rows, own.inputs, ids.numel() * context.size()))
+                    routes = whole.chunk(context.size())[context.rank()].chunk(tensor.size())[tensor.rank()]
+                    keywords["extra_block_kwargs"] = {"context_mask": routes}
+                output = stage(ids, positions, None, **keywords)
             return output, lambda scores: (call.finish(rows, scores), torch.zeros((), dtype=torch.int), None)
 
         self.config.recompute_granularity = "full" if recompute else None
         virtual = self.config.virtual_pipeline_model_parallel_size
         parallel_state.set_virtual_pipeline_model_parallel_world_size(virtual)
-        get_forward_backward_func(self.pipeline.size(), virtual)(
-            forward_step_func=step,
-            data_iterator=[itertools.count() for _ in self.stages],
-            model=self.stages,
-            num_microbatches=len(passes),
-            # The stages tell each other the real shapes.
-            seq_length=1,
-            micro_batch_size=1,
-            forward_only=not torch.is_grad_enabled(),
-        )
+        with steering(self.stages, call.routing.replays) if call.routing else contextlib.nullcontext():
+            get_forward_backward_func(self.pipeline.size(), virtual)(
+                forward_step_func=step,
+                data_iterator=[itertools.count() for _ in self.stages],
+                model=self.stages,
+                num_microbatches=len(passes),
+                # The stages tell each other the real shapes.
+                seq_length=1,
+                micro_batch_size=1,
+                forward_only=not torch.is_grad_enabled(),
+            )
 
     def _attending(self, own: Pass) -> tuple[Tensor, Any]:
         """The positions for which RoPE's angles are needed, and what tells the attention how tokens relate."""

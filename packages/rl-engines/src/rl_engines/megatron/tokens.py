@@ -41,7 +41,9 @@ class TokenLayout:
         if not self.packed:
             return cut_padded(sequences, budget)
         if self.ring:
-            sequences = [Sequence(s.prompt + s.response, (), s.scored) for s in sequences]
+            sequences = [
+                Sequence(s.prompt + s.response, (), s.scored, s.prompt_routes + s.response_routes) for s in sequences
+            ]
         return cut_packed(sequences, budget, enough)
 
     def tokens(self, sequences: list[Sequence]) -> int:
@@ -51,7 +53,8 @@ class TokenLayout:
             return len(lengths) * max(lengths)
         if self.ring:
             return sum(lengths)
-        return sum(len(s.response_inputs) for s in set(sequences)) + sum(map(len, {s.prompt for s in sequences}))
+        prompts = sum(len(prompt) for prompt, _ in {s.stem for s in sequences})
+        return prompts + sum(len(s.response_inputs) for s in set(sequences))
 
     def lay_out(self, sequences: list[Sequence]) -> Pass:
         size = self.context.size()
@@ -77,11 +80,14 @@ class TokenLayout:
         order = torch.cat([chunk[run].flatten() for own in held for chunk in chunks for run in own])
 
         moved = torch.empty(rows * wide, dtype=torch.long).index_copy_(0, order, torch.arange(len(order)))
-        sources, ranking = moved[places[:, :width].flatten()[grid.sources]].sort(stable=True)
+        moved = moved[places[:, :width].flatten()]
+        sources, ranking = moved[grid.sources].sort(stable=True)
         slots = F.pad(ranking.argsort() + 1, (1, 0))[grid.slots]
         ids = F.pad(grid.ids, (0, wide - width)).flatten()[order]
-        ids, positions, *scored = (x.to(self.place) for x in (ids, order % wide, sources, grid.labels[ranking], slots))
-        whole = Inputs(ids[None], {"position_ids": positions[None], "attention": _causal}, *scored)
+        laid_out = ids, order % wide, sources, grid.labels[ranking], slots
+        ids, positions, sources, labels, slots = (x.to(self.place) for x in laid_out)
+        keywords = {"position_ids": positions[None], "attention": _causal}
+        whole = Inputs(ids[None], keywords, sources, labels, slots, {s: moved[at] for s, at in grid.places.items()})
         return Pass(whole, bounds=[0, *itertools.accumulate(lengths)]) if self.packed else Pass(whole, rows)
 
 
