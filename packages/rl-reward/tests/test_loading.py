@@ -99,7 +99,7 @@ def test_a_script_needs_no_main_guard_or_close_and_keeps_its_stdout(tmp_path):
 import asyncio, os, sys
 from rl_config import RewardConfig
 from rl_reward import RewardLoop, Sample
-heavy = lambda: len({"torch", "transformers", "math_verify", "sympy"} & set(sys.modules))
+heavy = lambda: len({"torch", "transformers", "math_verify", "sympy", "httpx"} & set(sys.modules))
 def noisy(completion):
     print("from print")
     os.write(1, b"from the descriptor")

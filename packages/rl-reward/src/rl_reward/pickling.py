@@ -68,8 +68,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle drops the file names from code, and tracebacks need them.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        if self.script and isinstance(value, type) and vars(self.script).get(value.__qualname__) is value:
-            return load_object, (f"{self.script.__file__}:{value.__qualname__}", "The class")
+        if self.script and isinstance(value, type) and vars(self.script).get(name := value.__qualname__) is value:
+            return load_object, (f"{self.script.__file__}:{name}", "The class")
         return super().reducer_override(value)
 
 

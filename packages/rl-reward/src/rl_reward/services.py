@@ -104,7 +104,7 @@ class Service:
             await self._try("HEAD", self._url, b"")
         except (httpx.ConnectError, httpx.ProxyError) as error:
             raise _Failure(f"can't reach {self._url}: {error}. Start the server, or mend {self._key}.url") from None
-        except (httpx.HTTPError, TimeoutError):
+        except (httpx.HTTPError, OSError):
             pass  # It needn't know the method.
         if self._judge and not self._model:
             match listed := await self._request("GET", self._route("models")):
@@ -150,7 +150,7 @@ class Service:
                     # Each queued sample would otherwise wait out all of its own tries on a silent server.
                     self._silences = (self._silences + 1) % (tries * self._config.concurrency)
                     self._outages += not self._silences
-                except httpx.HTTPError as error:
+                except (httpx.HTTPError, OSError) as error:
                     problem = f"got no answer from {url}: {error!r}"
                 else:
                     self._silences = 0

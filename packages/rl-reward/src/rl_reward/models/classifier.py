@@ -48,7 +48,8 @@ class Classifier:
         if not ids or min(ids) < 0 or max(ids) >= self._vocab_size:
             raise ValueError(f"A text needs 1 or more token ids, all within the vocabulary of {self._vocab_size}.")
         loop = asyncio.get_running_loop()
-        self._waiting.append((ids, result := loop.create_future()))
+        result: asyncio.Future[list[float]] = loop.create_future()
+        self._waiting.append((ids, result))
         if self._task is None or self._task.done():
             self._task = loop.create_task(self._serve())
         return await result

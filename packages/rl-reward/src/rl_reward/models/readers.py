@@ -100,11 +100,11 @@ class JudgeReader(_Reader):
         if isinstance(ids := self._ids(question) if isinstance(question, str) else question, Score):
             return ids
         reply = await generate(ids, min(self._judge.config.max_new_tokens, self._limit - len(ids)))
-        stopped = bool(reply) and reply[-1] in self._stop_ids
-        text = self._tokenizer.decode(reply[: len(reply) - stopped], skip_special_tokens=True)
+        said = list(itertools.takewhile(lambda id: id not in self._stop_ids, reply))
+        text = self._tokenizer.decode(said, skip_special_tokens=True)
         # Some templates open the model's reasoning themselves.
         thinking = "<think>" if self._tokenizer.decode(ids[-8:]).rstrip().endswith("<think>") else ""
-        return replace(self._judge.verdict(thinking + text, cut=not stopped), metrics={"overlong": 0.0})
+        return replace(self._judge.verdict(thinking + text, cut=len(said) == len(reply)), metrics={"overlong": 0.0})
 
     def _ids(self, question: str) -> list[int] | Score:
         ids = self._encode([{"role": "user", "content": question}], question, closed=False)
