@@ -28,7 +28,9 @@ def test_each_row_reserves_its_devices_and_gives_each_worker_one(
     settings, overrides, total, offset, training, sampling
 ):
     config = settings(f"actor.devices=16 cluster.devices_per_node=8 {overrides}")
-    with reserve(config, placement := place(config)) as (pools, _):
+    with reserve(config, placement := place(config)) as (pool_of, _):
+        parts = [placement.actor] * bool(training) + [range(at, at + 1) for at in range(len(training), total)]
+        pools = list(map(pool_of, parts))
         groups = reserved()
         assert [bundle["GPU"] for group in groups.values() for bundle in group["bundles"].values()] == [1] * total
         devices = [(slot.group.id.hex(), slot.bundle) for pool in pools for slot in pool._reserve()]

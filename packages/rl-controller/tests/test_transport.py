@@ -3,14 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rl_controller.replicas import Router
-from rl_controller.transport import WeightReceiver, WeightSender
+from rl_controller.transport import BroadcastSender, HandoffSender, open_receiver
 
 CPU = torch.device("cpu")
 
 
+@pytest.mark.parametrize("handoff", [False, True])
 @pytest.mark.parametrize("bucket_bytes", [1, 100, 10_000])
-def test_each_receiver_gets_each_stream_whole_in_bounded_buckets(bucket_bytes, monkeypatch):
+def test_each_receiver_gets_each_stream_whole_in_bounded_buckets(bucket_bytes, handoff, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     weights = {
         "odd": torch.randn(3).bfloat16(),
@@ -19,14 +19,14 @@ def test_each_receiver_gets_each_stream_whole_in_bounded_buckets(bucket_bytes, m
         "empty": torch.empty(0, 2),
         "large": torch.randn(50, 7, dtype=torch.float64),
     }
-    sender = WeightSender("127.0.0.1", 2, CPU, bucket_bytes)
+    sender = HandoffSender(CPU, bucket_bytes) if handoff else BroadcastSender("127.0.0.1", 2, CPU, bucket_bytes)
 
-    def receive(index):
-        receiver = WeightReceiver(sender.address, index, 2, CPU)
+    def receive(source):
+        receiver = open_receiver(source, CPU)
         return [dict(receiver.receive()) for _ in range(3)]
 
     with ThreadPoolExecutor(2) as threads:
-        results = threads.map(receive, range(2))
+        results = threads.map(receive, sender.sources)
         sender.connect()
         for stream in (weights, {}, weights):
             assert [name for name, _ in sender.passing(stream.items())] == list(stream)
@@ -34,12 +34,3 @@ def test_each_receiver_gets_each_stream_whole_in_bounded_buckets(bucket_bytes, m
         torch.testing.assert_close(received, [weights, {}, weights], atol=0, rtol=0)
         for weight in received[0].values():
             assert weight.untyped_storage().nbytes() <= max(bucket_bytes, weight.nbytes) + 200
-
-
-def test_the_router_keeps_a_key_together_and_otherwise_picks_the_least_loaded():
-    router = Router("abc")
-    with router.route(1) as first, router.route(1) as again, router.route(2) as second:
-        with router.route(3) as third, router.route(4) as fourth, router.route(1) as last:
-            assert (first, again, second, third, fourth, last) == tuple("aabcba")
-        with router.route(4) as anew:
-            assert anew == "c"

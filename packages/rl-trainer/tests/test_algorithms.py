@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from rl_config import AlgorithmConfig, load_config
-from rl_config.schema import Aggregation
+from rl_config.algorithm import Aggregation, algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
-from rl_trainer.algorithms import PolicyLoss, ValueLoss, gae, grpo_advantages, token_rewards, token_weights, whiten
+from rl_trainer import algorithms
+from rl_trainer.algorithms import PolicyLoss, ValueLoss, gae, token_weights
+from rl_trainer.algorithms.estimators import overlong_penalties
 from rl_trainer.algorithms.losses import kl_estimate
 from rl_trainer.order import prompt_indices
 
@@ -27,17 +29,18 @@ def assert_matches(actual, wanted):
 
 def advantages(rewards, groups, episodes=None):
     columns = {"group_id": torch.tensor(groups), "episode_id": torch.tensor(episodes or range(len(groups)))}
-    return grpo_advantages(Batch.from_dict({"reward": torch.tensor(rewards, dtype=torch.float64), **columns}))
+    columns |= {"reward": torch.tensor(rewards, dtype=torch.float64), "loss_mask": [[True]] * len(groups)}
+    return algorithms.advantages(Batch.from_dict(columns), AlgorithmConfig())
 
 
 def loss_and_gradient(config, **changes):
     inputs = INPUTS | changes
     batch = Batch.from_dict({"response_ids": list(MASK.long()), "loss_mask": list(MASK)})
     batch = batch.with_tokens(
-        weights=token_weights(batch, config.aggregation, max_new_tokens=7),
+        weights=token_weights(batch, algorithm_parts(config).aggregation, max_new_tokens=7),
         advantages=inputs["loss_advantages"].flatten(),
         old_logprobs=inputs["old_log_probs"].flatten(),
-        sampler_logprobs=inputs["old_log_probs"].flatten(),
+        sampler_logprobs=inputs.get("sampler_log_probs", inputs["old_log_probs"]).flatten(),
         ref_logprobs=inputs["ref_log_probs"].flatten(),
     )
     logprobs = inputs["log_probs"].clone().requires_grad_()
@@ -46,9 +49,43 @@ def loss_and_gradient(config, **changes):
     return loss.detach(), logprobs.grad, metrics
 
 
-def test_advantages_match_the_reference():
-    actual = advantages(REFERENCE["inputs"]["score"], REFERENCE["inputs"]["group"])
-    assert_matches(actual[:, None] * MASK, REFERENCE["advantages"]["grpo eps=1e-6"])
+@pytest.mark.parametrize("entry", [name for name in REFERENCE["advantages"] if not name.endswith("returns")])
+def test_advantages_match_the_reference(entry):
+    name = entry.split()[0]
+    config = AlgorithmConfig(name="ppo", gamma=0.99) if name == "gae" else AlgorithmConfig(name=name)
+    batch = gae_batch(list(MASK), list(INPUTS["old_values"]), INPUTS["score"])
+    batch = batch.with_columns(group_id=INPUTS["group"].long(), greedy_reward=INPUTS["greedy_score"])
+    assert_matches(algorithms.advantages(batch, config).view_as(MASK), REFERENCE["advantages"][entry])
+
+
+@pytest.mark.parametrize("entry", [name for name in REFERENCE["policy_losses"] if not name.startswith("ppo")])
+def test_the_other_losses_match_the_reference(entry):
+    loss, gradient, _ = loss_and_gradient(AlgorithmConfig(name=entry.split()[0], clip_low=0.2, clip_high=0.28))
+    assert_matches(loss, REFERENCE["policy_losses"][entry]["loss"])
+    assert_matches(gradient, REFERENCE["policy_losses"][entry]["grad"])
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_a_stale_sample_is_clipped_around_the_steps_weights_and_weighted_for_the_samplers(level):
+    drift = 0.8 * torch.randn(MASK.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * MASK
+    importance = (drift if level == "token" else drift.sum(1, keepdim=True)).exp().expand_as(MASK)
+    config = AlgorithmConfig(max_staleness=2, correction="auto" if level == "token" else level)
+    _, gradient, metrics = loss_and_gradient(config, sampler_log_probs=INPUTS["old_log_probs"] - drift)
+    torch.testing.assert_close(gradient, loss_and_gradient(AlgorithmConfig())[1] * importance.clamp(max=2))
+    assert metrics["capped"] == (importance[MASK] > 2).sum() > 0
+
+
+def test_the_overlong_penalty_rises_over_its_share_of_the_limit():
+    lengths = torch.tensor([1, 80, 85, 100])
+    assert overlong_penalties(lengths, 100, AlgorithmConfig(name="dapo")).tolist() == pytest.approx([0, 0, 0.25, 1])
+    assert not overlong_penalties(lengths, 100, AlgorithmConfig()).any()
+
+
+@pytest.mark.parametrize("aggregation", get_args(Aggregation))
+def test_splitting_an_episode_leaves_the_tokens_weights(aggregation):
+    whole = Batch.from_dict({"loss_mask": [[True] * 5, [True] * 2], "episode_id": torch.tensor([7, 3])})
+    split = Batch.from_dict({"loss_mask": [[True] * 4, [True], [True] * 2], "episode_id": torch.tensor([7, 7, 3])})
+    assert torch.equal(token_weights(split, aggregation, 9), token_weights(whole, aggregation, 9))
 
 
 @pytest.mark.parametrize("aggregation", get_args(Aggregation))
@@ -60,8 +97,9 @@ def test_loss_and_gradient_match_the_reference(aggregation):
     assert metrics["clipped"] == (gradient[MASK] == 0).sum()
 
 
-def test_kl_matches_the_reference():
-    assert_matches(kl_estimate(INPUTS["log_probs"], INPUTS["ref_log_probs"]) * MASK, REFERENCE["kl"]["k3"])
+@pytest.mark.parametrize("name", REFERENCE["kl"])
+def test_kl_matches_the_reference(name):
+    assert_matches(kl_estimate(INPUTS["log_probs"], INPUTS["ref_log_probs"], name) * MASK, REFERENCE["kl"][name])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -114,14 +152,12 @@ def test_each_epoch_visits_each_prompt_once(count, size):
 
 
 def gae_batch(mask, values, rewards):
-    batch = Batch.from_dict({"response_ids": mask, "loss_mask": mask, "old_values": values, "reward": rewards})
-    return batch.with_tokens(rewards=token_rewards(batch))
+    return Batch.from_dict({"response_ids": mask, "loss_mask": mask, "old_values": values, "reward": rewards})
 
 
 def test_gae_matches_the_reference():
-    estimates, returns = gae(gae_batch(list(MASK), list(INPUTS["old_values"]), INPUTS["score"]), 0.99, 0.95)
+    _, returns = gae(gae_batch(list(MASK), list(INPUTS["old_values"]), INPUTS["score"]), 0.99, 0.95)
     wanted = REFERENCE["advantages"]
-    assert_matches(whiten(estimates, MASK.flatten()).view_as(MASK), wanted["gae gamma=0.99 lambda=0.95 whitened"])
     assert_matches(returns.view_as(MASK), wanted["gae gamma=0.99 lambda=0.95 returns"])
 
 

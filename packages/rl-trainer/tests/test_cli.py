@@ -65,7 +65,7 @@ def test_a_step_without_any_reward_exits_with_1_and_only_the_rewards_traceback(r
         ("reward.functions=unimportable.py:score", "nonesuch"),
         ("reward.functions=needy.py:score", "`difficulty`"),
         ("rollout.samples_per_prompt=1", "rollout.samples_per_prompt"),
-        ("rollout.backend=external", "rollout.backend=external is not available"),
+        ("rollout.backend=external", "rollout.urls is required"),
         ("trainer.mode=train_only", "trainer.replay is required"),
         ("actor.backend=megatron", "Install rl-engines[megatron]"),
         ("actor.devices=2", "Install rl-trainer[ray]"),

@@ -43,8 +43,8 @@ def plain_grpo_gradient(episodes, aggregation, temperature):
     model, losses = tiny.reference(tiny.model_path()), []
     scored = [episode for episode in episodes if episode.score.reward is not None]
     for episode in scored:
-        own = episode.trajectory
-        group = [other.score.reward for other in scored if other.trajectory.group_id == own.group_id]
+        own = episode.trajectories[0]
+        group = [other.score.reward for other in scored if other.group == own.group_id]
         advantage = (episode.score.reward - statistics.mean(group)) / (statistics.stdev(group) + 1e-6)
         losses.append(-advantage * tiny.logprobs(model, own.prompt_ids, own.response_ids, temperature))
     total = {
@@ -88,11 +88,11 @@ def test_the_gradient_is_plain_grpos_although_known_work_is_left_out(run, spy, a
     assert (len(spy["forward"]), len(spy["__init__"])) == (0, 1)
 
 
-def test_with_no_signal_nothing_is_computed_or_changed(run, spy, project, capsys):
+def test_with_no_signal_nothing_is_computed_or_changed(run, spy, project, caplog):
     history = run("actor.optimizer.weight_decay=0.5", rewards=lambda completion: 0.3)
     assert [line["actor/grad_norm"] for line in history[1:]] == [0, 0]
     assert not spy["forward_backward"]
-    assert "Nothing was learnt in steps 1 to 2" in capsys.readouterr().err
+    assert "Nothing was learnt in steps 1 to 2" in caplog.text
     before, after = (tiny.reference(path).state_dict() for path in (tiny.model_path(), project / "run" / "model"))
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
@@ -163,7 +163,7 @@ def test_the_seed_decides_the_run(run):
 
 def test_ids_beyond_the_tokenizer_and_a_declined_model_work(run, project, spy, caplog):
     history = run(f"model.path={tiny.save_model(project / 'padded', 'sliding-window', vocab_size=128)}")
-    assert max(max(episode.trajectory.response_ids) for episode in spy["episodes"][0]) >= tiny.VOCAB
+    assert max(max(episode.trajectories[0].response_ids) for episode in spy["episodes"][0]) >= tiny.VOCAB
     assert 0 < history[1]["rollout/logprob_gap"] < 1e-4
     assert "plain path" in caplog.text
 
@@ -218,8 +218,8 @@ def test_rows_that_are_not_mappings_are_refused(run, rows):
 
 
 def test_a_breakpoint_in_the_loss_is_reached_on_the_callers_stack(run, monkeypatch):
-    stacks, original = [], losses.clipped_loss
+    stacks, original = [], losses._exp
     monkeypatch.setattr("sys.breakpointhook", lambda: stacks.append([f.name for f in traceback.extract_stack()]))
-    monkeypatch.setattr(losses, "clipped_loss", lambda *args: (breakpoint(), original(*args))[1])
+    monkeypatch.setattr(losses, "_exp", lambda *args: (breakpoint(), original(*args))[1])
     run("trainer.steps=1")
     assert "test_a_breakpoint_in_the_loss_is_reached_on_the_callers_stack" in stacks[0]

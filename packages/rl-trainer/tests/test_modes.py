@@ -72,7 +72,7 @@ def test_a_replay_that_does_not_suit_is_refused(run, replay, project):
 
 def test_offloading_gives_the_sampler_its_own_weights_and_changes_no_result(run, monkeypatch):
     naps, sleep = [], LocalSampler.sleep
-    monkeypatch.setattr(LocalSampler, "sleep", lambda self: (naps.append(self), sleep(self)))
+    monkeypatch.setattr(LocalSampler, "sleep", lambda self, keep: (naps.append(self), sleep(self, keep)))
     common = ["algorithm.kl_coef=0.1", "actor.optimizer.lr=1e-2"]
     shared = run(*common, name="shared")
     assert not naps

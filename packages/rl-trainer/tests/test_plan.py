@@ -11,7 +11,13 @@ from projects import PLACEMENTS
 from rl_config import ConfigError, load_config
 from rl_trainer.planning.placement import place
 
-GPUS = ["cluster.device=cuda", "cluster.device_memory_gib=80", "cluster.devices_per_node=8", "model.dtype=auto"]
+GPUS = [
+    "rollout.backend=local",
+    "cluster.device=cuda",
+    "cluster.device_memory_gib=80",
+    "cluster.devices_per_node=8",
+    "model.dtype=auto",
+]
 
 
 @pytest.fixture
@@ -34,7 +40,7 @@ def large(project):
 
 @pytest.mark.parametrize(("overrides", "total", "offset", "training", "sampling"), PLACEMENTS)
 def test_the_table_of_placements(plan, overrides, total, offset, training, sampling):
-    planned = plan("actor.devices=16", *overrides.split(), *GPUS)
+    planned = plan("actor.devices=16", *GPUS, *overrides.split())
     assert (planned["total_devices"], planned["rollout_offset"]) == (total, offset)
     assert planned["replicas"] == {"rollout": len(sampling)}
     assert [len(node) for node in planned["nodes"]] == [8] * (total // 8)
@@ -67,7 +73,6 @@ def test_every_accepted_config_gives_each_worker_a_device(actor, rollout, mode, 
     assert len(placement.actor) == (0 if mode == "rollout_only" else actor)
     assert len(placement.rollout) == (0 if mode == "train_only" or backend == "external" else rollout or actor)
     assert {*placement.actor, *placement.rollout} <= set(devices)
-    assert [*placement.colocated, *placement.separate] == list(placement.rollout)
     assert set(placement.colocated) == set(placement.actor) & set(placement.rollout)
     assert colocate or not placement.colocated
     assert len(devices) == 1 or not placement.inline
@@ -140,3 +145,30 @@ def test_a_layout_that_cannot_run_is_refused(rl, project, overrides, message):
     status, _, err = rl("plan", "config.yaml", *overrides.split())
     assert status == 2
     assert message in err
+
+
+def test_replicas_are_devices_over_tensor_pipeline_and_data_for_sampler_and_reward_models(plan, rl, large):
+    layout = "parallel: {tensor: 2, pipeline: 2, data: 2}"
+    models = f"reward.models=[{{path: ./large, devices: 24, {layout}}}, {{path: ./large, {layout}}}, ./absent]"
+    settings = [*large, "actor.devices=16", "rollout.backend=auto", "rollout.parallel.tensor=4", models]
+    planned = plan(*settings)
+    assert planned["replicas"] == {"rollout": 4, "reward.0": 3, "reward.1": 2, "reward.2": 16}
+    assert (planned["total_devices"], planned["uncounted"]) == (40, ["reward.models.2.path"])
+    shared, standalone = planned["memory"]
+    assert (shared["roles"], standalone["roles"]) == (["actor", "rollout", "reward.1", "reward.2"], ["reward.0"])
+    assert standalone["parts_gib"]["weights"] == pytest.approx(2 * 7.568e9 / 4 / 2**30, rel=0.01)
+    assert "[AR12]" in rl("plan", "config.yaml", *settings)[1]
+
+
+def test_a_teacher_is_counted_and_lora_needs_no_reference(plan, large):
+    def usage(*overrides):
+        return plan(*large, "actor.devices=8", *overrides)["memory"][0]
+
+    alone, taught, adapted = (
+        usage(),
+        usage("algorithm.teacher=./large"),
+        usage("model.lora.rank=8", "algorithm.kl_coef=1"),
+    )
+    assert taught["parts_gib"]["weights"] > alone["parts_gib"]["weights"] + 1.9
+    assert ("teacher" in taught["roles"], adapted["roles"]) == (True, ["actor", "rollout"])
+    assert adapted["parts_gib"]["optimizer"] < alone["parts_gib"]["optimizer"] / 100

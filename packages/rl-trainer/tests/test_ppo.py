@@ -33,7 +33,7 @@ def test_both_gradients_are_plain_ppos_with_the_kl_in_the_reward(run, project, m
     head = {name: weight.requires_grad_() for name, weight in initial_value_head(32).items()}
     logprobs, values, advantages, kls = [], [], [], []
     for episode in episodes:
-        prompt, response = episode.trajectory.prompt_ids, episode.trajectory.response_ids
+        prompt, response = episode.trajectories[0].prompt_ids, episode.trajectories[0].response_ids
         logprobs.append(tiny.logprobs(policy, prompt, response, 0.7))
         hidden = initial.model(torch.tensor([prompt + response]))[0][0, len(prompt) - 1 : -1]
         values.append(hidden @ head["score.weight"][0] + head["score.bias"])
@@ -80,10 +80,10 @@ def test_the_reward_and_the_critics_explained_variance_rise(run):
         assert late > early + gain
 
 
-def test_equal_rewards_and_a_warm_up_that_fills_the_run_are_pointed_out(run, capsys):
+def test_equal_rewards_and_a_warm_up_that_fills_the_run_are_pointed_out(run, capsys, caplog):
     history = run(*PPO, "critic.warmup_steps=2", rewards=lambda completion: 0.5)
     assert [line["critic/explained_variance"] for line in history] == [None, None]
-    said = capsys.readouterr().err
+    said = capsys.readouterr().err + caplog.text
     assert all(text in said for text in ("critic.warmup_steps=2 takes all of trainer.steps=2", "Nothing was learnt"))
 
 

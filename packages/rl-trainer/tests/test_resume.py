@@ -10,7 +10,7 @@ import pytest
 import tiny
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
-from rl_trainer import Interrupted
+from rl_trainer import Interrupted, TrainingError
 from rl_trainer.update import Updater
 
 # Six prompts at two a step, so an epoch ends with step 3.
@@ -41,7 +41,7 @@ def during_step(monkeypatch):
 
 
 def crash():
-    raise MemoryError
+    raise ArithmeticError
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_signal_during_scoring_does_not_wait_for_it(run, project):
 
 def test_a_long_run_saves_by_time(run, project, during_step):
     during_step(2, crash)
-    with pytest.raises(MemoryError):
+    with pytest.raises(ArithmeticError):
         run("trainer.save_every_minutes=1e-9")
     assert (project / "run" / "checkpoints" / "step-000001").is_dir()
 
@@ -103,7 +103,7 @@ def test_steps_after_the_last_checkpoint_are_done_again(
     run, project, during_step, finishes_like_an_unbroken_run, save_every
 ):
     during_step(4, crash)
-    with pytest.raises(MemoryError):
+    with pytest.raises(ArithmeticError):
         run(*SETTINGS, f"trainer.save_every={save_every}")
     with (project / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "rew')
@@ -129,19 +129,20 @@ def test_a_failed_save_leaves_the_only_checkpoint_whole(run, project, monkeypatc
             raise OSError("No space left on device")
 
     monkeypatch.setattr(FsdpEngine, "save", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(TrainingError, match=r"The disk is full.*resumes from the last whole checkpoint"):
         run(*settings)
     assert [path.name for path in (project / "run" / "checkpoints").iterdir()] == ["step-000001"]
     (project / "run" / "checkpoints" / ".step-000002.partial" / "actor").mkdir(parents=True)
     finishes_like_an_unbroken_run(*settings)
 
 
-def test_a_damaged_checkpoint_is_named_and_passed_over(run, project, caplog, finishes_like_an_unbroken_run):
+@pytest.mark.parametrize("fault", ["is missing or has the wrong size", "has changed since it was written"])
+def test_a_damaged_checkpoint_is_named_and_passed_over(run, project, caplog, finishes_like_an_unbroken_run, fault):
     run("trainer.save_every=1")
     shard = next((project / "run" / "checkpoints" / "step-000002" / "actor" / "optimizer").glob("*.safetensors"))
-    os.truncate(shard, 100)
+    shard.write_bytes(shard.read_bytes()[:-8] + b"\1" * 8 * ("changed" in fault))
     finishes_like_an_unbroken_run("trainer.save_every=1")
-    assert f"optimizer/{shard.name} is missing or has the wrong size. Resuming after step 1" in caplog.text
+    assert f"optimizer/{shard.name} {fault}. Resuming after step 1" in caplog.text
 
 
 def test_contradicting_settings_are_refused_and_nothing_changes(run, project, snapshot):

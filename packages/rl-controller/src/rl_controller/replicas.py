@@ -100,14 +100,14 @@ class ReplicaSet[R: Replica]:
         self._paused = False
         self._update()
 
-    async def each(self, call: Callable[[R], Any]) -> None:
+    async def each(self, call: Callable[[R], Any], among: Sequence[int] | None = None) -> None:
         """Awaits a call on each replica that is up. Those that don't survive it are in `down` afterwards."""
 
         async def one(index: int) -> None:
             with self._watching(index):
                 await call(self.replicas[index])
 
-        await asyncio.gather(*map(one, self._up()))
+        await asyncio.gather(*(one(index) for index in self._up() if among is None or index in among))
 
     def restart(self, index: int) -> None:
         """Starts a replica in the place of one that is down. It gets no requests before `rejoin`."""
@@ -125,8 +125,9 @@ class ReplicaSet[R: Replica]:
             except ReplicaDown as error:
                 self.down[index] = error
 
-    def rejoin(self, index: int) -> None:
-        del self.down[index]
+    async def rejoin(self, restarted: Sequence[int]) -> None:
+        for index in restarted:
+            del self.down[index]
         self._update()
 
     def close(self) -> None:

@@ -1,16 +1,19 @@
 """The Python entry points. Everything that can be checked cheaply is checked before torch is imported."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, load_config
+from rl_config import Config, ConfigError, RewardFunctionConfig, load_config, require
 from rl_config.backends import require_library
+from rl_config.serving import servings
 from rl_reward import RewardLoop
 from rl_trainer import display
+from rl_trainer.data import Example, Prompt
+from rl_trainer.errors import WorkerLost
 from rl_trainer.metrics import validation_metrics
 from rl_trainer.planning.placement import place
 from rl_trainer.run import identity
@@ -19,9 +22,14 @@ from rl_trainer.run.replay import replay_files
 from rl_trainer.signals import deferred_signals
 from rl_trainer.task import Reward, Rows, Vocabulary, check_rewards, read_examples, require_model
 from rl_trainer.trained import trained_models
+from rl_trainer.watch import phase
 
 if TYPE_CHECKING:
+    from rl_trainer.collect import Collector
+    from rl_trainer.planning.plan import Plan
     from rl_trainer.roles import Roles
+
+log = logging.getLogger(__name__)
 
 Settings = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -49,25 +57,28 @@ def train(
         return _replay(config)
     train_examples = read_examples(config, "train", train_rows)
     val_examples = read_examples(config, "val", val_rows) if config.data.val or val_rows is not None else []
-    with RewardLoop(config.reward, callables) as reward_loop:
-        check_rewards(reward_loop, train_examples + val_examples)
-        with open_run(config, identity.contents(train_examples, val_examples, callables)) as folder:
-            vocabulary = Vocabulary.load(config)
-            prompts, val = vocabulary.prompts(train_examples, "train"), vocabulary.prompts(val_examples, "val")
+    if config.trainer.keep_best and not val_examples:
+        raise ConfigError(f"trainer.keep_best={config.trainer.keep_best} needs data.val.")
+    with (
+        reward_loop(config, callables, train_examples + val_examples) as scorer,
+        open_run(config, identity.contents(train_examples, val_examples, callables)) as folder,
+    ):
+        vocabulary = Vocabulary.load(config)
+        prompts, val = vocabulary.prompts(train_examples, "train"), vocabulary.prompts(val_examples, "val")
 
-            from rl_trainer.collect import Collector
-            from rl_trainer.experience import Experience
-            from rl_trainer.loop import Loop
+        from rl_trainer.experience import Experience
+        from rl_trainer.loop import Loop
 
-            with _running(config, vocabulary, folder, len(prompts), len(val)) as (roles, check, progress):
-                collector = Collector(config, vocabulary, roles.sampler, reward_loop, check)
+        def run(roles: "Roles", progress: display.Progress) -> None:
+            with _collecting(config, vocabulary, roles, scorer) as collector:
 
                 def sample(step: int) -> Experience:
-                    return Experience.of(collector.for_training(prompts, step))
+                    return Experience.of(roles.wait(collector.for_training(prompts, step)))
 
-                validate = partial(collector.for_validation, val) if val else None
+                validate = (lambda step: roles.wait(collector.for_validation(val, step))) if val else None
                 Loop(config, sample, validate, vocabulary, roles, folder, progress).run()
-            return folder.history()
+
+        return _run(run, config, vocabulary, folder, prompts, val)
 
 
 def _replay(config: Config) -> list[dict[str, Any]]:
@@ -79,48 +90,70 @@ def _replay(config: Config) -> list[dict[str, Any]]:
         vocabulary = Vocabulary.load(config)
         for file in files[folder.resume_step :]:
             check_file(file, vocabulary.checksum)
-        with _running(config, vocabulary, folder) as (roles, check, progress):
 
+        def run(roles: "Roles", progress: display.Progress) -> None:
             def read(step: int) -> Experience:
-                check()
+                roles.check_signals()
                 return Experience.load(files[step - 1])
 
             Loop(config, read, None, vocabulary, roles, folder, progress).run()
-        return folder.history()
+
+        return _run(run, config, vocabulary, folder)
 
 
-@contextlib.contextmanager
-def _running(
-    config: Config, vocabulary: Vocabulary, folder: RunFolder, prompts: int = 0, val: int = 0
-) -> Iterator[tuple["Roles", Callable[[], None], display.Progress]]:
-    """The started roles, a function that raises after a signal or a worker's failure, and the progress bar."""
+def _run(
+    run: Callable[["Roles", display.Progress], None],
+    config: Config,
+    vocabulary: Vocabulary,
+    folder: RunFolder,
+    prompts: Sequence[Prompt] = (),
+    val: Sequence[Prompt] = (),
+) -> list[dict[str, Any]]:
+    """Starts the roles and gives them to `run`; and after a worker's death does so again, from the last checkpoint."""
+    from rl_trainer.algorithms.parts import check_parts
     from rl_trainer.launch import start_roles
     from rl_trainer.planning.plan import Plan
 
-    plan, hardware = Plan.of(config), ""
-    if "critic" in plan.roles(0):
-        vocabulary.check_critic()
-    with start_roles(plan) as roles, deferred_signals() as check_signals:
-        for model, _ in plan.engines:
-            device, budget = roles.engines[model.role].describe()
-            if model.trainable and not model.engine.micro_batch_size:
-                getattr(config, model.role).max_tokens_per_micro_batch = budget
-        if plan.engines:
-            count, bfloat16 = plan.placement.total_devices, device.compute_dtype(config.model.dtype).itemsize == 2
-            config.model.dtype = "bfloat16" if bfloat16 else "float32"
-            hardware = f"{f'{count} x ' * (count > 1)}{device.kind} in {config.model.dtype}"
-        display.settings(config, prompts, val, hardware, folder.resume_step)
-        if plan.engines and not plan.fits(device):
-            display.say(
-                "With prompts and responses as long as are allowed, memory may run out. `rl plan` says what to change."
-            )
+    check_parts(config.algorithm)
+    plan, restarts = Plan.of(config), 0
+    if plan.engines:
+        vocabulary.check_readers()
+    check_reward_models(config)
+    while True:
+        try:
+            with contextlib.ExitStack() as stack:
+                with phase("start-up"):
+                    roles = stack.enter_context(start_roles(plan))
+                roles.check_signals = stack.enter_context(deferred_signals())
+                hardware = _record_choices(plan, roles)
+                display.settings(config, len(prompts), len(val), hardware, folder.resume_step)
+                with phase("saving"):
+                    run(roles, stack.enter_context(display.Progress(config.trainer.steps, folder.resume_step)))
+            return folder.history()
+        except WorkerLost as error:
+            if (restarts := restarts + 1) > config.trainer.max_restarts:
+                raise
+            folder.reopen(config)
+            again = f"Restart {restarts} of {config.trainer.max_restarts} (trainer.max_restarts)"
+            log.warning("%s\n%s: going on after step %d.", str(error).splitlines()[0], again, folder.resume_step)
 
-        def check() -> None:
-            roles.check()
-            check_signals()
 
-        with display.Progress(config.trainer.steps, folder.resume_step) as progress:
-            yield roles, check, progress
+def _record_choices(plan: "Plan", roles: "Roles") -> str:
+    """Writes into the config what the workers chose, and describes the hardware."""
+    config = plan.config
+    if not plan.engines:
+        return ""
+    for model, _ in plan.engines:
+        device, budget = roles.engines[model.role].describe()
+        if model.trainable and not model.engine.micro_batch_size:
+            getattr(config, model.role).max_tokens_per_micro_batch = budget
+    count, bfloat16 = plan.placement.total_devices, device.compute_dtype(config.model.dtype).itemsize == 2
+    config.model.dtype = "bfloat16" if bfloat16 else "float32"
+    if not plan.fits(device):
+        display.say(
+            "With prompts and responses as long as are allowed, memory may run out. `rl plan` says what to change."
+        )
+    return f"{f'{count} x ' * (count > 1)}{device.kind} in {config.model.dtype}"
 
 
 def evaluate(
@@ -128,30 +161,81 @@ def evaluate(
 ) -> dict[str, float]:
     """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics."""
     config = load_config(config)
-    config.trainer.mode = "rollout_only"
+    config.trainer.mode, config.algorithm.teacher = "rollout_only", None
     check_runnable(config)
     examples = read_examples(config, "val", val_rows)
-    with RewardLoop(config.reward, _listed(rewards)) as reward_loop:
-        check_rewards(reward_loop, examples)
+    with reward_loop(config, _listed(rewards), examples) as scorer:
         vocabulary = Vocabulary.load(config)
         prompts = vocabulary.prompts(examples, "val")
+        check_reward_models(config)
 
-        from rl_trainer.collect import Collector
         from rl_trainer.launch import start_roles
         from rl_trainer.planning.plan import Plan
 
-        with start_roles(Plan.of(config)) as roles:
-            collector = Collector(config, vocabulary, roles.sampler, reward_loop, roles.check)
-            return validation_metrics(collector.for_validation(prompts, 0))
+        with start_roles(Plan.of(config)) as roles, _collecting(config, vocabulary, roles, scorer) as collector:
+            return validation_metrics(roles.wait(collector.for_validation(prompts, 0)))
+
+
+@contextlib.contextmanager
+def reward_loop(config: Config, callables: Sequence[Reward], examples: Sequence[Example]) -> Iterator[RewardLoop]:
+    """Checked against the data. Rows that all name a `data_source` bring their graders, as they do in verl."""
+    reward = config.reward
+    required = not (config.algorithm.teacher or config.rollout.agent or config.rollout.environment)
+    if required and not (reward.functions or reward.models or reward.services or callables):
+        reward.functions = [RewardFunctionConfig(name="data_source")] * all(example.source for example in examples)
+    with RewardLoop(reward, callables, required=required) as loop:
+        check_rewards(loop, examples)
+        yield loop
+
+
+def attach_reward_models(config: Config, roles: "Roles", scorer: RewardLoop) -> None:
+    if config.reward.models:
+        from rl_reward.models import RewardModelManager
+
+        scorer.attach(RewardModelManager(config.reward, roles.reward_model))
+
+
+def check_reward_models(config: Config) -> None:
+    if config.reward.models and config.trainer.mode != "train_only":
+        from rl_reward.models import check_models
+
+        check_models(config.reward)
+
+
+@contextlib.contextmanager
+def _collecting(config: Config, vocabulary: Vocabulary, roles: "Roles", scorer: RewardLoop) -> Iterator["Collector"]:
+    from rl_rollout.routed import RoutedSampler
+    from rl_trainer.collect import Collector
+
+    assert roles.sampler
+    attach_reward_models(config, roles, scorer)
+    collector = Collector(config, vocabulary, RoutedSampler(roles.sampler.replicas), scorer)
+    try:
+        yield collector
+    finally:
+        roles.events.wait(collector.close(), lambda: None)
 
 
 def check_runnable(config: Config) -> None:
+    """Also settles `rollout.backend=auto`, which workers on other nodes might read differently."""
     require_model(config)
     if config.rollout.backend == "external" and config.trainer.mode != "train_only":
-        raise ConfigError("rollout.backend=external is not available in this version, except to rl plan.")
+        require(config, "rollout.urls")
+    check_libraries(config)
+
+
+def check_libraries(config: Config) -> None:
+    config.rollout.backend = servings(config)[0].backend  # type: ignore[assignment]
+    placement = place(config)
     for model in trained_models(config):
         require_library(model.engine.backend, model.role)
-    if not (placement := place(config)).inline and not find_spec("ray"):
+    for serving in placement.servings:
+        if serving.backend == "vllm" and not find_spec("vllm"):
+            raise ConfigError(
+                f"{serving.key}.backend=vllm needs vllm, which is not installed. Install rl-trainer[vllm]; "
+                "in a clone, use `uv run --extra vllm rl ...`."
+            )
+    if not placement.inline and not find_spec("ray"):
         raise ConfigError(
             f"This run needs Ray for its {placement.total_devices} device(s), and Ray is not installed. "
             "Install rl-trainer[ray], or use one device with cluster.executor=inline."

@@ -15,7 +15,7 @@ from rl_trainer.errors import Interrupted, TrainingError
 from rl_trainer.export import export_checkpoint
 from rl_trainer.planning.drawing import draw
 from rl_trainer.run.files import json_line, read_lines
-from rl_trainer.run.folder import samples_file
+from rl_trainer.run.folder import best_step, samples_file
 from rl_trainer.scoring import score_file
 from rl_trainer.task import load_prompts, require_model
 
@@ -54,6 +54,11 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
     if config.trainer.mode == "full":
         print(display.summary(history, before, after))
     print(f"The trained model is in {run / 'model'}")
+    if (metric := config.trainer.keep_best) and (best := best_step(history, metric)) not in (
+        None,
+        config.trainer.steps,
+    ):
+        print(f"Step {best} had the highest {metric}. Get that model with: rl export {run} --step {best}")
 
 
 @command("eval")
@@ -154,6 +159,19 @@ def export(
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder, and print its path."""
     print(export_checkpoint(run, step, output))
+
+
+@command("from-verl")
+def from_verl(
+    arguments: Annotated[list[str], typer.Argument(metavar="ARG", help="verl's key=value overrides.")],
+) -> None:
+    """Print a verl command line as a config, and list what couldn't be carried over."""
+    from rl_trainer.from_verl import convert
+
+    settings, notes = convert(arguments)
+    sys.stdout.write(settings)
+    for note in notes:
+        display.say(note)
 
 
 def main() -> None:

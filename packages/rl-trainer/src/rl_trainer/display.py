@@ -49,9 +49,8 @@ class Progress:
     """A bar on a terminal; elsewhere a line for each step."""
 
     def __init__(self, steps: int, start: int) -> None:
-        self._steps, self._start, self._learnt = steps, start, False
+        self._steps = steps
         self._last: list[float] = []
-        self._first_reward = 0.0
         columns = ("step", rich.progress.MofNCompleteColumn(), rich.progress.BarColumn(), "{task.description}")
         self._bar = rich.progress.Progress(
             *columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=1
@@ -68,16 +67,6 @@ class Progress:
             self._bar.stop()
 
     def stepped(self, step: int, metrics: Metrics) -> None:
-        # PPO trains on any rewards, so there only their spread shows whether they say anything.
-        self._first_reward = metrics["reward/mean"] if step == self._start + 1 else self._first_reward
-        varied = metrics["reward/std"] > 0 or metrics["reward/mean"] != self._first_reward
-        self._learnt |= varied and metrics.get("actor/trained_samples") != 0
-        if not self._learnt and step == min(self._start + 5, self._steps):
-            say(
-                f"Nothing was learnt in steps {self._start + 1} to {step}: within each group, all samples got the same "
-                "reward. If that goes on, give partial credit, or raise rollout.samples_per_prompt, "
-                "rollout.temperature or rollout.max_new_tokens."
-            )
         self._last = [*self._last[-9:], metrics["time/step"]]
         left = (self._steps - step) * fmean(self._last)
         status = f"reward {metrics['reward/mean']:.3f}  length {metrics['response/length']:.0f}  "
@@ -98,7 +87,9 @@ def summary(
     """The first few validation answers before and after training, and how the metrics moved."""
     lines = []
     for old, new in zip(before[:3], after, strict=False):
-        prompt = old["prompt"] if isinstance(old["prompt"], str) else old["prompt"][-1]["content"]
+        prompt = (
+            old["prompt"] if isinstance(old["prompt"], str) else str((old["prompt"] or [{}])[-1].get("content", ""))
+        )
         lines += [f"prompt: {excerpt(prompt)}", f"before: {excerpt(old['completion'])}"]
         lines += [f"after:  {excerpt(new['completion'])}", ""]
     first, last = history[0], history[-1]

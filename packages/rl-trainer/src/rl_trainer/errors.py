@@ -5,6 +5,10 @@ class TrainingError(RuntimeError):
     """The run can't go on. The message is complete: the `rl` command prints it alone and exits with 1."""
 
 
+class WorkerLost(TrainingError):
+    """A training worker died without raising, so another try may go well."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after it had saved."""
 

@@ -13,6 +13,7 @@ import torch
 from rl_config import ConfigError
 from rl_controller import Batch
 from rl_trainer.collect import Episode
+from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics, training_metrics
 from rl_trainer.run.files import json_line, write_bytes
 
@@ -30,9 +31,15 @@ class Experience:
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Self:
-        scored = [episode for episode in episodes if episode.score.reward is not None]
-        rewards = torch.tensor([episode.score.reward for episode in scored], dtype=torch.float64)
-        batch = Batch.from_trajectories([episode.trajectory for episode in scored]).with_columns(reward=rewards)
+        scored = [episode for episode in episodes if episode.kept and episode.score.reward is not None]
+        rows = [(episode, trajectory) for episode in scored for trajectory in episode.trajectories]
+        if not rows:
+            raise TrainingError(f"None of the {len(episodes)} episodes has both a reward and a turn of the model.")
+        columns = {"reward": [episode.score.reward for episode, _ in rows]}
+        if rows[0][0].greedy_reward is not None:
+            columns["greedy_reward"] = [episode.greedy_reward for episode, _ in rows]
+        batch = Batch.from_trajectories([trajectory for _, trajectory in rows])
+        batch = batch.with_columns(**{name: torch.tensor(own, dtype=torch.float64) for name, own in columns.items()})
         # Rows are for rewards. They may be large, and need not be fit to leave this process.
         batch = batch.select(non_tensor_batch_keys=["versions"])
         return cls(batch, training_metrics(episodes), [episode.record() for episode in episodes])
@@ -48,6 +55,8 @@ class Experience:
         rest = {"versions": self.batch["versions"], "metrics": self.metrics, "records": self.records}
         tensors["json"] = torch.frombuffer(bytearray(json_line(rest).encode()), dtype=torch.uint8)
         metadata = {"format_version": str(FORMAT_VERSION), "vocabulary": vocabulary}
+        # A server that returns only text leaves no log-probs, and ids that were made from that text.
+        metadata["sampled_ids"] = json.dumps(not self.batch.flat("sampler_logprobs").isnan().any())
         write_bytes(file, safetensors.torch.save(tensors, metadata))
 
     @classmethod
@@ -72,5 +81,10 @@ def check_file(file: Path, vocabulary: str) -> None:
         raise ConfigError(f"trainer.replay: {file} is damaged: {error}.") from None
     if version > FORMAT_VERSION:
         raise ConfigError(f"trainer.replay: {file} has format version {version}, which needs a newer rl-trainer.")
+    if metadata.get("sampled_ids") == "false":
+        raise ConfigError(
+            f"trainer.replay: {file} came from a server that returns no token ids, so it can't be trained on. "
+            "Sample with vLLM or with rollout.backend=local."
+        )
     if metadata.get("vocabulary") != vocabulary:
         raise ConfigError(f"trainer.replay: {file} was sampled with another vocabulary than that of model.path.")

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_config import Config, ConfigError
+from rl_config.serving import Serving
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
-from rl_controller.models import Device
-from rl_trainer.errors import TrainingError
+from rl_controller.models import Device, load_tokenizer
+from rl_controller.replicas import ReplicaDown, ReplicaSet
+from rl_controller.served import ServedReplica
+from rl_trainer.errors import TrainingError, WorkerLost
+from rl_trainer.events import Events
 from rl_trainer.planning.placement import Placement, device_settings
 from rl_trainer.planning.plan import Plan
-from rl_trainer.roles import Roles
+from rl_trainer.roles import Roles, Served
+from rl_trainer.serving import replica_worker
+from rl_trainer.sync import FileSync, StreamSync, WeightSync
 from rl_trainer.trained import by_process
-from rl_trainer.workers import EngineWorker, Neighbours, RolloutWorker
+from rl_trainer.workers import EngineWorker, Neighbours
 
 if TYPE_CHECKING:
     from rl_controller.ray import RayResourcePool
@@ -29,52 +37,149 @@ def start_roles(plan: Plan) -> Iterator[Roles]:
     """A worker's failure inside comes out as a `TrainingError`, or as the `ConfigError` that it was."""
     try:
         with contextlib.ExitStack() as stack:
-            fused = by_process([model for model, _ in plan.engines])
-            if plan.placement.colocated:
-                fused[0].append("rollout")
-            groups = (_inline if plan.placement.inline else _on_ray)(plan, fused, stack)
-            views = {role: view for roles in fused for role, view in groups.pop(0).spawn(roles).items()}
-            colocated = views.pop("rollout").subgroup(plan.placement.colocated) if "rollout" in views else None
-            roles = Roles(views, colocated, groups)
-            roles.connect()
-            yield roles
+            yield _start(plan, stack)
     except WorkerError as error:
         if isinstance(error.__cause__, ConfigError):
             raise ConfigError(str(error.__cause__)) from error
+        raise (TrainingError if error.__cause__ else WorkerLost)(str(error)) from error
+    except ReplicaDown as error:
         raise TrainingError(str(error)) from error
 
 
-def _workers(
-    plan: Plan, fused: list[list[str]], neighbours: Neighbours, marker: Path | None
-) -> list[ClassWithInitArgs]:
-    """Those on the training devices, and then a replica for each further device."""
-    roles = {m.role: ClassWithInitArgs(EngineWorker, plan.config, m, neighbours, marker) for m, _ in plan.engines}
-    roles["rollout"] = ClassWithInitArgs(RolloutWorker, plan.config, neighbours)
-    training = [create_colocated_worker_cls({role: roles[role] for role in together}) for together in fused]
-    return training + [roles["rollout"]] * len(plan.placement.separate)
+def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
+    config, placement = plan.config, plan.placement
+    servers = _external(plan)
+    if placement.inline:
+        plan.check(Device.select(config.cluster).kind)
+        launcher = _Launcher(plan, stack, None, Neighbours())
+    else:
+        # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.
+        plan.check("cuda" if config.cluster.device == "cuda" else "cpu")
+        launcher = _Launcher(plan, stack, *stack.enter_context(reserve(config, placement)))
+    engines = launcher.start_engines()
+    fused = engines.pop("rollout", None)
+    stack.callback((events := Events()).close)
+
+    # What shares a device starts only when the others on it have made room.
+    rewards = []
+    for serving in placement.servings:
+        if serving.name != "rollout":
+            rewards.append(launcher.serve(serving))
+            events.wait(rewards[-1].sleep(), lambda: None)
+    sampler = None
+    sync: WeightSync | None = None
+    actor = engines.get("actor")
+    if servers:
+        sampler = Served(servers, [])
+        stack.callback(servers.close)
+        if actor:
+            sync = FileSync(actor, folder := Path(str(config.trainer.output_dir), ".weights"))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    elif placement.rollout:
+        sampler = launcher.serve(placement.servings[0], fused)
+        apart = list(enumerate(placement.replicas["rollout"]))[len(placement.fused) :]
+        sync = StreamSync(actor, dict(apart)) if actor else None
+
+    roles = Roles(events, engines, sampler, rewards, sync)
+    if isinstance(sync, FileSync):
+        # The servers may hold the weights of an earlier run.
+        with roles.training(0):
+            pass
+    return roles
 
 
-def _inline(plan: Plan, fused: list[list[str]], stack: contextlib.ExitStack) -> list[WorkerGroup]:
-    plan.check(Device.select(plan.config.cluster).kind)
-    workers = _workers(plan, fused, Neighbours(), None)
-    return [stack.enter_context(WorkerGroup(cls_with_init=worker)) for worker in workers]
+def _external(plan: Plan) -> ReplicaSet[Any] | None:
+    config, rollout = plan.config, plan.config.rollout
+    if not rollout.urls or config.trainer.mode == "train_only":
+        return None
+    from rl_rollout.external import ExternalServer
+
+    join = partial(
+        ExternalServer,
+        config=rollout,
+        model=config.model,
+        tokenizer=load_tokenizer(config.model),
+        updates=bool(plan.engines),
+    )
+    servers = list(map(join, rollout.urls))
+
+    def await_restart(index: int) -> ExternalServer:
+        servers[index].wait_until_up()
+        return join(rollout.urls[index])
+
+    return ReplicaSet("rollout", servers, await_restart, rollout.max_restarts)
 
 
-def _on_ray(plan: Plan, fused: list[list[str]], stack: contextlib.ExitStack) -> list[WorkerGroup]:
-    from rl_controller.ray import RayWorkerGroup
+@dataclass
+class _Launcher:
+    plan: Plan
+    stack: contextlib.ExitStack
+    pool_of: Callable[[range], RayResourcePool] | None
+    neighbours: Neighbours
 
-    # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.
-    plan.check("cuda" if plan.config.cluster.device == "cuda" else "cpu")
-    pools, neighbours = stack.enter_context(reserve(plan.config, plan.placement))
-    pools = pools[:1] * len(fused) + pools[bool(fused) :]
-    with _marker(plan) as marker:
-        workers = _workers(plan, fused, neighbours, marker)
-        return _at_once([partial(RayWorkerGroup, *pair) for pair in zip(pools, workers, strict=True)], stack)
+    def start_engines(self) -> dict[str, WorkerGroup]:
+        """By role, and as `rollout` a local sampler that lives in the actor's processes."""
+        plan, config, neighbours = self.plan, self.plan.config, self.neighbours
+        together = by_process([model for model, _ in plan.engines])
+        with _marker(plan) as marker:
+            workers = {m.role: ClassWithInitArgs(EngineWorker, config, m, neighbours, marker) for m, _ in plan.engines}
+            if plan.placement.fused:
+                together[0].append("rollout")
+                workers["rollout"] = replica_worker(
+                    config, plan.placement.servings[0], plan.placement.fused, neighbours
+                )
+            fused = [create_colocated_worker_cls({role: workers[role] for role in roles}) for roles in together]
+            groups = self._at_once([partial(self._group, plan.placement.actor, worker) for worker in fused])
+        for group in groups[1:]:
+            groups[0].link(group)
+        return {
+            role: view
+            for group, roles in zip(groups, together, strict=True)
+            for role, view in group.spawn(roles).items()
+        }
+
+    def serve(self, serving: Serving, fused: WorkerGroup | None = None) -> Served:
+        config, placement = self.plan.config, self.plan.placement
+        devices = placement.replicas[serving.name]
+        timeout = config.rollout.timeout_seconds if self.pool_of else None
+
+        def start(index: int) -> WorkerGroup:
+            return self._group(devices[index], replica_worker(config, serving, devices[index], self.neighbours))
+
+        def restart(index: int) -> ServedReplica:
+            try:
+                return ServedReplica(self.stack.enter_context(start(index)), timeout)
+            except WorkerError as error:
+                raise ReplicaDown(str(error)) from error
+
+        replicas = [ServedReplica(fused.subgroup([rank])) for rank in placement.fused] if fused else []
+        groups = self._at_once([partial(start, index) for index in range(len(replicas), len(devices))])
+        replicas += [ServedReplica(group, timeout) for group in groups]
+        shared = [index for index, own in enumerate(devices) if placement.takes_turns(own)]
+        return Served(ReplicaSet(serving.name, replicas, restart, config.rollout.max_restarts), shared)
+
+    def _group(self, devices: range, worker: ClassWithInitArgs) -> WorkerGroup:
+        if not self.pool_of:
+            return WorkerGroup(cls_with_init=worker)
+        from rl_controller.ray import RayWorkerGroup
+
+        return RayWorkerGroup(self.pool_of(devices), worker)
+
+    def _at_once(self, starts: list[Callable[[], WorkerGroup]]) -> list[WorkerGroup]:
+        """The first failure is raised without waiting for the others, which end when their devices are released."""
+        if len(starts) < 2 or not self.pool_of:
+            return [self.stack.enter_context(start()) for start in starts]
+        threads = ThreadPoolExecutor(len(starts))
+        futures = [threads.submit(start) for start in starts]
+        threads.shutdown(wait=False)
+        for future in as_completed(futures):
+            self.stack.enter_context(future.result())
+        return [future.result() for future in futures]
 
 
 @contextlib.contextmanager
-def reserve(config: Config, placement: Placement) -> Iterator[tuple[list[RayResourcePool], Neighbours]]:
-    """The placement's devices: a pool for the actor, if there is one, and then one for each other device."""
+def reserve(config: Config, placement: Placement) -> Iterator[tuple[Callable[[range], RayResourcePool], Neighbours]]:
+    """Reserves the placement's devices, and gives a function from some of them to their pool."""
     from rl_controller.ray import RayResourcePool, split_resource_pool, start_ray
 
     cluster, total = config.cluster, placement.total_devices
@@ -92,8 +197,12 @@ def reserve(config: Config, placement: Placement) -> Iterator[tuple[list[RayReso
         with RayResourcePool(nodes, use_gpu=neighbours.on_gpus) as pool:
             with _blaming(device_settings(config)):
                 pool.get_placement_groups()
-            training = [len(placement.actor)] if placement.actor else []
-            yield split_resource_pool(pool, training + [1] * (total - len(placement.actor))), neighbours
+
+            def pool_of(devices: range) -> RayResourcePool:
+                sizes = [size for size in (devices.start, len(devices), total - devices.stop) if size]
+                return split_resource_pool(pool, sizes)[bool(devices.start)]
+
+            yield pool_of, neighbours
 
 
 @contextlib.contextmanager
@@ -108,20 +217,10 @@ def _blaming(settings: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _marker(plan: Plan) -> Iterator[Path | None]:
     """A new file in the run folder, which shows a worker whether it has that same folder."""
-    if plan.engines:
+    if plan.engines and not plan.placement.inline:
         for left_by_a_kill in Path(str(plan.config.trainer.output_dir)).glob(".seen-*"):
             left_by_a_kill.unlink()
         with tempfile.NamedTemporaryFile(prefix=".seen-", dir=plan.config.trainer.output_dir) as file:
             yield Path(file.name)
     else:
         yield None
-
-
-def _at_once(starts: list[Callable[[], WorkerGroup]], stack: contextlib.ExitStack) -> list[WorkerGroup]:
-    """The first failure is raised without waiting for the others, which end when their devices are released."""
-    threads = ThreadPoolExecutor(len(starts))
-    futures = [threads.submit(start) for start in starts]
-    threads.shutdown(wait=False)
-    for future in as_completed(futures):
-        stack.enter_context(future.result())
-    return [future.result() for future in futures]

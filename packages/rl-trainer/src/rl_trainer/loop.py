@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl_config import Config
-from rl_controller import WorkerError
+from rl_controller import Batch, WorkerError
 from rl_trainer.collect import Episode
 from rl_trainer.display import Progress
 from rl_trainer.experience import Experience
@@ -18,6 +18,7 @@ from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.replay import batch_file
 from rl_trainer.task import Vocabulary
 from rl_trainer.update import Updater
+from rl_trainer.watch import Watch, phase
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Loop:
     progress: Progress
 
     def __post_init__(self) -> None:
-        self._updater = Updater(self.config, self.roles.engines)
+        self._updater, self._watch = Updater(self.config, self.roles.engines), Watch(self.config)
 
     def run(self) -> None:
         trainer, start = self.config.trainer, self.folder.resume_step
@@ -59,9 +60,8 @@ class Loop:
         metrics, sampled = dict(experience.metrics), time.perf_counter()
 
         if self._trains:
-            self.roles.begin_training()
-            metrics |= self._updater.update(experience.batch, step)
-            self.roles.publish_weights(step)
+            with phase("training"), self.roles.training(version=step):
+                metrics |= self._updater.update(experience.batch, step)
             metrics["time/update"] = time.perf_counter() - sampled
         else:
             experience.save(batch_file(self.folder.path, step), self.vocabulary.checksum)
@@ -70,6 +70,7 @@ class Loop:
         metrics |= {"time/sample": sampled - began, "time/step": time.perf_counter() - began}
         self.folder.log(step, metrics)
         self.progress.stepped(step, metrics)
+        self._watch.stepped(step, metrics)
 
     def _validate_if_due(self, step: int) -> None:
         trainer = self.config.trainer
@@ -79,15 +80,22 @@ class Loop:
                 episodes = self.validate(step)
             self.folder.write_samples("validation", step, [episode.record() for episode in episodes])
             metrics = validation_metrics(episodes)
+            if "teacher" in self.roles.engines:
+                with phase("training"), self.roles.training():
+                    batch = Batch.from_trajectories([own for episode in episodes for own in episode.trajectories])
+                    metrics["val/teacher_kl"] = self._updater.teacher_kl(batch)
             self.folder.log(step, metrics)
             self.progress.validated(step, metrics)
+        if self.validate and due and self.folder.best_step() == step:
+            self._save(step)
 
     def _save(self, step: int) -> None:
         def write(checkpoint: Path) -> None:
             self.roles.save(checkpoint)
             self._updater.save(checkpoint)
 
-        self.folder.save_checkpoint(step, write, self.config.trainer.keep_checkpoints)
+        with phase("saving"):
+            self.folder.save_checkpoint(step, write)
 
     def _export(self, folder: Path) -> None:
         self.roles.engines["actor"].export(folder)
@@ -96,13 +104,14 @@ class Loop:
     @contextlib.contextmanager
     def _saving_on_failure(self, step: int) -> Iterator[None]:
         """Sampling leaves the weights as they are, so a signal or a reward that breaks costs no training."""
-        try:
-            yield
-        except WorkerError:
-            raise  # The workers are gone, and their weights with them.
-        except BaseException:
-            self._save(step)
-            raise
+        with phase("sampling"):
+            try:
+                yield
+            except WorkerError:
+                raise  # The workers are gone, and their weights with them.
+            except BaseException:
+                self._save(step)
+                raise
 
     @property
     def _trains(self) -> bool:

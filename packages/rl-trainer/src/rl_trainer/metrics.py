@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING
 
@@ -14,24 +16,35 @@ Metrics = dict[str, float]
 
 
 def training_metrics(episodes: Sequence[Episode]) -> Metrics:
-    rewards, trajectories = _rewards(episodes), [episode.trajectory for episode in episodes]
+    rewards, trajectories = _rewards(episodes), [own for episode in episodes for own in episode.trajectories]
     own = {"mean": fmean(rewards), "std": pstdev(rewards), "unscored": len(episodes) - len(rewards)}
-    return {
+    logprobs = [logprob for own in trajectories for logprob in compress(own.logprobs, own.loss_mask)]
+    metrics = {
         **_with_extras("reward", own, episodes),
-        "response/length": fmean(len(trajectory.response_ids) for trajectory in trajectories),
-        "response/truncated": fmean(trajectory.truncated for trajectory in trajectories),
-        "rollout/entropy": -fmean(logprob for trajectory in trajectories for logprob in trajectory.logprobs),
+        "response/length": fmean(episode.tokens for episode in episodes),
+        "response/truncated": fmean(episode.truncated for episode in episodes),
+        "rollout/entropy": -fmean(logprobs),
     }
+    left_out = len({episode.group for episode in episodes if not episode.kept})
+    return metrics | {"rollout/replaced_groups": left_out} if left_out else metrics
 
 
 def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
-    rewards = _rewards(episodes)
-    own = {
-        "reward": fmean(rewards),
-        "unscored": len(episodes) - len(rewards),
-        "response_length": fmean(len(episode.trajectory.response_ids) for episode in episodes),
-    }
-    return _with_extras("val", own, episodes)
+    """Of all, and as `val/SOURCE/...` of each `data_source`."""
+    by_source = defaultdict(list, val=list(episodes))
+    for episode in episodes:
+        if source := episode.prompt.example.source:
+            by_source[f"val/{source}"].append(episode)
+    metrics = {}
+    for prefix, members in by_source.items():
+        rewards = _rewards(members)
+        own = {
+            "reward": fmean(rewards or [math.nan]),
+            "unscored": len(members) - len(rewards),
+            "response_length": fmean(episode.tokens for episode in members),
+        }
+        metrics |= _with_extras(prefix, own, members)
+    return metrics
 
 
 def _rewards(episodes: Sequence[Episode]) -> list[float]:

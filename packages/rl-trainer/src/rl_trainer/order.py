@@ -16,6 +16,11 @@ def prompt_indices(config: Config, count: int, step: int) -> list[int]:
     return [_shuffled(count, config.trainer.seed, epoch)[at] if config.data.shuffle else at for epoch, at in places]
 
 
-@functools.lru_cache(maxsize=1)
+def spare_indices(config: Config, count: int, step: int, drawn: int, wanted: int) -> list[int]:
+    """Prompts to replace groups without signal. They are drawn at random, so that the steps' own order isn't moved."""
+    return random.Random(f"{config.trainer.seed} spare {step} {drawn}").choices(range(count), k=wanted)
+
+
+@functools.lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
     return random.Random(f"{seed} {epoch}").sample(range(count), count)

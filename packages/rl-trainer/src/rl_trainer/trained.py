@@ -3,9 +3,10 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rl_config import Config, ConfigError, EngineConfig, ModelConfig, critic_settings
+from rl_config import Config, ConfigError, EngineConfig, LoraConfig, ModelConfig, critic_settings
+from rl_config.critic import has_critic
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,23 @@ class TrainedModel:
     engine: EngineConfig
     trainable: bool = True
 
+    @property
+    def key(self) -> str:
+        """The setting that names it."""
+        return {"critic": "critic.model.path", "teacher": "algorithm.teacher"}.get(self.role, "model.path")
+
 
 def trained_models(config: Config) -> list[TrainedModel]:
-    """The actor first. The reference is always the initial model, and there is none without a KL term."""
+    """The actor first. The reference is the initial model: none without a KL term, and with LoRA the actor itself."""
     if config.trainer.mode == "rollout_only":
         return []
     models = [TrainedModel("actor", "language_model", config.model, config.actor)]
-    if config.algorithm.kl_coef:
+    if config.algorithm.kl_coef and not config.model.lora.rank:
         models.append(TrainedModel("reference", "language_model", config.model, config.actor, trainable=False))
-    if config.algorithm.name == "ppo":
+    if config.algorithm.teacher:
+        teacher = replace(config.model, path=config.algorithm.teacher, lora=LoraConfig())
+        models.append(TrainedModel("teacher", "language_model", teacher, config.actor, trainable=False))
+    if has_critic(config):
         models.append(TrainedModel("critic", "value_model", *critic_settings(config)))
     return models
 
@@ -39,11 +48,12 @@ def by_process(models: list[TrainedModel]) -> list[list[str]]:
 
 
 @contextlib.contextmanager
-def critic_keys() -> Iterator[None]:
-    """What loads a model speaks of `model.path`. Inside, that means the critic's."""
+def renaming(key: str) -> Iterator[None]:
+    """What loads a model speaks of `model.path`. Inside, that means `key`."""
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(
-            re.sub(r"(?<![\w./])model\.(?=path|trust_remote_code)", "critic.model.", str(error))
-        ) from error
+        message = re.sub(r"(?<![\w./])model\.path", key, str(error))
+        if key.endswith(".path"):
+            message = re.sub(r"(?<![\w./])model\.(?=trust_remote_code|lora)", key.removesuffix("path"), message)
+        raise ConfigError(message) from error

@@ -1,23 +1,19 @@
-"""The roles of a run, as workers that the driver calls through groups."""
+"""A training engine as a worker that the driver calls through a group."""
 
-import dataclasses
 import socket
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import torch
 
 from rl_config import Config, ConfigError
 from rl_config.host import keep_freed_memory, usable_cpus
 from rl_controller import Batch, Dispatch, Execute, Worker, make_nd_compute_dataproto_dispatch_fn, register
-from rl_controller.models import Device, load_model
-from rl_controller.transport import Address, WeightReceiver, WeightSender
+from rl_controller.models import Device
+from rl_controller.transport import BroadcastSender, HandoffSender, Sender, Source
 from rl_engines import EngineRegistry, LossFunction
-from rl_rollout import LocalSampler, Request
-from rl_rollout.routed import ReplicaEnd, Results
 from rl_trainer.planning.placement import place
 from rl_trainer.planning.plan import Plan, share_of_host
 from rl_trainer.trained import TrainedModel, by_process, trained_models
@@ -63,11 +59,12 @@ class EngineWorker(Worker):
         self.engine = EngineRegistry.new(model.model_type, model.model, model.engine, room, trainable=model.trainable)
         data = self.engine.data_parallel
         self._register_dispatch_collect_info("engine", data.rank, data.collects)
-        self._sender: WeightSender | None = None
-        self._takes_turns = len(by_process(trained_models(config))) > 1
+        self._senders: list[Sender] = []
+        placement = place(config)
+        self._takes_turns = len(by_process(trained_models(config))) > 1 or placement.has_guests
         self.rest()
         # With gathered layers and a sleeping sampler, the kept memory is too fragmented to be used again.
-        if self._device.kind == "cpu" and place(config).inline:
+        if self._device.kind == "cpu" and placement.inline:
             keep_freed_memory()
 
     @register(execute_mode=Execute.RANK_ZERO)
@@ -76,16 +73,16 @@ class EngineWorker(Worker):
         return self._device, self.engine.max_tokens_per_micro_batch
 
     @register(_BY_DATA_RANK)
-    def score(self, batch: Batch) -> Batch:
-        """Each response token's log-prob or value, in the column `scores`."""
-        outputs = self.engine.forward(batch, temperature=self._temperature)
-        return batch.with_tokens(scores=outputs.values if self._is_critic else outputs.logprobs).select(
-            ["scores"], [], []
-        )
+    def score(self, batch: Batch, **options: bool) -> Batch:
+        """Each response token's log-prob or value, in the column `scores`, and any routes that were asked for."""
+        outputs = self.engine.forward(batch, temperature=self._temperature, **options)
+        routes = outputs.routes if options.get("routes") else {}
+        scored = batch.with_tokens(scores=outputs.values if self._is_critic else outputs.logprobs)
+        return scored.with_columns(**routes).select(["scores", *routes], [], [])
 
     @register(_BY_DATA_RANK)
-    def forward_backward(self, batch: Batch, loss: LossFunction) -> dict[str, float]:
-        return self.engine.forward_backward(batch, loss, temperature=self._temperature)
+    def forward_backward(self, batch: Batch, loss: LossFunction, entropy: bool = False) -> dict[str, float]:
+        return self.engine.forward_backward(batch, loss, temperature=self._temperature, entropy=entropy)
 
     @register(Dispatch.ONE_TO_ALL)
     def gradients(self) -> dict[str, torch.Tensor]:
@@ -109,27 +106,33 @@ class EngineWorker(Worker):
             # What this process has freed is of no use to another until it is given back.
             torch.accelerator.empty_cache()
 
-    @register(execute_mode=Execute.RANK_ZERO)
-    def listen(self, receivers: int) -> Address:
-        host, _ = self.get_master_addr_port()
-        self._sender = WeightSender(str(host), receivers, self._device.place)
-        return self._sender.address
-
-    @register(execute_mode=Execute.RANK_ZERO)
-    def connect(self) -> None:
-        cast(WeightSender, self._sender).connect()
-
     @register(Dispatch.ONE_TO_ALL)
+    def listen(self, devices: list[int]) -> dict[int, Source]:
+        """Where replicas on these devices get their weights: from the rank on their device, or else from rank 0."""
+        place, further = self._device.place, [device for device in devices if device >= self.world_size]
+        senders: list[tuple[list[int], Sender]] = []
+        if self.rank in devices:
+            senders.append(([self.rank], HandoffSender(place)))
+        if self.rank == 0 and further:
+            senders.append((further, BroadcastSender(str(self.get_master_addr_port()[0]), len(further), place)))
+        self._senders = [sender for _, sender in senders]
+        return {at: source for own, sender in senders for at, source in zip(own, sender.sources, strict=True)}
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def connect(self) -> None:
+        for sender in self._senders:
+            sender.connect()
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
     def publish(self, version: int) -> None:
-        """One pass over the weights serves the sampler in this process and, from rank 0, all the separate ones."""
-        neighbour = cast(RolloutWorker | None, self.get_fused_worker_by_name("rollout"))
-        sampler = neighbour.sampler if neighbour else None
+        """One pass over the weights serves the sampler in this process and those in others."""
+        neighbour: Any = self.get_fused_worker_by_name("rollout")
         weights = self.engine.named_weights(master=False)
-        if self._sender:
-            weights = self._sender.passing(weights)
-        if sampler:
-            sampler.load_weights(None if sampler.model is self.engine.model else weights, version)
-        if self._sender or self.world_size > 1:
+        for sender in self._senders:
+            weights = sender.passing(weights)
+        if neighbour:
+            neighbour.take(weights, version)
+        if self._senders or self.world_size > 1:
             # Gathering takes every rank, whether or not it has a use for the result.
             deque(weights, maxlen=0)
 
@@ -144,45 +147,8 @@ class EngineWorker(Worker):
         self.rest()
 
     @register(Dispatch.ONE_TO_ALL)
-    def export(self, folder: Path) -> None:
-        self.engine.export(folder)
+    def export(self, folder: Path, master: bool = True) -> None:
+        self.engine.export(folder, master)
 
     def close(self) -> None:
         del self.engine
-
-
-class RolloutWorker(Worker):
-    """A replica of the local sampler, alone or in an actor's process. There, ranks beyond the last replica are idle."""
-
-    def __init__(self, config: Config, neighbours: Neighbours) -> None:
-        actor = cast(EngineWorker | None, self.get_fused_worker_by_name("actor"))
-        self.sampler: LocalSampler | None = None
-        if actor and self.rank not in place(config).colocated:
-            return
-        plan, device = Plan.of(config), neighbours.device(config)
-        lent = actor.engine.model if actor else None
-        fraction = plan.estimator(device).cache_limit(trains=bool(actor)) / device.memory_bytes
-        settings = dataclasses.replace(config.rollout, memory_fraction=fraction)
-        self.sampler = LocalSampler(lent or load_model(config.model, device), settings)
-        self._end, self._own_weights = ReplicaEnd(self.sampler), lent is None
-
-    @register(execute_mode=Execute.RANK_ZERO)
-    async def exchange(self, order: int, new: Sequence[Request], wanted: Sequence[int]) -> Results:
-        return await self._end.exchange(order, new, wanted)
-
-    @register(Dispatch.ONE_TO_ALL)
-    def sleep(self) -> None:
-        if self.sampler and self._own_weights:
-            self.sampler.sleep()
-
-    @register(Dispatch.ONE_TO_ALL, blocking=False)
-    def connect(self, address: Address, index: int, receivers: int) -> None:
-        self._receiver = WeightReceiver(address, index, receivers, cast(LocalSampler, self.sampler).model.device.place)
-
-    @register(Dispatch.ONE_TO_ALL, blocking=False)
-    def receive(self, version: int) -> None:
-        cast(LocalSampler, self.sampler).load_weights(self._receiver.receive(), version)
-
-    def close(self) -> None:
-        vars(self).pop("_end", None)
-        self.sampler = None

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from rl_config import Config, ModelConfig
+from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
 from rl_engines import TokenOutputs
 from rl_engines.value_head import initial_value_head
-from rl_rollout import Request, Sampler, SamplingParams, single_turn
+from rl_rollout import Request, SamplingParams, single_turn
+from rl_rollout.routed import RoutedSampler
 from rl_trainer.check.shrink import fewest_layers, write_shrunken
 from rl_trainer.launch import start_roles
 from rl_trainer.planning.plan import Hardware, Plan
+from rl_trainer.roles import Roles
 from rl_trainer.trained import TrainedModel
 
 # Above this many parameters, the reference and a whole gradient are too much for the driver.
@@ -42,7 +44,10 @@ def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
     plan.check(device.kind)
     if shrink is None:
         shrink = any(info.parameters > LARGE for info in [plan.policy, *(info for _, info in plan.engines)])
+    if config.rollout.urls and shrink:
+        raise ConfigError("External servers can't run a shrunken model. Use --no-shrink, or another rollout.backend.")
     config = copy.deepcopy(config)
+    config.reward.models = []
     # Float32 shows the smallest faults. A GPU is checked with the kernels that it will train with.
     if config.model.dtype == "auto":
         config.model.dtype = "bfloat16" if device.kind != "cpu" and device.native_bfloat16 else "float32"
@@ -69,34 +74,36 @@ def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
 def _shrink(plan: Plan, config: Config, folder: Path) -> None:
     """Points `config` to small copies of the models in `plan`."""
     models = {"actor": (config.model, plan.policy, config.actor)}
-    models |= {m.role: (m.model, info, m.engine) for m, info in plan.engines if m.role == "critic"}
+    models |= {m.role: (m.model, info, m.engine) for m, info in plan.engines if m.role in ("critic", "teacher")}
     for role, (model, info, engine) in models.items():
         write_shrunken(model, info, fewest_layers(info, engine), folder / role)
     config.model.path = str(folder / "actor")
     if "critic" in models:
         config.critic.model["path"] = str(folder / "critic")
+    if "teacher" in models:
+        config.algorithm.teacher = str(folder / "teacher")
 
 
 def _differences(plan: Plan) -> dict[str, _Difference]:
     config, differences = plan.config, {}
     with start_roles(plan) as roles:
         if roles.engines:
-            # The sampler then has what the engine streams, so a fault in a sync shows too.
-            roles.begin_training()
-            roles.publish_weights(0)
-        batch = _batch(plan, roles.sampler if plan.placement.rollout else None)
+            with roles.training(version=0):
+                pass  # The sampler then has what the engine streams, so a fault in a sync shows too.
+        batch = _batch(plan, roles)
         policy = _plain(config.model, batch, config.rollout.temperature)
-        if plan.placement.rollout:
+        if roles.sampler:
             gap = _largest(batch.flat("sampler_logprobs"), policy[0])
             differences["sampler_logprob_max_diff"] = _Difference(gap, _limits(config.model)[0])
-        roles.begin_training()
         for model, _ in plan.engines:
-            expected = _plain(model.model, batch, None) if model.role == "critic" else policy
-            differences |= _compare(model, roles.engines[model.role], batch, *expected)
+            temperature = None if model.role == "critic" else config.rollout.temperature
+            expected = policy if model.role in ("actor", "reference") else _plain(model.model, batch, temperature)
+            with roles.training():
+                differences |= _compare(model, roles.engines[model.role], batch, *expected)
     return differences
 
 
-def _batch(plan: Plan, sampler: Sampler | None) -> Batch:
+def _batch(plan: Plan, roles: Roles) -> Batch:
     """Random prompts in groups of uneven size and length, enough for each rank and replica to get some."""
     rng, vocabulary = random.Random(0), plan.policy.vocab_size
 
@@ -105,11 +112,12 @@ def _batch(plan: Plan, sampler: Sampler | None) -> Batch:
 
     prompts = [ids(3, 20) for _ in range(plan.placement.total_devices + 2)]
     rows = [(group, prompt) for group, prompt in enumerate(prompts) for _ in range(1 + group % 3)]
-    if sampler is None:
+    if roles.sampler is None:
         responses = [ids(2, 12) for _ in rows]
         columns = {"prompt_ids": [prompt for _, prompt in rows], "response_ids": responses}
         batch = Batch.from_dict({**columns, "loss_mask": [[True] * len(response) for response in responses]})
     else:
+        sampler = RoutedSampler(roles.sampler.replicas)
 
         async def sample() -> Batch:
             episodes = []
@@ -118,7 +126,7 @@ def _batch(plan: Plan, sampler: Sampler | None) -> Batch:
                 episodes.append(single_turn(sampler, Request(prompt, params, seed), group_id=group, episode_id=seed))
             return Batch.from_trajectories(await asyncio.gather(*episodes))
 
-        batch = asyncio.run(sample())
+        batch = roles.wait(sample())
     return batch.with_tokens(weights=torch.tensor([rng.gauss(0, 1) for _ in batch.flat("response_ids")]))
 
 
@@ -148,10 +156,10 @@ def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple
 def _compare(
     model: TrainedModel, engine: WorkerGroup, batch: Batch, scores: Tensor, gradients: dict[str, Tensor]
 ) -> dict[str, _Difference]:
-    outputs = {"actor": "logprob_max_diff", "reference": "reference_logprob_max_diff", "critic": "value_max_diff"}
+    name = {"actor": "logprob", "critic": "value"}.get(model.role, f"{model.role}_logprob") + "_max_diff"
     absolute, relative = _limits(model.model)
     limit = relative * float(scores.abs().max()) if model.role == "critic" else absolute
-    differences = {outputs[model.role]: _Difference(_largest(engine.score(batch).flat("scores"), scores), limit)}
+    differences = {name: _Difference(_largest(engine.score(batch).flat("scores"), scores), limit)}
     if model.trainable:
         engine.forward_backward(batch, _weighted_values if model.role == "critic" else _weighted_logprobs)
         actual: dict[str, Tensor] = engine.gradients()[0]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-_LETTERS = {"actor": "A", "critic": "C", "reference": "F", "rollout": "R"}
+_LETTERS = {"actor": "A", "critic": "C", "reference": "F", "teacher": "T", "rollout": "R"}
 
 
 def draw(summary: Mapping[str, Any]) -> str:
@@ -13,21 +13,31 @@ def draw(summary: Mapping[str, Any]) -> str:
     lines = [
         f"Model: {summary['parameters']:,} parameters.",
         f"Devices: {total}, each a {kind} with {summary['device_memory_gib']:.3g} GiB, {where}.",
-        f"Rollout replicas: {summary['replicas']['rollout']}.",
+        *(
+            f"Replicas of {name}: {count}"
+            + (f" ({summary['backends'][name]})." if name in summary["backends"] else ".")
+            for name, count in summary["replicas"].items()
+        ),
+        *(f"The configuration of {key} can't be read, so its memory isn't counted." for key in summary["uncounted"]),
     ]
     if summary["assumed"]:
         lines.append(f"This machine has no such device, so common values stand for {' and '.join(summary['assumed'])}.")
     return "\n".join([*lines, "", *_nodes(summary["nodes"]), "", *_memory(summary)])
 
 
+def _letter(role: str) -> str:
+    """A reward model has its number."""
+    return _LETTERS.get(role) or role.rpartition(".")[2]
+
+
 def _nodes(nodes: list[list[list[str]]]) -> list[str]:
     lines = []
     for devices, alike in itertools.groupby(enumerate(nodes), lambda pair: pair[1]):
         numbers = [number for number, _ in alike]
-        cells = " ".join(f"[{''.join(_LETTERS[role] for role in roles) or ' '}]" for roles in devices)
+        cells = " ".join(f"[{''.join(_letter(role) for role in roles) or ' '}]" for roles in devices)
         lines.append(f"node {_span(numbers[0], numbers[-1]):8}{cells}")
     used = dict.fromkeys(role for node in nodes for roles in node for role in roles)
-    return [*lines, " " * 13 + (", ".join(f"{_LETTERS[role]}: {role}" for role in used) or "Nothing runs on these.")]
+    return [*lines, " " * 13 + (", ".join(f"{_letter(role)}: {role}" for role in used) or "Nothing runs on these.")]
 
 
 def _memory(summary: Mapping[str, Any]) -> list[str]:
@@ -49,9 +59,11 @@ def verdict(summary: Mapping[str, Any]) -> str:
         return "It fits."
     peak = max(usage["peak_gib"] for usage in summary["memory"])
     problem = f"It won't fit: a device needs about {peak:.1f} GiB, and has {summary['device_memory_gib']:.1f}."
-    samples = any("rollout" in usage["roles"] for usage in summary["memory"])
-    if samples and 2 * summary["parameters"] > summary["device_memory_gib"] * 2**30:
-        return f"{problem} Each sampler holds the whole model, so it takes larger devices or a smaller model.path."
+    if (
+        summary["backends"].get("rollout") == "local"
+        and 2 * summary["parameters"] > summary["device_memory_gib"] * 2**30
+    ):
+        return f"{problem} Each sampler holds the whole model. Split it with rollout.parallel.tensor, on vLLM."
     if not summary["remedies"]:
         return f"{problem} Lower data.max_prompt_tokens or rollout.max_new_tokens, or choose a smaller model.path."
     return f"{problem} It would with {' or with '.join(summary['remedies'])}."

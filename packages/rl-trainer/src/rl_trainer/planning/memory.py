@@ -1,14 +1,17 @@
 """The memory that a run needs on each device, from the model's configuration alone."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
+from transformers import AutoConfig, AutoModel
 
-from rl_config import Config, LocalSamplerOptions, parse_options
+from rl_config import Config, ConfigError, LocalSamplerOptions, ModelConfig, parse_options
 from rl_config.layout import data_size
+from rl_config.serving import Serving
 from rl_controller.models import Device, ModelInfo
-from rl_engines import EngineMemory, EngineRegistry
+from rl_controller.models.loading import loading
+from rl_engines import Engine, EngineMemory, EngineRegistry
 from rl_trainer.planning.placement import Placement
 from rl_trainer.trained import TrainedModel, by_process
 
@@ -32,31 +35,27 @@ class Estimator:
     @property
     def shares_weights(self) -> bool:
         """Whether the sampler runs the actor's own model."""
-        actor = self.config.actor
-        return (
-            bool(self.placement.colocated)
-            and actor.backend == "fsdp"
-            and actor.devices == 1
-            and not actor.offload_weights
-        )
+        return bool(self.placement.fused) and self._class(self.engines[0][0]).lends_model(self.config.actor)
 
     def phases(self, index: int) -> dict[str, Parts]:
         """What device `index` holds at the height of each phase of a step in which it takes part."""
-        phases = {}
-        trains = index in self.placement.actor
-        if index in self.placement.rollout:
-            phases["sampling"] = _total(
-                self._resting(trains), self._sampler_weights(trains), {"cache": self._cache(trains)}
-            )
-        if trains:
-            for model, info in self.engines:
-                others = [self._idle(other, size) for other, size in self.engines if other is not model]
-                phases[model.role] = _total(self._active(model, info), *others)
-            if index in self.placement.rollout:
+        phases, placement = {}, self.placement
+        trains = index in placement.actor
+        guests = [serving for serving in placement.servings if index in placement.served[serving.name]]
+        for serving in guests:
+            held = _total(self._resting(trains), self._served_weights(serving, trains))
+            name = "sampling" if serving.name == "rollout" else serving.name
+            phases[name] = _total(held, {"cache": self._cache(serving, index)})
+            if serving.name == "rollout" and trains:
                 # The actor's weights leave only once the sampler has its own.
                 staying = self._engine(*self.engines[0], self.device).weights - self._idle(*self.engines[0])["weights"]
-                phases["sync"] = _total(self._resting(trains), self._sampler_weights(trains), {"weights": staying})
-        processes = len(by_process([model for model, _ in self.engines])) if trains else 1
+                phases["sync"] = _total(held, {"weights": staying})
+        for model, info in self.engines if trains else []:
+            others = [self._idle(other, size) for other, size in self.engines if other is not model]
+            phases[model.role] = _total(self._active(model, info), *others)
+        processes = len(by_process([model for model, _ in self.engines])) if trains else 0
+        if not placement.inline or not processes:
+            processes += len(guests) - (index in placement.fused)
         runtime = {"runtime": processes * _RUNTIME[self.device.kind]}
         return {name: _total(parts, runtime) for name, parts in phases.items()}
 
@@ -66,28 +65,45 @@ class Estimator:
         total = self.device.memory_bytes
         return replace(self.device, memory_bytes=max(total - sum(others.values()), total // 10))
 
-    def cache_limit(self, trains: bool) -> int:
-        """`rollout.memory_fraction` of the device, or else half of what the weights and training leave."""
-        total = self.device.memory_bytes
-        if self.config.rollout.memory_fraction:
+    def cache_limit(self, serving: Serving, index: int) -> int:
+        """On device `index`: `rollout.memory_fraction` of it, or else a share of what weights and training leave."""
+        total, trains = self.device.memory_bytes, index in self.placement.actor
+        if serving.name == "rollout" and self.config.rollout.memory_fraction:
             return int(total * self.config.rollout.memory_fraction)
-        taken = _total(self._resting(trains), self._sampler_weights(trains))
-        return max((total - sum(taken.values())) // 2, total // 20)
+        left = total - sum(_total(self._resting(trains), self._served_weights(serving, trains)).values())
+        # vLLM's activations are bounded by its token budget. Ours, and a copy while the cache grows, are not.
+        share = 0.8 * (left - 4 * _RUNTIME[self.device.kind]) if serving.backend == "vllm" else left / 2
+        return int(max(share, total / 20))
 
-    def _cache(self, trains: bool) -> int:
-        rollout = self.config.rollout
+    def _cache(self, serving: Serving, index: int) -> int:
+        rollout, limit = self.config.rollout, self.cache_limit(serving, index)
+        if serving.backend == "vllm" and self.device.kind != "cpu" and serving.task == "generate":
+            return limit
+        if serving.name != "rollout":
+            return 0
         prompts = -(-self.config.trainer.prompts_per_step // len(self.placement.rollout))
-        at_once = parse_options(LocalSamplerOptions, rollout.options, "rollout.options").max_sequences
+        options = serving.options if serving.backend == "local" else {}
+        at_once = parse_options(LocalSamplerOptions, options, "rollout.options").max_sequences
+        prompts *= 1 + self.config.algorithm.max_staleness
         rows = min(prompts * rollout.samples_per_prompt, at_once)
         prompt, response = self._lengths(self.policy)
         each = 2 * self.policy.layers * self.policy.key_size * self._dtype.itemsize
         wanted = (min(prompts, rows) * prompt + rows * response) * each
         if self.device.kind == "cpu":
             wanted += self.policy.parameters * self._dtype.itemsize  # Prepacked for the matrix kernel.
-        return max(min(wanted, self.cache_limit(trains)), (prompt + response) * each)
+        return max(min(wanted, limit), (prompt + response) * each)
 
-    def _sampler_weights(self, trains: bool) -> Parts:
-        return {} if trains and self.shares_weights else {"weights": self.policy.parameters * self._dtype.itemsize}
+    def _served_weights(self, serving: Serving, trains: bool) -> Parts:
+        if serving.name == "rollout" and trains and self.shares_weights:
+            return {}
+        model, parts = serving.model, serving.parallel.tensor * serving.parallel.pipeline
+        count = (
+            self.policy.parameters if serving.name == "rollout" else parameters_of(model.path, model.trust_remote_code)
+        )
+        return {"weights": count * self.device.compute_dtype(model.dtype).itemsize // parts}
+
+    def _class(self, model: TrainedModel) -> type[Engine]:
+        return EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, self.device.kind)
 
     def _resting(self, trains: bool) -> Parts:
         return _total(*(self._idle(model, info) for model, info in self.engines if trains))
@@ -118,10 +134,9 @@ class Estimator:
             # Groups share a pass until it keeps the device busy.
             own_groups = -(-self.config.trainer.prompts_per_step // shares)
             rows = samples * min(max(device.busy_tokens * model.engine.parallel.sequence // group, 1), own_groups)
-        # Megatron shares a prompt only in some of its setups, and the plain path never does.
-        prompts = rows if model.engine.backend == "megatron" or info.unshareable else -(-rows // samples)
+        prompts = -(-rows // samples) if self._class(model).shares_prompts(info, model.engine) else rows
         estimate = partial(
-            EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, self.device.kind).estimate_memory,
+            self._class(model).estimate_memory,
             info,
             device=device,
             dtype=device.compute_dtype(model.model.dtype),
@@ -143,6 +158,18 @@ class Estimator:
     @property
     def _dtype(self) -> torch.dtype:
         return self.device.compute_dtype(self.config.model.dtype)
+
+
+@cache
+def parameters_of(path: str, trust_remote_code: bool) -> int:
+    """Of a reward model, without its head. 0 if its configuration can't be read, which a plan does without."""
+    try:
+        with loading(ModelConfig(path=path, trust_remote_code=trust_remote_code), "configuration") as (_, options):
+            config = AutoConfig.from_pretrained(path, **options)
+            with torch.device("meta"):
+                return int(AutoModel.from_config(config, **options).num_parameters())
+    except ConfigError:
+        return 0
 
 
 def _total(*parts: Parts) -> Parts:

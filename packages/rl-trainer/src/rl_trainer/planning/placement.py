@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rl_config import Config, ConfigError
+from rl_config.serving import Serving, servings
 
 
 @dataclass(frozen=True)
@@ -11,9 +12,19 @@ class Placement:
     rollout_offset: int
     actor: range
     """The devices that train. There are none in a run that only samples."""
-    rollout: range
-    """The devices that sample, a replica on each. There are none in a run that only trains, or has external servers."""
+    servings: list[Serving]
+    """The sampler, unless its servers are external, and then the reward models. None in a run that only trains."""
+    served: dict[str, range]
+    """The devices of each of those, by name."""
     inline: bool
+
+    @property
+    def rollout(self) -> range:
+        return self.served.get("rollout", range(0))
+
+    @property
+    def replicas(self) -> dict[str, list[range]]:
+        return {serving.name: _cut(self.served[serving.name], serving.replica_size) for serving in self.servings}
 
     @property
     def colocated(self) -> range:
@@ -21,43 +32,67 @@ class Placement:
         return range(self.rollout.start, min(self.rollout.stop, self.actor.stop))
 
     @property
-    def separate(self) -> range:
-        """The devices that only sample."""
-        return self.rollout[len(self.colocated) :]
+    def fused(self) -> range:
+        """Those of them on which the sampler lives in the actor's process."""
+        return self.colocated if self.colocated and self.servings[0].backend == "local" else range(0)
+
+    @property
+    def has_guests(self) -> bool:
+        """Whether a served model has a process of its own on one of the actor's devices."""
+        return sum(own.start < self.actor.stop for own in self.served.values()) > bool(self.fused)
+
+    def takes_turns(self, replica: range) -> bool:
+        users = [self.actor, *self.served.values()]
+        return sum(replica.start < own.stop and own.start < replica.stop for own in users) > 1
 
     def nodes(self, devices_per_node: int) -> list[range]:
         """The devices on each node. Only the last may be part full."""
-        devices = range(self.total_devices)
-        return [devices[start : start + devices_per_node] for start in devices[::devices_per_node]]
+        return _cut(range(self.total_devices), devices_per_node)
 
 
 def place(config: Config) -> Placement:
     mode, cluster, training = config.trainer.mode, config.cluster, config.actor.devices
     actor = range(0 if mode == "rollout_only" else training)
+    sampler, *rewards = servings(config)
+    served: dict[str, range] = {}
     if mode == "train_only":
-        total, offset, sampling = training, 0, 0
-    elif config.rollout.backend == "external":
-        total, offset, sampling = training, len(actor), 0
+        total, offset, rewards = training, 0, []
+    elif sampler.backend == "external":
+        total, offset = training, len(actor)
     else:
-        offset, sampling = 0 if cluster.colocate else len(actor), config.rollout.devices or training
-        total = max(len(actor), offset + sampling)
+        offset = 0 if cluster.colocate else len(actor)
+        served["rollout"] = range(offset, offset + (sampler.devices or training))
+        total = max(len(actor), served["rollout"].stop)
+    if any(reward.devices is None for reward in rewards):
+        total = max(total, training)
+    for reward in rewards:
+        served[reward.name] = range(total, total + reward.devices) if reward.devices else range(training)
+        total += reward.devices or 0
+    used = [serving for serving in (sampler, *rewards) if serving.name in served]
 
-    if cluster.executor == "inline" and cluster.address:
-        raise ConfigError(
-            f"cluster.executor=inline runs in this process, so it can't use cluster.address={cluster.address}."
-        )
+    on_vllm = next((serving for serving in used if serving.backend == "vllm"), None)
+    if cluster.executor == "inline" and (cluster.address or on_vllm):
+        other = f"{on_vllm.key}.backend=vllm" if on_vllm else f"cluster.address={cluster.address}"
+        raise ConfigError(f"cluster.executor=inline runs in this process, so it can't use {other}.")
     if cluster.executor == "inline" and total > 1:
         raise ConfigError(
             f"cluster.executor=inline has one device, but {device_settings(config)} need {total}. "
             "Use cluster.executor=auto."
         )
-    inline = cluster.executor != "ray" and total == 1 and not cluster.address
-    return Placement(total, offset, actor, range(offset, offset + sampling), inline)
+    inline = cluster.executor != "ray" and total == 1 and not cluster.address and not on_vllm
+    return Placement(total, offset, actor, used, served, inline)
+
+
+def _cut(devices: range, size: int) -> list[range]:
+    return [devices[start : start + size] for start in range(0, len(devices), size)]
 
 
 def device_settings(config: Config) -> str:
     """The settings that decide how many devices a run takes, for a message."""
+    rewards = [
+        f"reward.models.{at}.devices={own.devices}, " for at, own in enumerate(config.reward.models) if own.devices
+    ]
     return (
-        f"actor.devices={config.actor.devices}, rollout.devices={config.rollout.devices or 'null'} "
+        f"{''.join(rewards)}actor.devices={config.actor.devices}, rollout.devices={config.rollout.devices or 'null'} "
         f"and cluster.colocate={str(config.cluster.colocate).lower()}"
     )

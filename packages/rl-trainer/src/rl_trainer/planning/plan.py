@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -13,9 +13,9 @@ from rl_config import Config, ConfigError, ParallelConfig, load_config
 from rl_config.backends import BACKENDS
 from rl_controller.models import Device, ModelInfo, load_info
 from rl_engines import EngineRegistry
-from rl_trainer.planning.memory import Estimator, Parts
+from rl_trainer.planning.memory import Estimator, Parts, parameters_of
 from rl_trainer.planning.placement import Placement, place
-from rl_trainer.trained import TrainedModel, critic_keys, trained_models
+from rl_trainer.trained import TrainedModel, renaming, trained_models
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,15 @@ class Plan:
     @classmethod
     def of(cls, config: Config) -> Self:
         """Reads the models' configurations, and nothing else."""
-        placement, policy = place(config), load_info(config.model)
-        with critic_keys():
-            engines = [(m, policy if m.model == config.model else load_info(m.model)) for m in trained_models(config)]
-        for model, info in engines:
+        # Where only reward models run, there may be no policy.
+        placement, policy = place(config), cast(ModelInfo, config.model.path and load_info(config.model))
+        engines = []
+        for model in trained_models(config):
+            with renaming(model.key):
+                engines.append((model, info := policy if model.model == config.model else load_info(model.model)))
             if info.vocab_size < policy.vocab_size:
                 raise ConfigError(
-                    f"{model.role}.model.path: {model.model.path} has another vocabulary than the policy: "
+                    f"{model.key}: {model.model.path} has another vocabulary than the policy: "
                     f"{info.vocab_size} ids, not {policy.vocab_size}."
                 )
         return cls(config, placement, policy, engines)
@@ -83,12 +85,16 @@ class Plan:
     def check(self, kind: str) -> None:
         """Refuses a model or layout that an engine can't run on this kind of device, and names those that could."""
         for model, info in self.engines:
-            if model.trainable and (refusal := _refusal(model, info, kind)):
-                raise ConfigError(f"{refusal} {_alternatives(model, info, kind)}")
+            if model.role != "reference" and (refusal := _refusal(model, info, kind)):
+                whose = f"For {model.key}={model.model.path}: " * (model.role == "teacher")
+                raise ConfigError(f"{whose}{refusal} {_alternatives(model, info, kind)}")
+            if model.role == "actor" and self.config.algorithm.routing_replay:
+                engine = EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, kind)
+                engine.check_routing_replay(info, model.engine)
 
     def roles(self, device: int) -> tuple[str, ...]:
         training = [model.role for model, _ in self.engines if device in self.placement.actor]
-        return (*training, *["rollout"] * (device in self.placement.rollout))
+        return (*training, *(name for name, own in self.placement.served.items() if device in own))
 
     def estimator(self, device: Device) -> Estimator:
         return Estimator(self.config, self.placement, device, self.policy, self.engines)
@@ -132,11 +138,14 @@ class Plan:
     def summary(self, hardware: Hardware) -> dict[str, Any]:
         """What `rl plan --json` prints."""
         placement, device, fits = self.placement, hardware.device, self.fits(hardware.device)
-        external = self.config.rollout.backend == "external" and self.config.trainer.mode != "train_only"
+        servers = len(self.config.rollout.urls) if self.config.trainer.mode != "train_only" else 0
+        models = {s.key: s.model for s in placement.servings if s.name != "rollout"}
         return {
             "total_devices": placement.total_devices,
             "rollout_offset": placement.rollout_offset,
-            "replicas": {"rollout": len(self.config.rollout.urls if external else placement.rollout)},
+            "replicas": {"rollout": servers} | {name: len(own) for name, own in placement.replicas.items()},
+            "backends": {serving.name: serving.backend for serving in placement.servings},
+            "uncounted": [f"{key}.path" for key, m in models.items() if not parameters_of(m.path, m.trust_remote_code)],
             "executor": "inline" if placement.inline else "ray",
             "device": device.kind,
             "device_memory_gib": _gib(device.memory_bytes),
@@ -163,10 +172,14 @@ class Plan:
 def _refusal(model: TrainedModel, info: ModelInfo, kind: str, **changes: Any) -> str | None:
     engine = dataclasses.replace(model.engine, **changes)
     try:
-        EngineRegistry.get_engine_cls(model.model_type, engine.backend, kind).check(info, engine, model.role)
+        EngineRegistry.get_engine_cls(model.model_type, engine.backend, kind).check(info, engine, _section(model))
     except ConfigError as error:
         return str(error)
     return None
+
+
+def _section(model: TrainedModel) -> str:
+    return "critic" if model.role == "critic" else "actor"
 
 
 def _alternatives(model: TrainedModel, info: ModelInfo, kind: str) -> str:
@@ -175,10 +188,10 @@ def _alternatives(model: TrainedModel, info: ModelInfo, kind: str) -> str:
 
     names = [name for name in BACKENDS if name != model.engine.backend]
     if others := able(options={}):
-        return f"{model.role}.backend={others} can run this model in this layout."
+        return f"{_section(model)}.backend={others} can run this model in this layout."
     names = list(BACKENDS)
     if others := able(options={}, parallel=ParallelConfig(), micro_batch_size=None):
-        return f"With data parallelism alone, {model.role}.backend={others} can run this model."
+        return f"With data parallelism alone, {_section(model)}.backend={others} can run this model."
     return "No other engine can run it either."
 
 
@@ -201,6 +214,7 @@ def _savings(config: Config) -> Iterator[str]:
         yield f"actor.devices={config.actor.devices * factor}"
     for factor in (2, 4, 8):
         yield f"actor.parallel.sequence={config.actor.parallel.sequence * factor}"
+        yield f"rollout.parallel.tensor={config.rollout.parallel.tensor * factor}"
 
 
 def _gib(size: int) -> float:

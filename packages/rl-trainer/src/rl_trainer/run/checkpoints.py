@@ -1,10 +1,12 @@
-"""A run's checkpoints. Each lists its files, so that a damaged one is known before anything is loaded."""
+"""A run's checkpoints. Each lists its files and their checksums, so that damage is known before anything loads."""
 
 import json
 import logging
 import re
 import shutil
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rl_config import ConfigError
@@ -40,22 +42,21 @@ class Checkpoints:
             raise ConfigError(f"{faults[0]} There is no whole one. Restore it, or choose another trainer.output_dir.")
         return 0
 
-    def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
-        """Older checkpoints go only once this one is whole."""
-
+    def save(self, step: int, write: Callable[[Path], None]) -> None:
         def write_all(folder: Path) -> None:
             write(folder)
             sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": sizes}
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": sizes, "crc32": _crc32(folder, sizes)}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True))
 
         for leftover in self._folder.glob(".step-*"):
             shutil.rmtree(leftover)
         write_folder(self.path(step), write_all)
-        # Later steps are the damaged ones that a resume passed over.
+
+    def prune(self, step: int, keep: int, spare: int | None) -> None:
+        """Steps after `step` go too: they are the damaged ones that a resume passed over."""
         steps = self.steps()
-        kept = [other for other in steps if other <= step][-keep:]
-        for other in set(steps) - set(kept):
+        for other in set(steps) - {spare, *[other for other in steps if other <= step][-keep:]}:
             remove_folder(self.path(other))
 
     def fault(self, step: int) -> str | None:
@@ -63,12 +64,27 @@ class Checkpoints:
         folder = self.path(step)
         try:
             manifest = json.loads((folder / _MANIFEST).read_text())
-            version, sizes = manifest["format_version"], manifest["files"]
-        except (OSError, ValueError, KeyError):
+            version, sizes = int(manifest["format_version"]), dict(manifest["files"])
+        except (OSError, ValueError, KeyError, TypeError):
             return f"{_MANIFEST} can't be read"
         if version > FORMAT_VERSION:
             raise ConfigError(f"{folder} has format version {version}, which needs a newer rl-trainer.")
         for name, size in sizes.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 return f"{name} is missing or has the wrong size"
-        return None
+        changed = [
+            name for name, found in _crc32(folder, sizes).items() if manifest.get("crc32", {}).get(name, found) != found
+        ]
+        return f"{changed[0]} has changed since it was written" if changed else None
+
+
+def _crc32(folder: Path, names: Collection[str]) -> dict[str, int]:
+    def of(name: str) -> int:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while chunk := file.read(2**22):
+                checksum = zlib.crc32(chunk, checksum)
+        return checksum
+
+    with ThreadPoolExecutor(16) as threads:
+        return dict(zip(names, threads.map(of, names), strict=True))

@@ -44,6 +44,11 @@ class RunFolder:
     def __init__(self, path: Path, config: Config, contents: Mapping[str, str]) -> None:
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
         self._contents, self._metrics = contents, path / "metrics.jsonl"
+        self._trainer = config.trainer
+        self.reopen(config)
+
+    def reopen(self, config: Config) -> None:
+        """Finds the step to resume after."""
         self.resume_step = self._saved_step = self._check(config)
         self._saved_at = time.monotonic()
         self._last_line: dict[str, Any] = {}
@@ -84,12 +89,17 @@ class RunFolder:
     def write_samples(self, kind: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         write_text(samples_file(self.path, kind, step), "".join(map(json_line, records)))
 
-    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int) -> None:
-        """Does nothing if that step is saved already, or is step 0."""
+    def save_checkpoint(self, step: int, write: Callable[[Path], None]) -> None:
+        """Writes nothing if that step is saved already, or is step 0. Older ones go only once this one is whole."""
         if step > self._saved_step:
             sync(self._metrics)
-            self.checkpoints.save(step, write, keep)
+            self.checkpoints.save(step, write)
             self._saved_step, self._saved_at = step, time.monotonic()
+        if step:
+            self.checkpoints.prune(step, self._trainer.keep_checkpoints, spare=self.best_step())
+
+    def best_step(self) -> int | None:
+        return best_step(self.history(), self._trainer.keep_best) if self._trainer.keep_best else None
 
     def minutes_since_save(self) -> float:
         return (time.monotonic() - self._saved_at) / 60
@@ -128,6 +138,15 @@ class RunFolder:
                 f"trainer.steps is {config.trainer.steps}, but {self.path} is at step {step}. {elsewhere}."
             )
         return step
+
+
+def best_step(history: list[dict[str, Any]], metric: str) -> int | None:
+    """The first trained step with the highest value."""
+    seen = sorted({name for line in history for name in line if name.startswith("val/")})
+    if seen and metric not in seen:
+        raise ConfigError(f"trainer.keep_best={metric} is not among the validation's metrics: {', '.join(seen)}.")
+    scored = [line for line in history if line["step"] and line.get(metric) is not None]
+    return max(scored, key=lambda line: line[metric])["step"] if scored else None
 
 
 def samples_file(run: Path, kind: str, step: int) -> Path:

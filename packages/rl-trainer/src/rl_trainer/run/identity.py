@@ -1,14 +1,13 @@
 """What makes two runs the same run, so that one may resume the other."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from rl_config import Config
 from rl_trainer.data import Example
+from rl_trainer.data.cache import checksum
 from rl_trainer.task import Reward
 
 # These decide speed, memory, length and bookkeeping, not what a step learns. Data is compared by its content.
@@ -17,6 +16,7 @@ _LAYOUT = (
 )
 MAY_CHANGE = (
     *(f"{role}.{name}" for role in ("actor", "critic") for name in _LAYOUT.split()),
+    "algorithm.resample_rounds",
     "critic.model.dtype",
     "critic.model.trust_remote_code",
     "cluster",
@@ -26,13 +26,20 @@ MAY_CHANGE = (
     "model.trust_remote_code",
     "reward.timeout_seconds",
     "reward.workers",
+    "rollout.api_key_env",
     "rollout.backend",
     "rollout.devices",
+    "rollout.max_restarts",
     "rollout.memory_fraction",
     "rollout.options",
     "rollout.parallel",
+    "rollout.timeout_seconds",
+    "rollout.tool_timeout_seconds",
+    "rollout.urls",
     "trainer.eval_every",
+    "trainer.keep_best",
     "trainer.keep_checkpoints",
+    "trainer.max_restarts",
     "trainer.output_dir",
     "trainer.save_every",
     "trainer.save_every_minutes",
@@ -55,19 +62,8 @@ def differences(
 
 
 def _digest(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        # Other objects' text may hold an address, which differs each time.
-        row = sorted(
-            (str(name), json.dumps(value, default=_kind, skipkeys=True)) for name, value in example.row.items()
-        )
-        digest.update(json.dumps(row).encode())
-    return f"{len(examples)} rows with checksum {digest.hexdigest()[:16]}"
-
-
-def _kind(value: object) -> str:
-    text = str(value)
-    return type(value).__name__ if " at 0x" in text or isinstance(value, set | frozenset) else text
+    rows = (sorted(example.row.items(), key=lambda item: str(item[0])) for example in examples)
+    return f"{len(examples)} rows with checksum {checksum(rows)[:16]}"
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -75,6 +71,12 @@ def _settings(config: Config) -> dict[str, Any]:
     # A project may move, and a reward may be mended, so only the name of its file counts.
     for function in tree["reward"]["functions"]:
         function["name"] = PurePath(function["name"]).name
+    rollout, algorithm = tree["rollout"], tree["algorithm"]
+    rollout["tools"] = [PurePath(tool).name for tool in rollout["tools"]]
+    for section, key in (rollout, "agent"), (rollout, "environment"), (algorithm, "advantage"), (algorithm, "loss"):
+        section[key] = section[key] and PurePath(section[key]).name
+    for kind, kept in ("models", ("path", "weight", "label", "judge")), ("services", ("weight", "judge", "model")):
+        tree["reward"][kind] = [{key: source[key] for key in kept} for source in tree["reward"][kind]]
     return dict(_flatten(tree, ""))
 
 

@@ -1,0 +1,70 @@
+import asyncio
+
+import pytest
+
+from rl_controller import ClassWithInitArgs, WorkerGroup
+from rl_controller.replicas import ReplicaDown, ReplicaSet, Router
+from rl_controller.served import ReplicaWorker, ServedReplica
+
+
+class Doubler(ReplicaWorker):
+    def __init__(self, fault=None):
+        self.fault = fault
+
+    async def serve(self, request):
+        if self.fault == "dead":
+            raise ReplicaDown("its engine is gone")
+        await asyncio.sleep(600 if self.fault == "stuck" else 0)
+        return 2 * request
+
+
+def replica(fault=None):
+    return ServedReplica(WorkerGroup(cls_with_init=ClassWithInitArgs(Doubler, fault)), timeout_seconds=0.6)
+
+
+def test_the_router_keeps_a_key_together_and_otherwise_picks_the_least_loaded():
+    router = Router()
+
+    def route(key):
+        return router.route(key, range(3))
+
+    with route(1) as first, route(1) as again, route(2) as second:
+        with route(3) as third, route(4) as fourth, route(1) as last:
+            assert (first, again, second, third, fourth, last) == (0, 0, 1, 2, 1, 0)
+        with route(4) as anew, router.route(1, [1, 2]) as moved:
+            assert (anew, moved) == (2, 1)
+
+
+def test_the_requests_of_a_dead_or_stuck_replica_go_to_another_and_a_bad_request_blames_none():
+    replicas = ReplicaSet("rollout", [replica("dead"), replica("stuck"), replica()], lambda _: replica(), 1)
+
+    async def main():
+        assert await asyncio.gather(*(replicas.serve(n, n) for n in range(9))) == [2 * n for n in range(9)]
+        with pytest.raises(TypeError):
+            await replicas.serve(0, None)
+
+    asyncio.run(main())
+    assert [str(replicas.down[index]) for index in sorted(replicas.down)] == [
+        "its engine is gone",
+        "It has done nothing for 0.6 s (rollout.timeout_seconds).",
+    ]
+
+
+@pytest.mark.parametrize("faults", [["dead", None], ["dead", "dead"]])
+def test_requests_wait_for_a_restart_of_which_there_are_only_so_many(faults):
+    starts = iter(faults)
+    replicas = ReplicaSet("reward.0", [replica("dead")], lambda _: replica(next(starts)), 2)
+
+    async def main():
+        request = asyncio.ensure_future(replicas.serve(0, 4))
+        while (await asyncio.wait([request], timeout=0.01))[1]:
+            if replicas.down:
+                replicas.restart(0)
+                await replicas.rejoin([0])
+        return request.result()
+
+    if faults[-1]:
+        with pytest.raises(ReplicaDown, match=r"Replica 0 of reward\.0 is down, after 2 restarts.*engine is gone"):
+            asyncio.run(main())
+    else:
+        assert asyncio.run(main()) == 8

@@ -1,0 +1,85 @@
+"""The event loop on which a run samples and scores."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+_POLL_SECONDS = 0.2
+
+
+class Events:
+    """It always turns: on the driver's thread while that waits for it, and on a helper thread while that trains.
+
+    So waiting overlaps with training, and yet a sampler in this process computes on the thread that trains, with the
+    same thread pool, heap and stack.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread: threading.Thread | None = None
+        self._give()
+
+    def wait[T](
+        self, work: Coroutine[Any, Any, T], check: Callable[[], None], chore: Callable[[], Any] | None = None
+    ) -> T:
+        """The result of `work`. `check` may end the wait by raising.
+
+        `chore` is asked for a function, which then runs here, and may block or wait in its turn.
+        """
+        turning = self._take()
+        try:
+            result = asyncio.run_coroutine_threadsafe(work, self._loop)
+            ended = self._loop.create_future() if turning else None
+            if ended:
+                result.add_done_callback(lambda _: self._loop.call_soon_threadsafe(ended.set_result, None))
+            try:
+                while not result.done():
+                    if ended:
+                        self._loop.run_until_complete(asyncio.wait([ended], timeout=_POLL_SECONDS))
+                    else:
+                        concurrent.futures.wait([result], _POLL_SECONDS)
+                    if not result.done():
+                        check()
+                        if chore and (job := chore()):
+                            self._give()
+                            job()
+                            self._take()
+            finally:
+                result.cancel()
+            return result.result()
+        finally:
+            self._give()
+
+    def close(self) -> None:
+        async def end() -> None:
+            if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=5)
+            await self._loop.shutdown_asyncgens()
+
+        asyncio.run_coroutine_threadsafe(end(), self._loop).result()
+        self._stop()
+        self._loop.close()
+
+    def _take(self) -> bool:
+        """False on a thread that has a running loop already, as in a notebook."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            self._stop()
+            return True
+        return False
+
+    def _stop(self) -> None:
+        if self._thread:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._thread = None
+
+    def _give(self) -> None:
+        if not self._thread:
+            self._thread = threading.Thread(target=self._loop.run_forever, name="rl-events", daemon=True)
+            self._thread.start()

@@ -1,0 +1,94 @@
+"""Says in plain words when a run is going wrong, and which setting to change."""
+
+import contextlib
+import errno
+import logging
+import re
+from collections import deque
+from collections.abc import Iterator
+from statistics import fmean
+
+from rl_config import Config
+from rl_trainer.errors import TrainingError
+from rl_trainer.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_WINDOW = 5
+_NO_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory|running low on memory", re.I)
+_LOWER_MEMORY = {
+    "start-up": "raise actor.devices, or set model.lora.rank, actor.offload_weights or cluster.colocate=false",
+    "sampling": "lower rollout.memory_fraction or rollout.max_new_tokens, or set actor.offload_optimizer",
+    "training": "lower actor.max_tokens_per_micro_batch, set actor.options.gradient_checkpointing=true, "
+    "or raise actor.devices",
+    "saving": "set actor.offload_optimizer, or raise actor.devices",
+}
+
+
+class Watch:
+    """Judges the last few steps, or all of a shorter run. Each warning is given once."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._given = config, set[str]()
+        self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
+        self._highest_entropy = 0.0
+
+    def stepped(self, step: int, metrics: Metrics) -> None:
+        self._recent.append(metrics)
+        self._highest_entropy = max(self._highest_entropy, metrics["rollout/entropy"])
+        if len(self._recent) == _WINDOW or step == self._config.trainer.steps:
+            for kind, text in self._faults(f"in steps {step - len(self._recent) + 1} to {step}").items():
+                if kind not in self._given:
+                    self._given.add(kind)
+                    log.warning("%s", text)
+
+    def _faults(self, when: str) -> dict[str, str]:
+        config, rollout, recent, faults = self._config, self._config.rollout, self._recent, {}
+
+        def mean(name: str) -> float:
+            return fmean(metrics.get(name, 0) for metrics in recent)
+
+        # A critic trains on any rewards, so there only their spread shows whether they say anything.
+        flat = not mean("reward/std") and len({metrics["reward/mean"] for metrics in recent}) == 1
+        if not config.algorithm.teacher and (flat or all(m.get("actor/trained_samples") == 0 for m in recent)):
+            faults["signal"] = (
+                f"Nothing was learnt {when}: within each group, all samples got the same reward. If that goes on, give "
+                "partial credit, or raise rollout.samples_per_prompt, rollout.temperature or rollout.max_new_tokens."
+            )
+        if (share := mean("response/truncated")) > 0.5:
+            turns = ", or rollout.max_turns" if rollout.tools or rollout.environment or rollout.agent else ""
+            faults["truncated"] = (
+                f"{share:.0%} of the samples {when} were truncated. If their ends matter, raise "
+                f"rollout.max_new_tokens, which is {rollout.max_new_tokens}{turns}."
+            )
+        if (entropy := mean("rollout/entropy")) < min(self._highest_entropy / 10, 0.05):
+            faults["entropy"] = (
+                f"Entropy has collapsed, from {self._highest_entropy:.2g} to {entropy:.2g} {when}, so the samples "
+                "hardly differ. Unless the task is solved, lower actor.optimizer.lr, or raise algorithm.entropy_coef."
+            )
+        limit = 0.01 if config.model.dtype == "float32" else 0.1
+        remedy = "Run `rl check`, and try model.dtype=float32 or algorithm.correction=token."
+        if mean("rollout/staleness"):
+            limit, remedy = 0.5, "Lower algorithm.max_staleness or actor.optimizer.lr."
+        if (gap := mean("rollout/logprob_gap")) > limit:
+            faults["drift"] = f"Sampler and trainer have drifted apart by {gap:.2g} in log-prob {when}. {remedy}"
+        return faults
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Explains a lack of memory or of disk space, here or in a worker."""
+    try:
+        yield
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        if isinstance(error, TrainingError) and name != "start-up":
+            raise  # It is complete, and may quote a reward's own error.
+        resume = "The same command then resumes from the last whole checkpoint."
+        if found := [line.strip() for line in text.splitlines() if _NO_MEMORY.search(line)]:
+            raise TrainingError(
+                f"Out of memory in {name}. To use less, {_LOWER_MEMORY[name]}. {resume} {found[-1]}"
+            ) from error
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
+            raise TrainingError(f"The disk is full. Make room, or lower trainer.keep_checkpoints. {resume}") from error
+        raise
