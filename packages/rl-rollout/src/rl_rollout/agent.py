@@ -41,18 +41,20 @@ class Rollout:
     messages: Messages = field(default_factory=list)
     """The turns after the prompt."""
     reward: float | None = None
-    """What an agent, an environment or tools gave."""
+    """What an agent or an environment gave."""
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     """Why the episode failed. It then has no trajectories."""
     environment: Any = None
+    tool_rewards: list[float] = field(default_factory=list)
+    """What verl's tools gave for each call. As in verl, only a reward function turns them into reward."""
 
 
 class AgentLoop:
     """A single turn, and the base of the loops that have several."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]) -> None:
-        self.tokenizer, self._stop_ids, self._known_ids = tokenizer, stop_ids, len(tokenizer)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self._known_ids = tokenizer, len(tokenizer)
         self.fingerprint = digest(tokenizer.chat_template)
         """Changes when `render` would."""
 

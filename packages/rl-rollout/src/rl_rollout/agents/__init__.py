@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rl_config import ConfigError, RolloutConfig
+from rl_config import RolloutConfig
 from rl_rollout.agent import AgentLoop
+from rl_rollout.agents.endpoint_loop import EndpointLoop
+from rl_rollout.agents.tool_loop import ToolLoop
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -15,6 +17,8 @@ def load_agent(
     config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int], context_length: int | None
 ) -> AgentLoop:
     """The loop that the settings ask for. Loads and checks the user's code."""
-    if config.tools or config.environment or config.agent:
-        raise ConfigError("rollout.tools, rollout.environment and rollout.agent are not supported.")
-    return AgentLoop(tokenizer, stop_ids)
+    if config.agent:
+        return EndpointLoop(config, tokenizer, stop_ids, context_length)
+    if config.tools or config.environment:
+        return ToolLoop(config, tokenizer, stop_ids, context_length)
+    return AgentLoop(tokenizer)
