@@ -125,6 +125,8 @@ def _prepare(text: str, name: object) -> str:
     opened: list[tuple[str | None, int]] = []
     anchors: dict[str | None, int] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
+        assert event.start_mark is not None
+        assert event.end_mark is not None
         place = f"{name}, line {event.start_mark.line + 1}" if isinstance(name, Path) else name
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))
