@@ -26,10 +26,10 @@ class ModelConfig:
 
 @dataclass(kw_only=True)
 class DataConfig:
-    train: list[str] = setting([], "Training data: JSONL, JSON, Parquet or CSV files, or `owner/name[:subset]:split`.")
+    train: list[str] = setting([], "Training data: JSONL, JSON, Parquet, CSV or Excel files, or hub data sets.")
     val: list[str] = setting([], "Validation data, in the same forms as `data.train`.")
     prompt_key: str | None = setting(None, "The column that holds the prompt, as text or messages. Null: detected.")
-    answer_key: str | None = setting(None, "The column that holds the answer. Null: detected.")
+    answer_key: str | None = setting(None, "The answer's column, or `column.field`. Null: detected.")
     system_prompt: str | None = setting(None, "A system message for each prompt that has none.")
     max_prompt_tokens: int = setting(1024, "Longer prompts, template included, are dropped and counted.", at_least=1)
     shuffle: bool = setting(True, "Visit the training rows in a new seeded order in each epoch.")
