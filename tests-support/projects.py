@@ -56,6 +56,32 @@ def run_project(project, *overrides, name="run", **arguments):
     return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in history]
 
 
+def reward_model(folder):
+    """Saves a tiny classifier, and returns a function that scores a line of a samples file with plain transformers."""
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    import tiny
+
+    torch.manual_seed(1)
+    config = AutoConfig.from_pretrained(tiny.model_path("qwen3"), num_labels=1, pad_token_id=tiny.PAD)
+    model, tokenizer = AutoModelForSequenceClassification.from_config(config).eval(), tiny.tokenizer()
+    tokenizer.chat_template = "<s>{% for m in messages %}{{ m.content }}?{% endfor %}"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+    def score(line):
+        messages = [*line["prompt"], {"role": "assistant", "content": line["completion"]}]
+        return model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
+
+    return score
+
+
+def samples(run):
+    """The lines of all of a run's samples files."""
+    return [json.loads(line) for file in sorted((run / "samples").iterdir()) for line in file.open()]
+
+
 def weights(folder):
     """All of a model folder's weights, as one vector."""
     import torch

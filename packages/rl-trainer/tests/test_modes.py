@@ -1,12 +1,14 @@
 """Sampling and training apart, offloading, and exporting a checkpoint."""
 
+import json
+
 import pytest
 import torch
 from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM
 
 import tiny
-from projects import weights
+from projects import reward_model, samples, weights
 from rl_config import ClusterConfig, ConfigError
 from rl_controller.models import Device
 from rl_engines import FsdpEngine
@@ -108,3 +110,16 @@ def test_export_writes_any_whole_checkpoint(rl, run, project, snapshot):
         status, _, err = rl("export", *arguments.split())
         assert status == 2
         assert message in err
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_colocated_reward_model_takes_turns_with_sampler_and_actor(rl, run, project, staleness):
+    direct = reward_model(project / "critic")
+    settings = ["reward.functions=[]", f"reward.models={project / 'critic'}", "actor.offload_weights=true"]
+    run(*settings, f"algorithm.max_staleness={staleness}", "trainer.steps=3")
+    lines = samples(project / "run")
+    assert [line["reward"] for line in lines] == pytest.approx(list(map(direct, lines)), abs=1e-4)
+    out = rl("score", "config.yaml", "run/samples/step-000001.jsonl", *settings, "model.path=null", "--json")[1]
+    assert [json.loads(line)["reward"] for line in out.splitlines()] == pytest.approx(
+        list(map(direct, lines[:8])), abs=1e-4
+    )

@@ -47,7 +47,9 @@ def crash():
 @pytest.fixture
 def finishes_like_an_unbroken_run(run, project, snapshot):
     def contents(name, files):
-        """safetensors writes the metadata in a header in any order."""
+        """safetensors writes the metadata in a header in any order, which changes the checksums too."""
+        if name.endswith("checkpoint.json"):
+            return json.loads(files[name]) | {"crc32": None}
         if not name.endswith(".safetensors"):
             return files[name]
         end = 8 + int.from_bytes(files[name][:8], "little")

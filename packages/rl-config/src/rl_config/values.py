@@ -65,6 +65,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     advice = " Put it in quotes if it is meant as text." if str in alternatives(hint) and value is not None else ""
     if isinstance(value, str) and {int, float} & {*alternatives(hint)} and re.fullmatch(r"[-+]?\d[\d.,eE+-]*", value):
         advice = " Write a number without quotes, commas or leading zeros."
+    if isinstance(value, dict) and not all(isinstance(name, str) for name in value):
+        advice = " Put its keys in quotes: YAML doesn't read yes, no or a number as text."
     raise ConfigError(f"{key} must be {describe(hint)}, not {show(value)}.{advice}")
 
 
