@@ -10,7 +10,7 @@ import torch
 import tiny
 from rl_config import ModelConfig, ParallelConfig
 from rl_config.serving import Serving
-from rl_controller import Execute, register
+from rl_controller import Dispatch, Execute, register
 from rl_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rl_controller.served import ServedReplica
 from rl_rollout import Request, SamplingParams
@@ -34,6 +34,10 @@ class Probed(VllmWorker):
     async def steps(self):
         return self.progress()
 
+    @register(Dispatch.ONE_TO_ALL)
+    def gpu_uuid(self):
+        return str(torch.cuda.get_device_properties(0).uuid)
+
 
 def _prepare(cache_bytes):
     return tiny.device(), cache_bytes
@@ -41,7 +45,7 @@ def _prepare(cache_bytes):
 
 class Replica:
     def __init__(self, group, runner):
-        self.served, self.run = ServedReplica(group, timeout_seconds=300), runner.run
+        self.served, self.run = ServedReplica(group, timeout_seconds=120), runner.run
         self.senders = []
 
     def call(self, method, *arguments):

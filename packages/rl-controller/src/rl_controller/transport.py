@@ -121,7 +121,7 @@ class HandoffSender(Sender):
             self._peer.send(None)
             return
         if buffer.is_cuda:
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(buffer.device)
         self._peer.send((size, reduce_tensor(buffer)[1] if buffer.is_cuda else (self._file, len(buffer))))
         _wait(self._peer)
         if not buffer.is_cuda:

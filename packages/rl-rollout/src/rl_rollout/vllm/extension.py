@@ -2,9 +2,11 @@
 
 import importlib
 import itertools
+import logging
 import os
 import re
 import traceback
+import warnings
 from collections import deque
 from typing import Any
 
@@ -31,6 +33,11 @@ class _Store(FileStore):
 
 for module in ("vllm.distributed.utils", "torch.distributed.rendezvous"):
     vars(importlib.import_module(module))["TCPStore"] = _Store
+# Said of every tied head and table of rotations at each reload, of every cast, and of a tokenizer that isn't needed.
+_HARMLESS = ("%s: Failed to load weights", "Attempted to load weight %s with dtype", "Using None for EOS")
+for module in ("model_executor.model_loader.reload.layerwise", "model_executor.models.utils", "renderers.base"):
+    logging.getLogger(f"vllm.{module}").addFilter(lambda record: not str(record.msg).startswith(_HARMLESS))
+warnings.filterwarnings("ignore", "The given buffer is not writable|.*all_gather_into_tensor` is deprecated")
 
 
 class Executor(MultiprocExecutor):  # type: ignore[misc]

@@ -1,8 +1,11 @@
 """Prepares a Ray actor to be the parent of vLLM's processes."""
 
+import contextlib
 import os
+import re
 import subprocess
 import tempfile
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -11,8 +14,8 @@ from rl_config import ConfigError
 FOLDER = "VLLM_RPC_BASE_PATH"
 """The variable that names a private folder for the replica's sockets and stores."""
 
-# In the background, because Ray kills an exiting actor's children. The pause lets vLLM free its shared memory.
-_REAPER = 'exec 3<&0; (trap "" TERM; read _ <&3; kill -TERM 0; sleep 2; rm -rf "$0"; kill -KILL 0) &'
+# In the background, because Ray kills an exiting actor's children.
+_REAPER = 'exec 3<&0; (read _ <&3; kill -KILL "-$1" 2>/dev/null; rm -rf $(cat "$0/shared" 2>/dev/null) "$0") &'
 
 
 def gather_gpus(key: str, world_size: int) -> str:
@@ -41,10 +44,24 @@ def confine(gpus: str) -> None:
     os.environ.update({FOLDER: folder}, CUDA_VISIBLE_DEVICES=gpus, VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    if gpus:
+        # Lets vLLM's workers go down to one thread once they have loaded.
+        os.environ["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
     reader, writer = os.pipe()
-    subprocess.run(["sh", "-c", _REAPER, folder], stdin=reader, check=True)
+    subprocess.run(["sh", "-c", _REAPER, folder, str(os.getpid())], stdin=reader, start_new_session=True, check=True)
     os.close(reader)
     lifeline = os.fdopen(writer, "w")
     os.register_at_fork(after_in_child=lifeline.close)
+
+
+def note_shared_memory() -> None:
+    """Lists the engine's message queues for removal, since its processes are killed rather than asked to end."""
+    import psutil
+
+    files: set[str] = set()
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            files.update(re.findall(r"/dev/shm/psm_\w+", Path(f"/proc/{child.pid}/maps").read_text()))
+    Path(os.environ[FOLDER], "shared").write_text("\n".join(files))

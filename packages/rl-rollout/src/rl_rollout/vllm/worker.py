@@ -1,6 +1,7 @@
 """A replica whose rank 0 runs one vLLM engine over the devices of all its ranks."""
 
 import asyncio
+import gc
 import itertools
 import math
 from collections.abc import Awaitable, Callable
@@ -13,7 +14,7 @@ from rl_controller.replicas import ReplicaDown
 from rl_controller.served import ReplicaWorker
 from rl_controller.transport import Source
 from rl_rollout.base import Generation, Request
-from rl_rollout.vllm.processes import confine, gather_gpus
+from rl_rollout.vllm.processes import confine, gather_gpus, note_shared_memory
 
 _LOWEST_TEMPERATURE = 0.01
 _DEAD = "Its vLLM engine has died. The cause is in the output above."
@@ -33,9 +34,14 @@ class VllmWorker(ReplicaWorker):
         info = load_info(serving.model) if self._generates else None
         self._stop_ids = info.stop_ids if info else frozenset()
         confine(gpus)
+        # The collector would go through all that is imported many times, and find nothing.
+        gc.disable()
         from rl_rollout.vllm.engine import start_engine
 
+        gc.freeze()
+        gc.enable()
         self._engine = start_engine(serving, device, cache_bytes, [max_tokens, info and info.context_length], sleeps)
+        note_shared_memory()
         self._version, self._steps, self._numbers = 0, 0, itertools.count()
         self._running: set[str] = set()
         self._asleep: set[str] = set()
@@ -115,10 +121,6 @@ class VllmWorker(ReplicaWorker):
             await self._clear_caches()
             self._version, self._has_weights = version, True
             await self._resume()
-
-    def close(self) -> None:
-        if not self.rank:
-            self._engine.shutdown()
 
     async def _clear_caches(self) -> None:
         """What they hold was computed by the old weights."""

@@ -5,7 +5,7 @@ A batch has rows; `slots` gives each row's place in the tables of request state,
 
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -150,3 +150,15 @@ def experts(output: Tensor, hidden_states: Tensor, w1: Tensor, w2: Tensor, **rou
         result = functional.linear(functional.silu(gate) * up, w2[expert]).float()
         total.index_add_(0, tokens, result * routing["topk_weights"][tokens, choices, None])
     output.copy_(total)
+
+
+def gather_uneven(group: Any, input_: Tensor | list[Tensor], dim: int, sizes: list[int]) -> Tensor | list[Tensor]:
+    if isinstance(input_, list):
+        return [cast(Tensor, gather_uneven(group, tensor, dim, sizes)) for tensor in input_]
+    whole = input_.new_zeros(sum(sizes), *input_.shape[1:])
+    whole.split(sizes)[group.rank_in_group].copy_(input_)
+    return cast(Tensor, group.all_reduce(whole))
+
+
+def scatter_uneven(group: Any, input_: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    return cast(Tensor, group.all_reduce(input_.clone()).split(sizes)[group.rank_in_group])

@@ -1,11 +1,23 @@
 """vLLM's CPU platform, without its compiled code. Most of vLLM can't be imported before this module has been."""
 
+import gc
 import importlib
+import logging
 import os
+import sys
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+
+# Optional, of use only on a GPU, and slow to import.
+for package in ("b12x", "ml_dtypes"):
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+# Advice that only a compiled build could follow.
+_ADVICE = ("Inductor compilation was", "Enforce eager set", "OMP_NUM_THREADS=", "%s is not found in LD_PRELOAD")
+for source in ("vllm.config.vllm", "vllm.utils.torch_utils", "vllm.v1.worker.cpu_worker"):
+    logging.getLogger(source).addFilter(lambda record: not str(record.msg).startswith(_ADVICE))
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 
 
 class TorchCpuPlatform(CpuPlatform):  # type: ignore[misc]
@@ -54,8 +66,9 @@ class TorchCpuPlatform(CpuPlatform):  # type: ignore[misc]
         os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
         # Imports are nearly all of the start, so the engine's processes are forked once they are done.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-        system_utils.is_in_ray_actor = lambda: False
+        system_utils.is_in_ray_actor = system_utils.cuda_is_in_bad_fork = lambda: False
         importlib.import_module(f"{__package__}.worker")
+        gc.freeze()
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:

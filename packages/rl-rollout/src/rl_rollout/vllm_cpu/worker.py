@@ -1,9 +1,10 @@
 """vLLM's CPU worker, with torch in the place of its kernels."""
 
-import logging
 from typing import Any
 
 import torch
+import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
@@ -22,11 +23,10 @@ CPUAttentionBackend.get_supported_head_sizes = staticmethod(list)
 CPUUnquantizedExperts.output_alignment = 1
 CPUUnquantizedExperts.process_weights_after_loading = lambda *_: None
 CPUUnquantizedExperts.apply = staticmethod(kernels.experts)
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = kernels.gather_uneven, kernels.scatter_uneven
 layers.check_cpu_sgl_kernel = lambda *_: False
 # A process that waits for a message would spin for a second, on a core that the sender needs.
 SpinCondition.__init__.__defaults__ = (0,)
-# It advises on libraries that only the compiled kernels use.
-logging.getLogger(CPUWorker.__module__).setLevel(logging.ERROR)
 
 
 class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
@@ -50,3 +50,6 @@ class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
         for weight in model.parameters():
             if weight.untyped_storage().data_ptr() in lost:
                 weight.data.zero_()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        pass
