@@ -1,13 +1,26 @@
 """Imports here what every forked rank would otherwise import by itself."""
 
+import importlib
+
 import pytest
 import torch._dynamo
 import torch.distributed.fsdp  # noqa: F401
 
 from rl_engines.megatron.runtime import import_megatron
 
+# Not VeOmni itself, since tests watch what its import does.
+_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_omni", "qwen3_omni_moe")
+_USED_BY_VEOMNI = [
+    "peft",
+    "transformers.video_processing_utils",
+    *(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES),
+]
+
 
 @pytest.fixture(autouse=True)
-def _megatron(request):
+def _libraries(request):
     if request.node.get_closest_marker("megatron"):
         import_megatron()
+    if request.node.get_closest_marker("veomni"):
+        for name in _USED_BY_VEOMNI:
+            importlib.import_module(name)
