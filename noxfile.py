@@ -1,4 +1,8 @@
-"""Every check. `./run nox` runs them all, and `./run nox -s NAME` runs one."""
+"""Every check. `./run nox` runs them all but `gpu`, and `./run nox -s NAME` runs one."""
+
+import os
+import sysconfig
+from pathlib import Path
 
 import nox
 
@@ -14,6 +18,17 @@ def sync(session, *selection):
     session.run_install("uv", "sync", "--quiet", "--no-default-groups", "--no-compile-bytecode", *selection, env=place)
     # Compiling only what gets imported, once, is several times quicker than compiling all of torch.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
+    borrow_bytecode(next(Path(session.virtualenv.location).glob("lib/*/site-packages")))
+
+
+def borrow_bytecode(target):
+    """Links what `./run` has compiled. Python checks each file against its source, so a wrong one is only unused."""
+    source = Path(sysconfig.get_path("purelib"))
+    for folder in source.rglob("__pycache__"):
+        if (own := target / folder.relative_to(source)).parent.is_dir() and not own.exists():
+            own.mkdir()
+            for file in folder.iterdir():
+                os.link(file, own / file.name)
 
 
 def test_in_parallel(session, *selection):
@@ -71,6 +86,22 @@ def engine_session(backend, marks):
 engine_session("fsdp", "not megatron and not veomni")
 engine_session("megatron", "megatron")
 engine_session("veomni", "veomni")
+
+
+@nox.session
+def vllm(session):
+    """Real vLLM replicas and a real `vllm serve`, fed by each engine."""
+    sync(session, "--group", "dev", "--all-extras")
+    test_in_parallel(session, "tests-backends/vllm")
+
+
+@nox.session(default=False)
+def gpu(session):
+    """What only GPUs can show. It needs two, and fails without."""
+    sync(session, "--group", "dev", "--all-extras")
+    session.run("pytest", "-q", "tests-backends/gpu", *session.posargs)
+    for tests in ("packages/rl-engines", "packages/rl-rollout"):
+        session.run("pytest", "-q", tests, *session.posargs)
 
 
 @nox.session(python=False)

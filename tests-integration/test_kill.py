@@ -1,16 +1,31 @@
-"""A real process, killed outright, then stopped by a signal, and started again."""
+"""Real processes that are killed, and started again."""
 
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
 import tiny
+from projects import write_project
 from rl_trainer.run.files import read_lines
 
 
-def test_a_killed_run_leaves_no_process_and_resumes_to_the_unbroken_result(python, tmp_path):
+def result(run):
+    lines = read_lines(run / "metrics.jsonl")
+    weights = (run / "model" / "model.safetensors").read_bytes()
+    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines], weights
+
+
+def test_a_run_killed_at_20_moments_ends_as_an_unbroken_one(python, tmp_path):
+    moments = python(Path(__file__).with_name("killing.py"), write_project(tmp_path), 20).splitlines()
+    assert len(list(filter(None, moments))) == 20
+    assert 3 <= sum("checkpoints" in moment for moment in moments) <= 17
+    assert result(tmp_path / "run") == result(tmp_path / "unbroken")
+
+
+def test_a_kill_leaves_no_process_and_a_signal_saves_though_the_terminal_is_gone(tmp_path):
     (tmp_path / "train.csv").write_text("prompt\na\nb c\nd e f\n")
     (tmp_path / "reward.py").write_text("def score(completion):\n    return len(set(completion))\n")
     config = {
@@ -43,13 +58,3 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_unbroken_result(pytho
     last = read_lines(run / "metrics.jsonl")[-1]["step"]
     assert 15 <= last < 30
     assert (run / "checkpoints" / f"step-{last:06d}").is_dir()
-
-    python(*command)
-    python(*command, "trainer.output_dir=runs/unbroken")
-
-    def result(name):
-        lines = read_lines(tmp_path / "runs" / name / "metrics.jsonl")
-        weights = (tmp_path / "runs" / name / "model" / "model.safetensors").read_bytes()
-        return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines], weights
-
-    assert result("task") == result("unbroken")

@@ -20,7 +20,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = sorted((Path(__file__).parents[1] / "packages").iterdir())
 MODULES = sorted(
     [folder.name.replace("-", "_") for folder in PACKAGES]
-    + ["rl_controller.models", "rl_controller.ray", "rl_trainer.algorithms"]
+    + ["rl_controller.models", "rl_controller.ray", "rl_reward.models", "rl_trainer.algorithms"]
 )
 
 

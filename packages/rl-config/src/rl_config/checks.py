@@ -54,6 +54,8 @@ def _check_rollout(rollout: RolloutConfig) -> None:
     for name in ("urls", "api_key_env"):
         if getattr(rollout, name) and rollout.backend != "external":
             raise ConfigError(f"rollout.{name} is only for rollout.backend=external, not {rollout.backend}.")
+    if any("@" in url for url in rollout.urls):
+        raise ConfigError("rollout.urls would be saved with its password. Give the key through rollout.api_key_env.")
     if rollout.agent and (rollout.tools or rollout.environment):
         other = "tools" if rollout.tools else "environment"
         raise ConfigError(f"rollout.agent runs its own tools, so it can't be used with rollout.{other}.")

@@ -77,7 +77,8 @@ def _extra_info(sample: Sample) -> Any:
         return info
     # verl counts the prompt, each reply, and each round of tool results.
     turns = 1 + len(list(itertools.groupby(message["role"] == "assistant" for message in replied(sample))))
-    return {"rollout_reward_scores": {}, **info, "num_turns": turns}
+    tools = {"tool_rewards": list(sample.tool_rewards)} if turns > 2 or sample.tool_rewards else {}
+    return {"rollout_reward_scores": {}, **info, **tools, "num_turns": turns}
 
 
 class Slime(Convention):

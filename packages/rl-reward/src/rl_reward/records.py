@@ -27,6 +27,8 @@ class Sample:
     error: str | None = None
     """Why the episode failed. No reward source sees such a sample."""
     environment: Any = None
+    tool_rewards: Sequence[float] = ()
+    """What tools gave for each call. Only a function turns them into reward."""
 
 
 def asked(sample: Sample) -> list[dict[str, Any]]:

@@ -1,0 +1,103 @@
+"""Whole runs that sample and score on real vLLM. Starting it is slow, so each run shows several things."""
+
+import json
+import os
+import socket
+
+import psutil
+import pytest
+
+import tiny
+import vllm_server
+from projects import reward_model, run_project, samples, write_project
+from rl_config import ConfigError
+from rl_controller.ray import start_ray
+
+# Each step has the same prompts, which are longer than a block of the prefix cache, and moves the weights far.
+HARSH = ["trainer.steps=3", "trainer.prompts_per_step=6", "actor.optimizer.lr=2e-2", "rollout.temperature=0.8"]
+HARSH += [f"data.system_prompt={'a long opening, ' * 9}", "data.val=[]"]
+VLLM = "rollout.backend=vllm"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    with start_ray():
+        yield
+
+
+@pytest.fixture
+def project(tmp_path):
+    return write_project(tmp_path)
+
+
+def assert_follows(history):
+    assert len(history) == 3
+    assert all(line["actor/grad_norm"] > 0 and 0 < line["rollout/logprob_gap"] < 1e-4 for line in history)
+
+
+def test_colocated_with_lora_and_several_turns(project):
+    (project / "game.py").write_text(
+        "class Game:\n    def reset(self, **row): ...\n    def step(self, text): return 'go on', 0.0, False\n"
+    )
+    # With more stop ids, most episodes have several turns.
+    policy = tiny.save_model(project / "policy", eos_token_id=[tiny.EOS, *range(30, 40)])
+    settings = [f"model.path={policy}", "model.lora.rank=4", f"rollout.environment={project}/game.py:Game"]
+    assert_follows(run_project(project, *HARSH, VLLM, *settings, "rollout.max_new_tokens=40"))
+    assert any(len(line.get("messages", [])) > 2 for line in samples(project / "run"))
+
+
+def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt(project, caplog):
+    driver = os.getpid()
+
+    def killing(completion, answer):
+        """The first score of step 2 kills the engine, while other samples are still waiting for it."""
+        mark = project / "killed"
+        if (project / "run" / "samples").exists() and not mark.exists():
+            mark.touch()
+            family = psutil.Process(driver).children(recursive=True)
+            next(member for member in family if "EngineCore" in str(member.as_dict(["cmdline"]))).kill()
+        return len(set(completion))
+
+    settings = ["actor.backend=megatron", "cluster.colocate=false", "rollout.options.max_num_seqs=2"]
+    assert_follows(run_project(project, *HARSH, VLLM, *settings, rewards=killing))
+    assert "Replica 0 of rollout is down" in caplog.text
+    assert "Restart 1" not in caplog.text
+    assert sorted(line["answer"] for line in samples(project / "run")) == sorted("012345" * 12)
+
+
+def test_tensor_2_from_veomni_with_one_device_shared_and_one_apart(project):
+    layout = ["actor.backend=veomni", "rollout.devices=2", "rollout.parallel.tensor=2"]
+    assert_follows(run_project(project, *HARSH, *layout))
+
+
+@pytest.mark.parametrize("layout", ["", ", devices: 4, parallel: {pipeline: 2, data: 2}"], ids=["shared", "standalone"])
+def test_a_reward_model_gives_the_scores_of_transformers(project, layout):
+    direct = reward_model(project / "critic")
+    with (project / "config.yaml").open("r+") as file:
+        settings = json.load(file)
+        del settings["reward"]
+        file.seek(0)
+        file.write(f"{json.dumps(settings)[:-1]}, reward: {{models: [{{path: ./critic, backend: vllm{layout}}}]}}}}")
+        file.truncate()
+    run_project(project, "data.val=[]")
+    lines = samples(project / "run")
+    assert [line["reward"] for line in lines] == pytest.approx(list(map(direct, lines)), abs=1e-4)
+
+
+def test_against_vllm_serve(project):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        closed = f"http://127.0.0.1:{unused.getsockname()[1]}"
+    with pytest.raises(ConfigError, match=closed):
+        run_project(project, "rollout.backend=external", f"rollout.urls={closed}")
+
+    with vllm_server.serving(tiny.model_path()) as url:
+        external = ["rollout.backend=external", f"rollout.urls={url}"]
+        run_project(project, *HARSH, *external, "trainer.mode=rollout_only", name="sampled")
+        replay = ["trainer.mode=train_only", f"trainer.replay={project / 'sampled'}"]
+        assert run_project(project, *HARSH, *replay, name="replayed")[0]["rollout/logprob_gap"] < 1e-4
+        # The second run finds the first one's weights on the server.
+        for name in ("first", "second"):
+            assert_follows(run_project(project, *HARSH, *external, name=name))
+        with pytest.raises(ConfigError, match=url):
+            run_project(project, *external, f"model.path={tiny.model_path('qwen3')}")
+    assert not (project / "first" / ".weights").exists()
