@@ -22,6 +22,7 @@ class ModelConfig:
     )
     trust_remote_code: bool = setting(False, "Allow the Python code that comes with the model to run.")
     lora: LoraConfig = setting(LoraConfig(), "Low-rank adaptation.")
+    processor: dict[str, Any] = setting({}, "Settings of the image processor, and under `video` of the video one.")
 
 
 @dataclass(kw_only=True)
@@ -30,6 +31,8 @@ class DataConfig:
     val: list[str] = setting([], "Validation data, in the same forms as `data.train`.")
     prompt_key: str | None = setting(None, "The column that holds the prompt, as text or messages. Null: detected.")
     answer_key: str | None = setting(None, "The answer's column, or `column.field`. Null: detected.")
+    image_key: str | None = setting(None, "The column of a row's images. Null: `images` or `image`. Empty: none.")
+    video_key: str | None = setting(None, "The column of a row's videos. Null: `videos` or `video`. Empty: none.")
     system_prompt: str | None = setting(None, "A system message for each prompt that has none.")
     max_prompt_tokens: int = setting(1024, "Longer prompts, template included, are dropped and counted.", at_least=1)
     shuffle: bool = setting(True, "Visit the training rows in a new seeded order in each epoch.")

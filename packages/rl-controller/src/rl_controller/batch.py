@@ -106,7 +106,8 @@ class Batch:
 
     @classmethod
     def from_trajectories(cls, trajectories: Sequence[Trajectory]) -> "Batch":
-        """One row per trajectory. All of them must have the same open columns."""
+        """One row per trajectory, with `media` if any has some. All of them must have the same open columns."""
+        media = {"media": [t.media for t in trajectories]} if any(t.media for t in trajectories) else {}
         batch = cls.from_dict(
             {
                 "prompt_ids": columns.ragged("prompt_ids", [t.prompt_ids for t in trajectories], torch.int64),
@@ -115,7 +116,7 @@ class Batch:
                 "episode_id": torch.tensor([t.episode_id for t in trajectories], dtype=torch.int64),
                 "truncated": torch.tensor([t.truncated for t in trajectories], dtype=torch.bool),
             },
-            {"row": [t.row for t in trajectories], "versions": [t.versions for t in trajectories]},
+            {"row": [t.row for t in trajectories], "versions": [t.versions for t in trajectories], **media},
         )
         tokens = {
             "loss_mask": columns.join_rows("loss_mask", [t.loss_mask for t in trajectories], torch.bool),

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rl_controller.media import Media
+
 
 @dataclass(kw_only=True)
 class Trajectory:
@@ -26,6 +28,8 @@ class Trajectory:
     """The data set row that the prompt came from."""
     columns: dict[str, Sequence[Any]] = field(default_factory=dict)
     """Further values per response token, such as expert routes or a teacher's log-probabilities."""
+    media: Media | None = None
+    """The prompt's images and videos."""
 
     def __post_init__(self) -> None:
         tokens = len(self.response_ids)

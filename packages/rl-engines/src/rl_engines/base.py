@@ -54,8 +54,8 @@ the whole batch, and the result is the same however the batch is cut.
 
 
 class Engine(ABC):
-    """A batch has the ragged columns `prompt_ids` and `response_ids`, and may have `loss_mask`. Its other columns
-    reach the loss function untouched. If it has those of `TokenOutputs.routes`, each token goes to those experts.
+    """A batch has the ragged columns `prompt_ids` and `response_ids`, and may have `loss_mask` and `media`. Its other
+    columns reach the loss function untouched. With those of `TokenOutputs.routes`, each token goes to those experts.
 
     With several devices each is a process, and all of them call each method together. A rank is given the share of
     the rows that `data_parallel` names. Shares may be uneven or empty.

@@ -15,6 +15,7 @@ from torch import Tensor
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
 from rl_config.layout import check_layout, data_size
 from rl_controller.models import Device, ModelInfo, load_info
+from rl_controller.models.vision import patch_count
 from rl_engines import inputs, lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
@@ -273,7 +274,8 @@ class FsdpEngine(PassEngine):
 
     def _score(self, own: inputs.Inputs, head: Head, last: bool) -> Tensor:
         model, footprint = self._weights.model, self._footprint
-        recompute = torch.is_grad_enabled() and self._recomputes(own.ids.numel() * footprint.sequence)
+        tokens = own.ids.numel() * footprint.sequence + patch_count(self._info.config, own.keywords.get("shown", ()))
+        recompute = torch.is_grad_enabled() and self._recomputes(tokens)
 
         def run() -> Tensor:
             with recomputing(model.module) if recompute else contextlib.nullcontext():

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rl_controller.media import media_of, position_ids, shift_of
 from rl_engines.attention import Branch, SharedPromptAttention
 from rl_engines.micro_batches import Sequence, Stem
 
@@ -41,7 +42,7 @@ def packed(sequences: list[Sequence], place: torch.device, dtype: torch.dtype, m
 
     ids: list[int] = []
     positions: list[int] = []
-    branches, places = [], {}
+    branches, places, shown = [], {}, []
 
     def append(tokens: tuple[int, ...], position: int) -> range:
         ids.extend(tokens)
@@ -49,17 +50,20 @@ def packed(sequences: list[Sequence], place: torch.device, dtype: torch.dtype, m
         return range(len(ids) - len(tokens), len(ids))
 
     for (prompt, _), members in groups.items():
-        stem = append(prompt, 0)
+        stem = append(prompt, shift := shift_of(prompt))
+        if media := media_of(prompt):
+            shown.append((stem.start, media))
         branches.append(Branch(range(0), stem))
         for sequence in members:
-            own = append(sequence.response_inputs, len(prompt))
+            own = append(sequence.response_inputs, len(prompt) + shift)
             branches.append(Branch(stem, own))
             places[sequence] = torch.cat([torch.arange(run.start, run.stop) for run in (stem, own)])
     branches.append(Branch(range(0), append((0,) * (-len(ids) % multiple), 0)))
 
     keywords = {
-        "position_ids": torch.tensor([positions], device=place),
+        "position_ids": position_ids(positions, shown).to(place),
         "attention": SharedPromptAttention(branches, place, dtype),
+        **({"shown": shown} if shown else {}),
     }
     return _with_labels(torch.tensor([ids], device=place), keywords, sequences, places)
 

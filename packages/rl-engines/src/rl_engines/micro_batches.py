@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_controller import Batch
+from rl_controller.media import prompt_key
 from rl_engines.world import World
 
 ROUTES = ("prompt_routes", "response_routes")
@@ -16,6 +17,7 @@ class Sequence:
     """One row's tokens. Equal rows are computed once, and so is a prompt that rows have in common."""
 
     prompt: tuple[int, ...]
+    """A `prompt_key`, so it has the prompt's media."""
     response: tuple[int, ...]
     scored: tuple[bool, ...]
     prompt_routes: bytes = b""
@@ -48,6 +50,8 @@ def sequences_of(batch: Batch, vocab_size: int) -> list[Sequence]:
         if (beyond := batch.flat(name) >= vocab_size).any():
             raise ValueError(f"{name} has the id {batch.flat(name)[beyond][0]}, but the model has only {vocab_size}.")
     prompts, responses = ([tuple(row.tolist()) for row in batch.rows(name)] for name in ("prompt_ids", "response_ids"))
+    if "media" in batch:
+        prompts = list(map(prompt_key, prompts, batch["media"]))
     if "loss_mask" in batch:
         masks = [tuple(row.bool().tolist()) for row in batch.rows("loss_mask")]
     else:

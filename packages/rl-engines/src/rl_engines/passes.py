@@ -108,6 +108,8 @@ class PassEngine(Engine):
     def _call(self, batch: Batch, head: Head, use: Callable[[list[int], Tensor], Tensor], record: bool = False) -> Call:
         self._stash.reload()
         with self._world.together():
+            if "media" in batch and not self._info.sees and any(batch["media"]):
+                raise ValueError(f"The batch has pictures, which a {self._info.config.model_type} model can't take.")
             sequences, routing = sequences_of(batch, self._info.vocab_size), None
             if record or (sequences and ROUTES[0] in batch):
                 routing = Routing(self._routers, batch, sequences, self._device.place)

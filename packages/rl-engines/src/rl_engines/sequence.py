@@ -48,6 +48,9 @@ def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor
         "position_ids": whole.keywords["position_ids"][..., own if positions else slice(None)],
         "attention": functools.partial(attend, whole.keywords["attention"], group),
     }
+    if shown := whole.keywords.get("shown"):
+        # Their masks then mark this slice's tokens, and a rank encodes only the pictures that those are of.
+        keywords["shown"] = [(start - own.start, media) for start, media in shown]
     return SlicedInputs(
         ids=whole.ids[:, own],
         keywords=keywords,

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from rl_config import ConfigError, ModelConfig
 from rl_controller.models import Adapter, CausalLM, Device, load_skeleton, read_weights
 from rl_controller.models.info import repeated_blocks
+from rl_controller.models.vision import language_model
 from rl_engines.checkpoint import Piece
 from rl_engines.head import Head
 from rl_engines.lora import base_name, install_adapter
@@ -172,10 +173,13 @@ def _computed_buffers(module: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def _separable_layers(module: PreTrainedModel) -> list[nn.Module]:
-    """The layers that share no parameter with the rest of the model, and so can be gathered by themselves."""
+    """The layers that share no parameter with the rest of the model, and so can be gathered by themselves.
+
+    A vision tower's are not among them, since ranks run it as often as they have pictures.
+    """
 
     def uses(part: nn.Module) -> Counter[int]:
         return Counter(id(weight) for _, weight in part.named_parameters(remove_duplicate=False))
 
     everywhere = uses(module)
-    return [layer for layer in repeated_blocks(module) if uses(layer).items() <= everywhere.items()]
+    return [layer for layer in repeated_blocks(language_model(module)) if uses(layer).items() <= everywhere.items()]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rl_controller import Trajectory
+from rl_controller.media import Media
 from rl_rollout.base import Request, Sampler, SamplingParams
 
 if TYPE_CHECKING:
@@ -23,12 +24,13 @@ class Task:
     prompt: str | Messages
     """The messages, system prompt included; or plain text."""
     prompt_ids: Sequence[int]
-    """The ids of `render(prompt, row)`."""
+    """The ids of `render(prompt, row)`, with the tokens of `media`."""
     row: Mapping[str, Any]
     params: SamplingParams
     seed: int
     group_id: int
     episode_id: int
+    media: Media | None = None
 
 
 @dataclass
@@ -66,7 +68,7 @@ class AgentLoop:
 
     async def run(self, sampler: Sampler, task: Task) -> Rollout:
         """Call it many times at once. An error of the sampler is raised; one of the user's code is in the result."""
-        request = Request(task.prompt_ids, task.params, task.seed)
+        request = Request(task.prompt_ids, task.params, task.seed, media=task.media)
         made = await single_turn(sampler, request, group_id=task.group_id, episode_id=task.episode_id, row=task.row)
         text = self.decode(made.response_ids if made.truncated else made.response_ids[:-1])
         return Rollout([made], text, [{"role": "assistant", "content": text}])
@@ -103,4 +105,5 @@ async def single_turn(
         group_id=group_id,
         episode_id=episode_id,
         row=row or {},
+        media=request.media,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from rl_config import RolloutConfig
+from rl_controller.media import Media
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ class Request:
     """Ids between the prompt, which a group shares, and the new ones: earlier turns, or what preceded an abort."""
     continues: bool = False
     """Whether a request that extends this one may follow, so that its cache is worth keeping."""
+    media: Media | None = None
+    """The prompt's images and videos."""
 
 
 @dataclass(frozen=True)
@@ -70,5 +73,8 @@ class Sampler(Protocol):
         """
 
     def episode(self, prompt_ids: Sequence[int]) -> AbstractContextManager[None]:
-        """Goes around the turns of an episode, so that each finds the cache of those before it."""
+        """Goes around the turns of an episode, so that each finds the cache of those before it.
+
+        For a prompt with media, pass its `prompt_key`.
+        """
         return nullcontext()

@@ -67,6 +67,8 @@ class ExternalServer:
             ) from None
 
     async def serve(self, request: Request) -> Generation:
+        if request.media:
+            raise ValueError("A prompt has pictures, and rollout.backend=external takes only text.")
         ids, params, aborts = [*request.prompt_ids, *request.history], request.params, self._aborts
         room = min(params.max_new_tokens, (self._context or math.inf) - len(ids))
         if not ids or room < 1:

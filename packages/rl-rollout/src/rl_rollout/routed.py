@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from rl_controller.media import prompt_key
 from rl_controller.replicas import ReplicaSet
 from rl_rollout.agent import derive_seed
 from rl_rollout.base import Generation, Request
@@ -21,7 +22,7 @@ class RoutedSampler:
 
     def episode(self, prompt_ids: Sequence[int]) -> contextlib.AbstractContextManager[None]:
         """Inside, this prompt keeps its replica between turns."""
-        return self._replicas.router.staying(tuple(prompt_ids))
+        return self._replicas.router.staying(prompt_key(prompt_ids))
 
     async def generate(self, request: Request) -> Generation:
         ids: list[int] = []
@@ -29,7 +30,7 @@ class RoutedSampler:
         versions: list[tuple[int, int]] = []
         rest = request
         while True:
-            part: Generation = await self._replicas.serve(tuple(request.prompt_ids), rest)
+            part: Generation = await self._replicas.serve(prompt_key(request.prompt_ids, request.media), rest)
             versions += [(len(ids) + start, version) for start, version in part.versions if part.ids]
             ids, logprobs = ids + part.ids, logprobs + part.logprobs
             if part.finish_reason != "abort":

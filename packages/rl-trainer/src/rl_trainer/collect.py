@@ -20,6 +20,9 @@ from rl_trainer.task import Vocabulary, as_sample
 
 log = logging.getLogger(__name__)
 
+_PICTURES_AT_ONCE = 256
+_FOR_REWARDS = ("messages", "reward", "metrics", "error", "environment", "tool_rewards")
+
 
 @dataclass
 class Episode:
@@ -66,7 +69,7 @@ class Collector:
         self._algorithm = algorithm_parts(config.algorithm)
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
         self._ahead: dict[int, asyncio.Task[list[Episode]]] = {}
-        self._warned = False
+        self._warned, self._sees = False, vocabulary.processor is not None
 
     async def for_training(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
         """The step's episodes. Call it when the sampler has the weights of the step before.
@@ -81,7 +84,14 @@ class Collector:
 
     async def for_validation(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
         params = replace(self._params, temperature=self._config.trainer.eval_temperature)
-        return self._checked(await self._collect(prompts, 1, params, "validation", step), "validation")
+        episodes, size = list[Episode](), _PICTURES_AT_ONCE if self._sees else max(len(prompts), 1)
+        for first in range(0, len(prompts), size):
+            episodes += await self._collect(prompts[first : first + size], 1, params, "validation", step, first)
+            # The pixels of a whole data set may not fit in memory, and only a teacher looks at them again.
+            for episode in episodes[first:] if self._sees and not self._algorithm.teacher else ():
+                episode.prompt = replace(episode.prompt, media=None)
+                episode.rollout.trajectories = [replace(own, media=None) for own in episode.trajectories]
+        return self._checked(episodes, "validation")
 
     async def close(self) -> None:
         for task in self._ahead.values():
@@ -132,10 +142,10 @@ class Collector:
         async def sample(episode: int) -> Sample:
             prompt = prompts[(group := episode // samples) - first]
             seed = derive_seed(self._config.trainer.seed, occasion, episode)
-            task = Task(prompt.prompt, prompt.ids, prompt.example.row, params, seed, group, episode)
+            task = Task(prompt.prompt, prompt.ids, prompt.example.row, params, seed, group, episode, prompt.media)
             rollout = await self._agent.run(self._sampler, task)
             sampled[episode] = prompt, group, rollout
-            own = {name: getattr(rollout, name) for name in ("messages", "reward", "metrics", "error", "environment")}
+            own = {name: getattr(rollout, name) for name in _FOR_REWARDS}
             ids = [
                 id for t in rollout.trajectories for id, mine in zip(t.response_ids, t.loss_mask, strict=True) if mine
             ]

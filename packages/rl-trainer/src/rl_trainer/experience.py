@@ -12,6 +12,7 @@ import torch
 
 from rl_config import ConfigError
 from rl_controller import Batch
+from rl_controller.media import Media
 from rl_trainer.collect import Episode
 from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics, training_metrics
@@ -41,7 +42,7 @@ class Experience:
         batch = Batch.from_trajectories([trajectory for _, trajectory in rows])
         batch = batch.with_columns(**{name: torch.tensor(own, dtype=torch.float64) for name, own in columns.items()})
         # Rows are for rewards. They may be large, and need not be fit to leave this process.
-        batch = batch.select(non_tensor_batch_keys=["versions"])
+        batch = batch.select(non_tensor_batch_keys=batch.non_tensor_batch.keys() - {"row"})
         return cls(batch, training_metrics(episodes), [episode.record() for episode in episodes])
 
     def save(self, file: Path, vocabulary: str) -> None:
@@ -53,6 +54,9 @@ class Experience:
             if column.is_nested:
                 tensors[name + _LENGTHS] = torch.tensor(self.batch.lengths(name))
         rest = {"versions": self.batch["versions"], "metrics": self.metrics, "records": self.records}
+        if "media" in self.batch:
+            rest["media"] = [media and media.digest for media in self.batch["media"]]
+            tensors |= {f"media/{m.digest}/{n}": x for m in {*self.batch["media"]} if m for n, x in m.tensors.items()}
         tensors["json"] = torch.frombuffer(bytearray(json_line(rest).encode()), dtype=torch.uint8)
         metadata = {"format_version": str(FORMAT_VERSION), "vocabulary": vocabulary}
         # A server that returns only text leaves no log-probs, and ids that were made from that text.
@@ -63,12 +67,19 @@ class Experience:
     def load(cls, file: Path) -> Self:
         tensors = safetensors.torch.load(file.read_bytes())
         rest = json.loads(tensors.pop("json").numpy().tobytes())
+        stored: dict[str, dict[str, torch.Tensor]] = {}
+        for _, digest, name in [key.split("/") for key in tensors if key.startswith("media/")]:
+            stored.setdefault(digest, {})[name] = tensors.pop(f"media/{digest}/{name}")
+        media = {digest: Media(digest, own) for digest, own in stored.items()}
+        objects = {"media": [digest and media[digest] for digest in rest["media"]]} if "media" in rest else {}
         columns = {
             name: list(values.split(tensors[name + _LENGTHS].tolist())) if name + _LENGTHS in tensors else values
             for name, values in tensors.items()
             if not name.endswith(_LENGTHS)
         }
-        return cls(Batch.from_dict(columns, {"versions": rest["versions"]}), rest["metrics"], rest["records"])
+        return cls(
+            Batch.from_dict(columns, {"versions": rest["versions"], **objects}), rest["metrics"], rest["records"]
+        )
 
 
 def check_file(file: Path, vocabulary: str) -> None:

@@ -20,6 +20,7 @@ from rl_trainer.trained import renaming
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from rl_controller.models.processor import Processor
     from rl_rollout import AgentLoop
 
 log = logging.getLogger(__name__)
@@ -81,14 +82,23 @@ class Vocabulary:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     context_length: int | None
+    processor: Processor | None = None
+    """That of a vision-language model."""
 
     @classmethod
     def load(cls, config: Config) -> Vocabulary:
         from rl_controller.models import load_info, load_tokenizer
 
-        info, tokenizer = load_info(config.model), load_tokenizer(config.model)
+        processor = None
+        if (info := load_info(config.model)).sees:
+            from rl_controller.models.processor import Processor
+
+            processor = Processor(config.model)
+        elif config.model.processor:
+            raise ConfigError(f"model.processor is for vision-language models, and {config.model.path} is none.")
+        tokenizer = processor.tokenizer if processor else load_tokenizer(config.model)
         own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-        return cls(config, tokenizer, info.stop_ids | own, info.context_length)
+        return cls(config, tokenizer, info.stop_ids | own, info.context_length, processor)
 
     @functools.cached_property
     def agent(self) -> AgentLoop:
@@ -98,13 +108,28 @@ class Vocabulary:
 
     def prompts(self, examples: Sequence[Example], split: str) -> Sequence[Prompt]:
         key, data, context = f"data.{split}", self.config.data, self.context_length
-        prompts, dropped = tokenize(examples, data, self.tokenizer, self.agent, key=key, context_length=context)
+        if (first := next((example for example in examples if example.pictures), None)) and (why := self._blindness()):
+            raise ConfigError(f"{first.origin}: this row has pictures, but {why}.")
+        prompts, dropped = tokenize(
+            examples, data, self.tokenizer, self.agent, key=key, context_length=context, processor=self.processor
+        )
         if dropped:
             limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
             if self.context_length and self.context_length <= data.max_prompt_tokens:
                 limit = f"the model's context of {self.context_length} tokens allows"
             log.warning("%s: dropped %d of %d prompts that are longer than %s.", key, dropped, len(examples), limit)
         return prompts
+
+    def _blindness(self) -> str | None:
+        from rl_controller.models.vision import FAMILIES
+
+        if not self.processor:
+            return (
+                f"model.path={self.config.model.path} is of none of the families that take them: {', '.join(FAMILIES)}"
+            )
+        if self.config.rollout.agent:
+            return "rollout.agent writes its own prompts, in text alone"
+        return "rollout.backend=external takes only text" if self.config.rollout.backend == "external" else None
 
     def check_readers(self) -> None:
         """A critic and a teacher read the policy's token ids, which must mean the same to them, and fit."""
@@ -114,12 +139,18 @@ class Vocabulary:
             self._check_reader(replace(self.config.model, path=teacher), "algorithm.teacher")
 
     def _check_reader(self, model: ModelConfig, key: str) -> None:
+        if model.processor != self.config.model.processor:
+            raise ConfigError("critic.model.processor can't be set: the critic gets the pictures as the policy does.")
         if model.path == self.config.model.path:
             return
         with renaming(key):
             reader = Vocabulary.load(replace(self.config, model=model))
         if reader.checksum != self.checksum:
             raise ConfigError(f"{key}: {model.path} has another vocabulary than {self.config.model.path}.")
+        if self.processor and self.processor.form != (reader.processor and reader.processor.form):
+            raise ConfigError(
+                f"{key}: {model.path} doesn't take pictures in the form that {self.config.model.path} does."
+            )
         longest = self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
         if (reader.context_length or longest) < min(longest, self.context_length or longest):
             raise ConfigError(
@@ -137,13 +168,14 @@ class Vocabulary:
         from transformers import GenerationConfig
 
         tokenizer = self.tokenizer
-        tokenizer.save_pretrained(folder)
+        self.processor.save(folder) if self.processor else tokenizer.save_pretrained(folder)
         # The first id is what transformers pads with, so the tokenizer's own comes first.
         stops = sorted(self.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
         ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
         GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
         # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
-        if (dtype := self.config.model.dtype) != "auto":
+        # An adapter computed beside the weights, and rounding their sum would lose much of it.
+        if (dtype := self.config.model.dtype) != "auto" and not self.config.model.lora.rank:
             settings = json.loads((folder / "config.json").read_text()) | {"dtype": dtype}
             (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 

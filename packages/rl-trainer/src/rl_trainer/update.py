@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _STATE = "algorithm.json"
 _INPUTS = ["prompt_ids", "response_ids", "loss_mask", "group_id"]
+_FOR_VALUES = {"episode_id", "reward", "penalties", "old_values"}
 
 
 class Updater:
@@ -46,7 +47,7 @@ class Updater:
                 batch = self._with_kl_penalty(batch, metrics)
         if "critic" in self._engines:
             batch = self._with_scores("critic", batch, "old_values")
-            metrics |= self._update_critic(batch, step)
+            metrics |= self._update_critic(batch.select([*_INPUTS, *_FOR_VALUES & {*batch.batch.keys()}]), step)
         batch = batch.with_tokens(advantages=advantages(batch, self._algorithm))
         return metrics | self._update_actor(batch, actor_step) if actor_step > 0 else metrics
 
@@ -143,7 +144,7 @@ class Updater:
         if role not in self._engines:
             role, options = "actor", {"adapter": False}
         engine = self._engines[role]
-        scored: Batch = engine.score(batch.select(_INPUTS, [], []), **options)
+        scored: Batch = engine.score(batch.select(_INPUTS, {"media"} & {*batch.non_tensor_batch}, []), **options)
         # The critic's own update comes next, and so does the actor's unless the critic's comes between.
         if role in ("reference", "teacher") or (role == "actor" and "critic" in self._engines):
             engine.rest()

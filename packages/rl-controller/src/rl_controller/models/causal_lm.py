@@ -15,6 +15,7 @@ from rl_config import ConfigError
 from rl_controller.models.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
 from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
+from rl_controller.models.vision import language_model, showing
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +74,12 @@ class CausalLM:
         """The model's own forward pass, in which the output layer gets `head_input(hidden states)`.
 
         On the fast path `ids` is a single row, and `attention` says how its tokens relate (default: one sequence).
+        A vision-language model takes the row's pictures as `shown`.
         """
+        pictures = showing(self.module, inputs.pop("shown", ())) if self.info.sees else contextlib.nullcontext()
         if self.declined is None:
             inputs[KEYWORD] = attention or (lambda _, *arguments: causal_attention(*arguments))
-        with self._head.register_forward_pre_hook(lambda _, arguments: (head_input(arguments[0]),)):
+        with pictures, self._head.register_forward_pre_hook(lambda _, arguments: (head_input(arguments[0]),)):
             return self.module(input_ids=ids, **{"use_cache": False, **inputs})
 
     def hidden(self, ids: Tensor, attention: Attention | None = None, **inputs: Any) -> Tensor:
@@ -119,6 +122,10 @@ class CausalLM:
             raise ConfigError(f"model.path: this {name} is not causal: its tokens see the tokens after them.")
 
         self.declined = self.info.unshareable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
+        if self.declined and self.info.sees:
+            raise ConfigError(
+                f"model.path: pictures need packed tokens, which this {name} can't take: {self.declined}."
+            )
         if self.declined:
             log.warning("%s takes the plain path, which is slower and doesn't share prompts: %s.", name, self.declined)
 
@@ -152,8 +159,9 @@ class CausalLM:
             first, second = (causal_attention(query[row], key[row], value[row], scale) for row in rows)
             return torch.cat([first, second[5:]])
 
-        plain_implementation, self.declined = self.module.config._attn_implementation, None
-        self.module.set_attn_implementation(IMPLEMENTATION)
+        text = language_model(self.module)
+        plain_implementation, self.declined = text.config._attn_implementation, None
+        text.set_attn_implementation(IMPLEMENTATION)
         try:
             packed = self.hidden(ids[None], attention, position_ids=self.tensor([[*range(9), *range(5, 9)]]))
             if len(values) != self.info.layers:
@@ -161,7 +169,7 @@ class CausalLM:
             if not agree(packed, expected, self.dtype):
                 raise Declined("packed tokens give other results than its own forward pass")
         except Exception as error:  # Whatever stops the trial, the model's own forward pass is known to work.
-            self.module.set_attn_implementation(plain_implementation)
+            text.set_attn_implementation(plain_implementation)
             return str(error)
         self.cache_values = sum(values.values())
         return None

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from rl_controller.models.adapter import Adapter
+from rl_controller.models.vision import language_model, sees
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class ModelInfo:
     layer_parameters: int
     """Those of the largest layer."""
     outer_parameters: int
-    """Those outside the layers: mostly the embedding and the output layer."""
+    """Those outside the layers: mostly the embedding, the output layer and any vision tower."""
     tied: bool
     context_length: int | None
     stop_ids: frozenset[int]
@@ -39,6 +40,11 @@ class ModelInfo:
     """What `model.lora` adds, if this comes from `load_info`. The counts above leave it out."""
     routers: dict[str, nn.Module] = field(default_factory=dict, compare=False, repr=False)
     """The modules that choose a token's experts, by name. From `load_info` they are on the meta device."""
+
+    @property
+    def sees(self) -> bool:
+        """Whether it is a vision-language model."""
+        return sees(self.config)
 
     @classmethod
     def of(cls, module: PreTrainedModel) -> "ModelInfo":
@@ -54,7 +60,7 @@ class ModelInfo:
         head_size = size("head_dim", default=hidden // heads)
         expert_size = size("moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
         key_heads = size("num_key_value_heads", default=heads)
-        layers, head = repeated_blocks(module), module.get_output_embeddings()
+        layers, head = repeated_blocks(language_model(module)), module.get_output_embeddings()
         return cls(
             vocab_size=text.vocab_size,
             layers=size("num_hidden_layers", "num_layers", default=1),

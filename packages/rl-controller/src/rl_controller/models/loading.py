@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
@@ -25,6 +26,11 @@ from rl_controller.models.adapter import Adapter
 from rl_controller.models.causal_lm import CausalLM
 from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
+from rl_controller.models.vision import FAMILIES, sees
+
+
+def model_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
 
 
 def load_info(model: ModelConfig) -> ModelInfo:
@@ -36,16 +42,22 @@ def load_info(model: ModelConfig) -> ModelInfo:
 def load_skeleton(model: ModelConfig) -> PreTrainedModel:
     """The float32 model on the meta device. The Hub is asked only if its configuration isn't in the cache."""
     with loading(model, "configuration") as (path, options):
-        # A model's own code may be missing from the cache that has its configuration.
-        source = path if model.trust_remote_code else _cached_folder(path) or path
-        config = AutoConfig.from_pretrained(source, **options)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
-            raise ConfigError(f"model.path: {path} is a {config.model_type} model, not a causal language model.")
+        config = AutoConfig.from_pretrained(source := _source(path, model), **options)
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not (model.trust_remote_code or sees(config)):
+            raise ConfigError(
+                f"model.path: {path} is a {config.model_type} model, not a causal language model "
+                f"or one of the vision-language families {', '.join(FAMILIES)}."
+            )
         with torch.device("meta"):
-            module: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+            module: PreTrainedModel = model_class(config).from_config(config, dtype=torch.float32, **options)
     with contextlib.suppress(OSError):
         module.generation_config = GenerationConfig.from_pretrained(source)
     return module
+
+
+def _source(path: str, model: ModelConfig) -> str:
+    # A model's own code may be missing from the cache that has its configuration.
+    return path if model.trust_remote_code else _cached_folder(path) or path
 
 
 def _cached_folder(path: str) -> str | None:
@@ -69,7 +81,7 @@ def load_model(model: ModelConfig, device: Device | None = None, dtype: torch.dt
     """Loads the weights onto `device`, in `dtype` or else in the type that `model.dtype` means there."""
     device = device or Device.select()
     with loading(model, "weights") as (path, options):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = model_class(AutoConfig.from_pretrained(_source(path, model), **options)).from_pretrained(
             path, dtype=dtype or device.compute_dtype(model.dtype), output_loading_info=True, **options
         )
     module, report = loaded
@@ -91,7 +103,7 @@ def loading(model: ModelConfig, part: str) -> Iterator[tuple[str, dict[str, Any]
         yield model.path, {"trust_remote_code": model.trust_remote_code}
     except ConfigError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise ConfigError(
                 f"model.path: {model.path} comes with its own code. If you trust it, set model.trust_remote_code=true."

@@ -17,6 +17,8 @@ from veomni.models import build_foundation_model
 
 from rl_config import ModelConfig, ParallelConfig
 from rl_controller.models import Adapter, CausalLM, Device, load_model
+from rl_controller.models.info import repeated_blocks
+from rl_controller.models.vision import language_model, sees
 from rl_engines.checkpoint import Piece
 from rl_engines.head import Head
 from rl_engines.sharding import Root, ShardedWeights
@@ -29,7 +31,10 @@ from rl_engines.world import World
 
 def build_model(model: ModelConfig) -> PreTrainedModel:
     """VeOmni's float32 language model, with its parameters on the meta device."""
-    config = Head.skeleton(model).config
+    config = (skeleton := Head.skeleton(model)).config
+    if sees(config):
+        # VeOmni's own take no shared prompts with sampled placeholders, and split the tower through flash-attn alone.
+        return skeleton
     config.update({"output_router_logits": False, "_experts_implementation": "eager"})
     # The other kernels need packages of their own, and without flash-attn transformers would fetch one from the Hub.
     # `sdpa` runs only in the check at load, after which packed attention takes its place.
@@ -48,7 +53,8 @@ class VeOmniWholeWeights(WholeWeights):
     """On one device VeOmni parallelizes nothing, so there is no parallel state and no process group."""
 
     def _load(self, model: ModelConfig, device: Device, dtype: torch.dtype) -> CausalLM:
-        module = build_model(model)
+        if sees((module := build_model(model)).config):
+            return load_model(model, device, dtype)
         module.load_state_dict(load_model(model, device, dtype).module.state_dict(keep_vars=True), assign=True)
         return CausalLM(module.to(device.place), device)
 
@@ -116,7 +122,7 @@ class VeOmniShardedWeights(ShardedWeights):
                 _Root(module),
                 init_device="meta",
                 should_skip_hf_weight_load=True,
-                basic_modules=list(module._no_split_modules or ()),
+                basic_modules=list({type(layer).__name__ for layer in repeated_blocks(language_model(module))}),
                 mixed_precision=MixedPrecisionConfig(
                     param_dtype=str(dtype).removeprefix("torch."), reduce_dtype="float32", cast_forward_inputs=False
                 ),

@@ -67,12 +67,12 @@ class ChatLoop(AgentLoop):
         )
 
     def chat_text(self, messages: Messages, schemas: Schemas) -> str:
-        messages = [tidy(message) for message in messages]
+        messages = [message if _has_pictures(message) else tidy(message) for message in messages]
         if schemas and not self._shows_schemas:
             listed = ({k: v for k, v in schema["function"].items() if k != "return"} for schema in schemas)
             text = INSTRUCTION.format("\n".join(json.dumps(one, ensure_ascii=False) for one in listed))
             if messages[0]["role"] == "system" or not self._has_system:
-                messages[0]["content"] += f"\n\n{text}"
+                messages[0] = extended(messages[0], f"\n\n{text}")
             else:
                 messages.insert(0, {"role": "system", "content": text})
         return self._apply(self._folded(messages), schemas)
@@ -167,6 +167,18 @@ def tidy(message: dict[str, Any]) -> dict[str, Any]:
             function = {"name": name, "arguments": from_json(given, given) if isinstance(given, str) else given}
             result.setdefault("tool_calls", []).append(_call(call.get("id") or f"p{index:08}", function))
     return result
+
+
+def extended(message: dict[str, Any], text: str) -> dict[str, Any]:
+    if _has_pictures(message):
+        return {**message, "content": [*message["content"], {"type": "text", "text": text}]}
+    return {**message, "content": as_text(message.get("content")) + text}
+
+
+def _has_pictures(message: dict[str, Any]) -> bool:
+    """Only a row's prompt can, since all other messages are tidied first."""
+    content = message.get("content")
+    return isinstance(content, list) and ({"type": "image"} in content or {"type": "video"} in content)
 
 
 def as_text(content: Any) -> str:

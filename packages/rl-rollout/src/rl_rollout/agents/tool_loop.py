@@ -6,14 +6,17 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import logging
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from rl_config import ConfigError, RolloutConfig
+from rl_controller.media import prompt_key
 from rl_rollout.agent import Messages, Rollout, Task, digest
 from rl_rollout.agents import verl
-from rl_rollout.agents.chat import BROKEN, INSTRUCTION, ChatLoop, as_text
+from rl_rollout.agents.chat import BROKEN, INSTRUCTION, ChatLoop, as_text, extended
 from rl_rollout.agents.loading import Environment, load_environments, load_tools
 from rl_rollout.agents.threads import Caller, Failure, Lane
 from rl_rollout.agents.tools import Scene, Tool
@@ -66,14 +69,19 @@ class ToolLoop(ChatLoop):
             scene.environment = await call(environment.make)
             if opening := await call(functools.partial(_reset, scene.environment, task.row)):
                 last = messages.pop() if messages and messages[-1]["role"] == "user" else {"role": "user"}
-                messages.append({**last, "content": as_text(last.get("content")) + _shown(opening)})
+                messages.append(extended(last, _shown(opening)))
                 prompt_ids = self.prompt_ids(messages, schemas)
+                if task.media:
+                    # The pictures come before what has changed, so their tokens stay as they are.
+                    bare = self.prompt_ids(self._messages(task.prompt), schemas)
+                    same = len(list(itertools.takewhile(bool, map(operator.eq, bare, prompt_ids))))
+                    prompt_ids = [*task.prompt_ids[: len(task.prompt_ids) - len(bare) + same], *prompt_ids[same:]]
             elif not any(message["role"] != "system" for message in messages):
                 raise Failure("The row has no prompt, and `reset` returned none.")
 
         transcript, start = Transcript(task, prompt_ids, self._context), len(messages)
         metrics, observation, ended = {"turns": 0.0, "tool_calls": 0.0, "tool_errors": 0.0}, list[int](), False
-        with sampler.episode(prompt_ids):
+        with sampler.episode(prompt_key(prompt_ids, task.media)):
             for turn in range(self._max_turns):
                 further = turn + 1 < self._max_turns
                 if not (request := transcript.request(observation, turn, further)):

@@ -26,6 +26,7 @@ class Transcript:
             group_id=task.group_id,
             episode_id=task.episode_id,
             row=task.row,
+            media=task.media,
         )
 
     def request(self, observation: list[int], turn: int, continues: bool, at_most: int | None = None) -> Request | None:
@@ -34,7 +35,8 @@ class Transcript:
         if (room := self._limit - len(history)) < 1:
             return None
         params = replace(self._task.params, max_new_tokens=min(room, at_most or room))
-        return Request(self.trajectory.prompt_ids, params, derive_seed(self._task.seed, turn), history, continues)
+        seed = derive_seed(self._task.seed, turn)
+        return Request(self.trajectory.prompt_ids, params, seed, history, continues, self._task.media)
 
     def add(self, observation: list[int], generation: Generation) -> None:
         made = self.trajectory

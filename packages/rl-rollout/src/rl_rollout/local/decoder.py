@@ -12,6 +12,7 @@ class Row:
     """A sample being decoded. The scheduler appends to `ids` after each step."""
 
     prompt: tuple[int, ...]
+    """A `prompt_key`, so it has the prompt's media."""
     max_new_tokens: int
     history: tuple[int, ...] = ()
     continues: bool = False

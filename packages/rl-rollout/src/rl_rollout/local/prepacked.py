@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
 from rl_controller.models.causal_lm import agree
+from rl_controller.models.vision import language_model
 
 # Packing takes about as long as it saves over this many tokens.
 _WORTHWHILE_TOKENS = 48
@@ -22,7 +23,8 @@ class Prepacked:
     """A second copy of the weights, made only where it pays and fits, and valid until they change."""
 
     def __init__(self, model: CausalLM, rows: int, new_tokens: int, max_bytes: int) -> None:
-        layers = [m for m in model.module.modules() if type(m) is nn.Linear and m.weight.dtype == model.dtype]
+        decoding = {*language_model(model.module).modules(), model.module.get_output_embeddings()}
+        layers = [m for m in decoding if type(m) is nn.Linear and m.weight.dtype == model.dtype]
         pays = model.device.kind == "cpu" and new_tokens >= _WORTHWHILE_TOKENS
         fits = sum(layer.weight.nbytes for layer in layers) <= max_bytes
         usable = pays and fits and _kernel_works(model.dtype)

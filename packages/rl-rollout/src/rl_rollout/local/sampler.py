@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rl_config import LocalSamplerOptions, RolloutConfig, parse_options
+from rl_controller.media import prompt_key
 from rl_controller.models import CausalLM
 from rl_rollout.base import Generation, Request, SamplingParams
 from rl_rollout.local.choose import choose
@@ -66,7 +67,9 @@ class LocalSampler:
         """See `Sampler.generate`. A sample also ends, as truncated, at the end of the model's context."""
         if self._unusable or self._asleep:
             raise RuntimeError(f"The sampler can't be used: {self._unusable or 'it is asleep, and needs wake'}.")
-        prompt, history, info = tuple(request.prompt_ids), tuple(request.history), self.model.info
+        prompt, history, info = prompt_key(request.prompt_ids, request.media), tuple(request.history), self.model.info
+        if request.media and not info.sees:
+            raise ValueError(f"A prompt has pictures, which a {info.config.model_type} model can't take.")
         length = len(prompt) + len(history)
         room = info.context_length - length if info.context_length else request.params.max_new_tokens
         if not prompt or room < 1:

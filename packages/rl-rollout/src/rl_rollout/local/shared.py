@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
+from rl_controller.media import media_of, position_ids, shift_of
 from rl_controller.models import CausalLM
 from rl_controller.models.attention import causal_attention, fused_attention
 from rl_rollout.local.cache import Extent, Shelf, Store, attend, length_mask, suffix_mask
@@ -117,9 +119,12 @@ class SharedDecoder:
             return torch.cat(outputs)
 
         ids = model.tensor([[token for prompt in prompts for token in prompt]])
-        positions = model.tensor([[position for length in lengths for position in range(length)]])
+        starts = accumulate(lengths, initial=0)
+        shown = [(start, media) for start, media in zip(starts, map(media_of, prompts), strict=False) if media]
+        positions = position_ids([at for p in prompts for at in range(shift_of(p), shift_of(p) + len(p))], shown)
+        inputs = {"position_ids": model.tensor(positions), **({"shown": shown} if shown else {})}
         last = model.tensor(lengths).cumsum(0) - 1
-        logits = model.run(ids, lambda hidden: hidden[:, last], attention, position_ids=positions).logits[0]
+        logits = model.run(ids, lambda hidden: hidden[:, last], attention, **inputs).logits[0]
         self._first_logits.update((prompt, row[None].clone()) for prompt, row in zip(prompts, logits, strict=True))
 
     def _read_histories(self) -> dict[Row, Tensor]:
@@ -148,7 +153,7 @@ class SharedDecoder:
 
         places = [(row, place) for row, start in zip(rows, starts, strict=True) for place in range(start, row.length)]
         ids = model.tensor([[row.history[place] for row, place in places]])
-        positions = model.tensor([[len(row.prompt) + place for row, place in places]])
+        positions = model.tensor([[len(row.prompt) + shift_of(row.prompt) + place for row, place in places]])
         last = model.tensor(lengths).cumsum(0) - 1
         logits = model.run(ids, lambda hidden: hidden[:, last], attention, position_ids=positions).logits[0]
         return dict(zip(rows, logits.split(1), strict=True))
@@ -190,6 +195,6 @@ class SharedDecoder:
             return torch.lerp(own.float(), shared.float(), share).to(query.dtype).flatten(1, 2)
 
         ids = model.tensor([[row.ids[-1] for row in rows]])
-        positions = model.tensor([[len(row.prompt) + row.length - 1 for row in rows]])
+        positions = model.tensor([[len(row.prompt) + shift_of(row.prompt) + row.length - 1 for row in rows]])
         logits: Tensor = model.run(ids, lambda hidden: hidden, attention, position_ids=positions).logits[0]
         return logits

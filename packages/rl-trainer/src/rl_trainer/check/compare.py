@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
+from rl_controller.models.loading import load_info, model_class
 from rl_engines import TokenOutputs
+from rl_engines.lora import install_adapter
 from rl_engines.value_head import initial_value_head
 from rl_rollout import Request, SamplingParams, single_turn
 from rl_rollout.routed import RoutedSampler
@@ -132,9 +134,15 @@ def _batch(plan: Plan, roles: Roles) -> Batch:
 
 def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
     """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
-    module = AutoModelForCausalLM.from_pretrained(
-        str(model.path), dtype=torch.float32, attn_implementation="eager", trust_remote_code=model.trust_remote_code
-    ).eval()
+    config = AutoConfig.from_pretrained(str(model.path), trust_remote_code=model.trust_remote_code)
+    module = (
+        model_class(config)
+        .from_pretrained(
+            str(model.path), dtype=torch.float32, attn_implementation="eager", trust_remote_code=model.trust_remote_code
+        )
+        .eval()
+    )
+    install_adapter(module, load_info(model).adapter)
     weights, head = dict(module.named_parameters()), module.get_output_embeddings()
     hidden: list[Tensor] = []
     if temperature is None:

@@ -17,6 +17,8 @@ _HEAD_SIZE = 32
 
 def write_shrunken(model: ModelConfig, info: ModelInfo, layers: int, folder: Path) -> None:
     """Heads and experts keep their numbers, since layouts divide those. Widths, depth and the vocabulary shrink."""
+    if info.sees:
+        raise ConfigError(f"Can't shrink {model.path}, a vision-language model. Check it whole, with --no-shrink.")
     config = copy.deepcopy(info.config)
     text: Any = config.get_text_config()
     hidden = min(info.hidden_size, info.heads * _HEAD_SIZE)

@@ -4,14 +4,16 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_config import ConfigError, DataConfig
+from rl_config.host import usable_cpus
 from rl_trainer.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, fold
+from rl_trainer.data.pictures import Messages, Pictures, with_pictures
 from rl_trainer.data.rows import Row
 
-Messages = list[dict[str, Any]]
 Column = tuple[str, ...]
 """A column's name, and the fields within it."""
 
@@ -23,12 +25,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 @dataclass(frozen=True, slots=True)
 class Example:
     prompt: str | Messages
-    """As the row has it."""
+    """As the row has it, but with a bare block such as `{"type": "image"}` in the place of each picture."""
     answer: Any
     """None where the source has no answer column."""
     row: dict[str, Any]
     """Every column. One like `Final Answer` is also there as `final_answer`, unless that would be ambiguous."""
     origin: str
+    pictures: Pictures | None = None
+    shapes: tuple[Any, ...] = ()
+    """Equal for two rows whose pictures take equally many tokens."""
 
     @property
     def source(self) -> str | None:
@@ -44,13 +49,27 @@ def to_examples(rows: Iterable[Row], config: DataConfig, *, prompt_required: boo
     for row in rows:
         sources.setdefault(row.source, []).append(row)
     columns = {source: _choose_columns(group, config, prompt_required) for source, group in sources.items()}
-    return [_example(row, *columns[row.source]) for row in rows]
+    examples = [_example(row, *columns[row.source]) for row in rows]
+    pool, places = ThreadPoolExecutor(usable_cpus()), [at for at, example in enumerate(examples) if example.pictures]
+    try:
+        for at, example in zip(places, pool.map(_examined, [examples[at] for at in places]), strict=True):
+            examples[at] = example
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return examples
+
+
+def _examined(example: Example) -> Example:
+    assert example.pictures
+    shapes, checksum = example.pictures.examine(example.origin)
+    # A run knows its data by the rows, in which a path says nothing of its file.
+    return replace(example, shapes=shapes, row=example.row | {"pictures_checksum": checksum})
 
 
 def _choose_columns(
     rows: list[Row], config: DataConfig, prompt_required: bool
-) -> tuple[Column | None, Column | None, dict[str, str]]:
-    """The prompt and answer columns of one source, and the folded name of each column that needs one."""
+) -> tuple[Column | None, Column | None, list[Column | None], dict[str, str]]:
+    """The prompt, answer, image and video columns of one source, and the folded name of each column that needs one."""
     names = list(dict.fromkeys(name for row in rows for name in row.values))
     source, has = rows[0].source or rows[0].origin, f"Its columns are: {', '.join(map(str, names))}."
     spellings: dict[str, list[str]] = {}
@@ -86,7 +105,13 @@ def _choose_columns(
                 f"{source} has both {prompt[0]!r} and {rest[0]!r}, and either alone may be half a prompt. "
                 "Join them into one column, or choose one with data.prompt_key."
             )
-    return prompt, answer, {own[0]: name for name, own in spellings.items() if len(own) == 1 and own[0] != name}
+    pictures = []
+    for kind, key in ("image", config.image_key), ("video", config.video_key):
+        pictures.append(find(key) if key else detect([f"{kind}s", kind] if key is None else [], prompt))
+        if key and not pictures[-1]:
+            raise ConfigError(f"{source} has no column {key!r}, which data.{kind}_key names. {has}")
+    folded = {own[0]: name for name, own in spellings.items() if len(own) == 1 and own[0] != name}
+    return prompt, answer, pictures, folded
 
 
 def _get(row: Row, column: Column) -> Any:
@@ -101,7 +126,13 @@ def _value(row: Row, column: Column) -> Any:
     return None if (value := _get(row, column)) is _ABSENT else value
 
 
-def _example(row: Row, prompt_column: Column | None, answer_column: Column | None, folded: dict[str, str]) -> Example:
+def _example(
+    row: Row,
+    prompt_column: Column | None,
+    answer_column: Column | None,
+    media: list[Column | None],
+    folded: dict[str, str],
+) -> Example:
     prompt, answer = _get(row, prompt_column) if prompt_column else "", answer_column and _get(row, answer_column)
     if prompt is _ABSENT or answer is _ABSENT:
         name = ".".join((prompt_column if prompt is _ABSENT else answer_column) or ())
@@ -111,13 +142,18 @@ def _example(row: Row, prompt_column: Column | None, answer_column: Column | Non
             prompt = json.loads(prompt)
         except (ValueError, RecursionError):
             raise ConfigError(f"{row.origin}: the prompt looks like a list of messages, but is not JSON.") from None
+    try:
+        images, videos = (column and (_value(row, column) or []) for column in media)
+        prompt, pictures = with_pictures(prompt, images, videos, row.source)
+    except ValueError as error:
+        raise ConfigError(f"{row.origin}: {error}.") from None
     if prompt_column and (fault := _fault(prompt)):
         raise ConfigError(f"{row.origin}: the prompt in column {'.'.join(prompt_column)!r} {fault}.")
     if isinstance(prompt, list) and any(value is None for message in prompt for value in message.values()):
         # Parquet gives each message the fields of all, and templates ask whether a field is there.
         prompt = [{"content": ""} | {k: v for k, v in message.items() if v is not None} for message in prompt]
     values = row.values | {folded[k]: v for k, v in row.values.items() if k in folded} if folded else row.values
-    return Example(prompt, answer, values, row.origin)
+    return Example(prompt, answer, values, row.origin, pictures)
 
 
 def _fault(prompt: Any) -> str | None:
@@ -132,9 +168,9 @@ def _fault(prompt: Any) -> str | None:
             return (
                 f"needs text as `role` and `content` of each message, but message {number} is {reprlib.repr(message)}"
             )
-        if _SURROGATE.search(message.get("content") or ""):
+        if _SURROGATE.search(_text(message)):
             return "holds half of a Unicode surrogate pair, which no tokenizer accepts"
-    if not any((message.get("content") or "").strip() for message in messages):
+    if not any(_text(message).strip() for message in messages):
         return "is empty"
     if messages[-1]["role"].lower() == "assistant":
         return (
@@ -144,6 +180,11 @@ def _fault(prompt: Any) -> str | None:
     return None
 
 
+def _text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(block.get("text", block["type"]) for block in content)
+
+
 def _has_content(message: dict[str, Any]) -> bool:
     content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))

@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from rl_config import ConfigError, DataConfig
 from rl_trainer.data import cache
-from rl_trainer.data.examples import Example, Messages
+from rl_trainer.data.examples import Example
+from rl_trainer.data.pictures import Messages
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from rl_controller.media import Media
+    from rl_controller.models.processor import Processor
     from rl_rollout import AgentLoop
 
 # A tokenizer's result is far larger than the ids that are kept of it.
@@ -32,6 +35,7 @@ class Prompt:
     """The messages given to the template, system prompt included; or the text, where no template is used."""
     ids: list[int]
     _render: Callable[[Example], str] = field(repr=False, compare=False)
+    media: Media | None = None
 
     @property
     def text(self) -> str:
@@ -43,6 +47,7 @@ class _Renderer:
     config: DataConfig
     agent: AgentLoop
     no_template: str | None
+    processor: Processor | None
 
     def prompt(self, example: Example) -> str | Messages:
         given, system = example.prompt or [], self.config.system_prompt
@@ -68,9 +73,21 @@ class _Renderer:
         except Exception as error:  # A template is a program, and may raise anything.
             raise ConfigError(f"{example.origin}: the model's chat template fails on this prompt: {error}") from None
 
+    def illustrated(self, example: Example) -> tuple[list[int], Media]:
+        if not (self.processor and example.pictures):
+            raise ConfigError(f"{example.origin}: this row's pictures need the processor of a vision-language model.")
+        text, pictures = self.text(example), example.pictures.read(example.origin)
+        try:
+            return self.processor.encode(text, *pictures, _opening(self.processor.tokenizer, text[:1000]))
+        except Exception as error:  # Its checks of settings and of shapes raise all kinds.
+            raise ConfigError(f"{example.origin}: the model's processor fails on this row: {error}") from None
+
 
 class _Prompts(Sequence[Prompt]):
-    """The prompts that fit, made on demand. `numbers` holds each example's length, then the ids of those that fit."""
+    """The prompts that fit, made on demand. `numbers` holds each example's length, then the ids of those that fit.
+
+    Pictures are processed each time that their prompt is made. They count in a length only if it is over the limit.
+    """
 
     def __init__(self, examples: Sequence[Example], numbers: array[int], limit: int, renderer: _Renderer) -> None:
         self._examples, self._numbers, self._renderer = examples, numbers, renderer
@@ -84,7 +101,8 @@ class _Prompts(Sequence[Prompt]):
         if isinstance(at := range(len(self))[index], range):
             return [self[each] for each in at]
         example, ids = self._examples[self._kept[at]], self._numbers[self._starts[at] : self._starts[at + 1]]
-        return Prompt(example, self._renderer.prompt(example), ids.tolist(), self._renderer.text)
+        final, media = self._renderer.illustrated(example) if example.pictures else (ids.tolist(), None)
+        return Prompt(example, self._renderer.prompt(example), final, self._renderer.text, media)
 
 
 def tokenize(
@@ -95,13 +113,15 @@ def tokenize(
     *,
     key: str,
     context_length: int | None = None,
+    processor: Processor | None = None,
 ) -> tuple[Sequence[Prompt], int]:
     """The prompts that fit, in order, and the number that were dropped as overlong."""
     if not examples:
         return [], 0
-    renderer = _Renderer(config, agent, _why_no_template(config, tokenizer))
+    renderer = _Renderer(config, agent, _why_no_template(config, tokenizer), processor)
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
-    name = _cache_key(examples, renderer, tokenizer, limit) if len(examples) >= _CACHED_FROM else None
+    cached = len(examples) >= _CACHED_FROM and not any(example.pictures for example in examples)
+    name = _cache_key(examples, renderer, tokenizer, limit) if cached else None
     if not (numbers := cache.load(name) if name else None):
         numbers = _encode(examples, renderer, tokenizer, limit)
         if name:
@@ -153,6 +173,7 @@ def _encode(
     opening, lengths, kept = _opening(tokenizer, renderer.text(examples[0])[:1000] or "a"), array("I"), array("I")
     # The start of a huge text is enough to show that it is too long.
     longest = 100_000 + 100 * limit
+    growth: dict[tuple[Any, ...], int] = {}
     for batch in itertools.batched(examples, _TEXTS_PER_CALL):
         texts = [renderer.text(example) for example in batch]
         cut = [text[:longest] for text in texts]
@@ -164,6 +185,12 @@ def _encode(
             if example.prompt and not ids:
                 raise ConfigError(f"{example.origin}: the model's tokenizer turns this prompt into no tokens.")
             lengths.append(len(ids) if len(text) <= longest else max(len(ids), limit + 1))
+            if example.pictures and lengths[-1] <= limit:
+                # The text that a processor writes before a video may join the text before it, so near the limit count.
+                known, doubt = growth.get(example.shapes), 4 * len(example.pictures.videos)
+                if known is None or abs(len(ids) + known - limit) < doubt:
+                    growth[example.shapes] = known = len(renderer.illustrated(example)[0]) - len(ids)
+                lengths[-1] += known if len(ids) + known > limit else 0
             if lengths[-1] <= limit:
                 kept.extend(ids)
     return lengths + kept

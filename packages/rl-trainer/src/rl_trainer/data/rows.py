@@ -85,6 +85,13 @@ def _check_size(level: Iterable[Any], origin: str) -> None:
     raise ConfigError(f"{origin}: {TOO_DEEP}")
 
 
+def _undecoded(split: Any) -> Records:
+    """Images stay the bytes of their files. `datasets` would turn each into pixels."""
+    if "Image(" not in repr(split.features):
+        return numbered(split)
+    return numbered(row for table in split.with_format("arrow").iter(256) for row in table.to_pylist())
+
+
 def _read_hub(dataset: HubDataset, source: str, key: str) -> Records:
     import datasets
 
@@ -97,11 +104,11 @@ def _read_hub(dataset: HubDataset, source: str, key: str) -> Records:
             "A hub data set is written owner/name:split or owner/name:subset:split."
         ) from None
     if dataset.split:
-        return numbered(loaded)
+        return _undecoded(loaded)
     wanted = ["train"] if key == "data.train" else ["validation", "test"]
     for split in wanted:
         if split in loaded:
-            return numbered(loaded[split])
+            return _undecoded(loaded[split])
     raise ConfigError(
         f"{key}: {source} has no split {' or '.join(wanted)}, only {', '.join(loaded)}. Name one as {source}:SPLIT."
     )

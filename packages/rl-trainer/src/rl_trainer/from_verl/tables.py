@@ -48,6 +48,8 @@ _BACKENDS = {"fsdp": "fsdp", "fsdp2": "fsdp", "dp": "fsdp", "megatron": "megatro
 
 KEYS = {
     "data.prompt_key": Key("data.prompt_key"),
+    "data.image_key": Key("data.image_key", None, lambda name: None if name == "images" else name),
+    "data.video_key": Key("data.video_key", None, lambda name: None if name == "videos" else name),
     "data.max_prompt_length": Key("data.max_prompt_tokens", 512),
     "data.max_response_length": Key("rollout.max_new_tokens", 512),
     "data.shuffle": Key("data.shuffle"),
