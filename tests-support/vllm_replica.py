@@ -34,6 +34,10 @@ class Probed(VllmWorker):
     async def steps(self):
         return self.progress()
 
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def engine_pid(self):
+        return self._engine.engine_core.resources.engine_manager.processes[0].pid
+
     @register(Dispatch.ONE_TO_ALL)
     def gpu_uuid(self):
         return str(torch.cuda.get_device_properties(0).uuid)

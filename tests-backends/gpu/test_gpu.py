@@ -10,7 +10,8 @@ from rl_controller.ray import start_ray
 from rl_controller.transport import BroadcastSender, HandoffSender
 from vllm_replica import changed, gap, replica
 
-PROMPT = list(range(3, 43))
+# Longer than a block of the prefix cache.
+PROMPT = list(range(3, 43)) * 4
 CACHE_BYTES = 2**32
 # Sizes that the fast kernels take, and weights small enough for bfloat16 to stay close to float32.
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}

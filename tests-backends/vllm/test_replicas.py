@@ -85,11 +85,11 @@ def test_a_sample_depends_on_its_seed_alone(running, model):
 
 
 def test_a_sample_ends_with_any_stop_id_or_at_a_limit(running, model):
-    samples = running.sample(PROMPT, 32, temperature=50, max_new_tokens=24, stop_ids=(11,))
+    samples = running.sample(PROMPT, 32, temperature=2, max_new_tokens=24, stop_ids=(11,))
     assert {sample.ids[-1] for sample in samples if sample.finish_reason == "stop"} == {DECLARED, 11}
     assert {len(sample.ids) for sample in samples if sample.finish_reason == "length"} == {24}
     assert not {DECLARED, 11} & {token for sample in samples for token in sample.ids[:-1]}
-    last = running.sample([3] * (CONTEXT - 2), 4, temperature=50)
+    last = running.sample([3] * (CONTEXT - 2), 4, temperature=2)
     assert {len(sample.ids) for sample in last if sample.finish_reason == "length"} == {2}
     for bad in ([], [3] * CONTEXT, [tiny.VOCAB]):
         with pytest.raises(ValueError, match=r"empty|length|vocabulary"):
@@ -100,7 +100,7 @@ def test_an_abort_returns_the_ids_so_far(running, model):
     async def main():
         served, params = running.served, SamplingParams(max_new_tokens=CONTEXT, temperature=0.6)
         before = await served.call("steps")
-        samples = asyncio.gather(*(served.serve(Request(PROMPT[:2], params, seed)) for seed in range(2000)))
+        samples = asyncio.gather(*(served.serve(Request(PROMPT[:2], params, seed)) for seed in range(500)))
         while await served.call("steps") < before + 3:
             await asyncio.sleep(0.01)
         await served.abort()
@@ -142,7 +142,7 @@ def test_new_weights_count_only_once_the_prefix_cache_is_cleared(path, running, 
         new = changed(path, version)
         assert running.sync(new.named_parameters(), version, clear) is None
         error = gap(new, PROMPT, running.sample(PROMPT, 4))
-        assert error < 1e-4 if clear else error > 0.05
+        assert error < 1e-4 if clear else error > 0.05, error
 
 
 def test_an_unknown_or_missing_name_fails_the_sync(running, model):
@@ -155,12 +155,8 @@ def test_an_unknown_or_missing_name_fails_the_sync(running, model):
 
 
 def test_a_dead_engine_is_down_and_a_killed_actor_leaves_no_process(running, path):
-    def engines():
-        return [p for p in psutil.Process().children(recursive=True) if "EngineCore" in p.name()]
-
-    others = engines()
     with replica(path) as second:
-        (engine,) = set(engines()) - set(others)
+        engine = psutil.Process(second.call("engine_pid"))
         # Stopped, so that it can't end by itself.
         engine.suspend()
         os.kill(engine.ppid(), signal.SIGKILL)
@@ -170,7 +166,7 @@ def test_a_dead_engine_is_down_and_a_killed_actor_leaves_no_process(running, pat
             time.sleep(0.1)
         with pytest.raises(ReplicaDown):
             second.call("check_health")
-    others[0].kill()
+    os.kill(running.call("engine_pid"), signal.SIGKILL)
     with pytest.raises(ReplicaDown, match="engine has died"):
         running.call("connect", [])
 

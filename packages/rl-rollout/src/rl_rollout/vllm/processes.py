@@ -44,9 +44,6 @@ def confine(gpus: str) -> None:
     os.environ.update({FOLDER: folder}, CUDA_VISIBLE_DEVICES=gpus, VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    if gpus:
-        # Lets vLLM's workers go down to one thread once they have loaded.
-        os.environ["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
     reader, writer = os.pipe()

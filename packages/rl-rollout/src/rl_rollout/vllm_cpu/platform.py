@@ -72,4 +72,6 @@ class TorchCpuPlatform(CpuPlatform):  # type: ignore[misc]
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """Keeps the size that a GPU would have, so that the prefix cache hits as often."""
+        """Small, so that short prompts meet the prefix cache too."""
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 16

@@ -35,6 +35,12 @@ class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
         super(CPUWorker, self).__init__(*args, **kwargs)
         torch.compiler.set_stance("force_eager")
 
+    def init_device(self) -> None:
+        # CPUWorker disables this function for the sake of binding threads, which isn't done.
+        set_num_threads = torch.set_num_threads
+        super().init_device()
+        torch.set_num_threads = set_num_threads
+
     def determine_available_memory(self) -> int:
         """All of the cache gets touched, so it is no larger than is useful, even if more is allowed."""
         model, layout = self.model_config, self.parallel_config
