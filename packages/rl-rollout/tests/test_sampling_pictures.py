@@ -12,6 +12,7 @@ import tiny_vision
 from rl_config import ModelConfig
 from rl_controller.models import load_model
 from rl_rollout import Generation, LocalSampler, Request, SamplingParams
+from rl_rollout.agents.chat import as_text
 from rl_rollout.routed import RoutedSampler
 
 PARAMS = SamplingParams(max_new_tokens=4)
@@ -38,6 +39,11 @@ def test_logprobs_are_those_of_transformers_over_two_turns_and_a_picture_is_enco
     assert prompts[0][0] == prompts[1][0]
     assert max(tiny_vision.gap(reference, *made) for made in asyncio.run(episodes())) < 1e-4
     assert len(calls) == (3 if family == "idefics3" else 4)
+
+
+def test_an_image_from_a_tool_is_not_shown_as_its_repr():
+    with pytest.raises(ValueError, match="Images from tools"):
+        as_text(tiny_vision.picture(0))
 
 
 def test_the_router_tells_equal_ids_apart_by_their_pictures_and_a_group_sends_them_once():

@@ -24,8 +24,9 @@ class Processor:
     def __init__(self, model: ModelConfig) -> None:
         self._body: Any = load_skeleton(model).base_model
         with loading(model, "processor") as (path, options):
-            self._own: Any = AutoProcessor.from_pretrained(path, **options)  # type: ignore[no-untyped-call]
-        own, config, settings = self._own, self._body.config, dict(model.processor)
+            self._own: Any = AutoProcessor.from_pretrained(path, **options)
+        config: Any = self._body.config
+        own, settings = self._own, dict(model.processor)
         if "video" in settings and hasattr(own, "video_processor"):
             own.video_processor = _changed(own.video_processor, settings.pop("video"), "model.processor.video")
         own.image_processor = _changed(own.image_processor, settings, "model.processor")

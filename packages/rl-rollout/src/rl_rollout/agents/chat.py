@@ -186,6 +186,8 @@ def as_text(content: Any) -> str:
         if other := [part["type"] for part in content if part["type"] != "text"]:
             raise ValueError(f"Content of the type {other[0]} is not supported.")
         return "".join(part["text"] for part in content)
+    if any(hasattr(part, "getexif") for part in (content if isinstance(content, list | tuple) else [content])):
+        raise ValueError("Images from tools and environments are not supported.")
     return "" if content is None else str(content)
 
 

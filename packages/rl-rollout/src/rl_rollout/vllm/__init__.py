@@ -1,1 +1,1 @@
-"""Replicas that are vLLM engines. Only `engine` and `extension` import vLLM, and only a replica imports them."""
+"""Replicas that are vLLM engines. Only `engine`, `extension` and `media` import vLLM, in a replica alone."""

@@ -2,22 +2,27 @@
 
 import dataclasses
 import difflib
+import os
 import textwrap
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from rl_config import ConfigError
 from rl_config.serving import Serving
 from rl_controller.models import Device
+from rl_rollout.vllm import media
 from rl_rollout.vllm.extension import Executor, Extension
 
 
-def start_engine(serving: Serving, device: Device, cache_bytes: int, limits: list[int | None], sleeps: bool) -> Any:
+def start_engine(
+    serving: Serving, device: Device, cache_bytes: int, limits: list[int | None], sleeps: bool, sees: bool
+) -> Any:
     """An `AsyncLLM` whose sequences are no longer than any of `limits`."""
     key, parallel, alone = serving.key, serving.parallel, serving.replica_size == 1
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
@@ -44,6 +49,10 @@ def start_engine(serving: Serving, device: Device, cache_bytes: int, limits: lis
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
     }
+    if sees:
+        for name in sorted(serving.options.keys() & {*media.OPTIONS, *media.UNUSABLE}):
+            raise ConfigError(f"{key}.options.{name} can't be set: the run processes pictures, by model.processor.")
+        ours |= media.OPTIONS
     defaults = {"skip_tokenizer_init": True, "use_tqdm_on_load": False}
     try:
         arguments = AsyncEngineArgs(**defaults | serving.options | ours)
@@ -51,6 +60,8 @@ def start_engine(serving: Serving, device: Device, cache_bytes: int, limits: lis
         arguments.max_model_len = min(filter(None, [*limits, arguments.create_model_config().max_model_len]))
         # This context has the batch sizes for throughput.
         config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+        # Lets the workers go down to one thread once they have loaded. More would spin on the cores of others.
+        os.environ[OMP_NUM_THREADS_SET_BY_VLLM] = "1"
         return AsyncLLM(config, UniProcExecutor if alone else Executor, log_stats=False, log_requests=False)
     except Exception as error:
         cause = textwrap.shorten(str(error), 400, placeholder=" ...")

@@ -19,7 +19,9 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rl_config import ModelConfig
 from rl_controller.models import load_skeleton
+from rl_controller.models.vision import sees
 from rl_controller.transport import Source, Weights, open_receiver
+from rl_rollout.vllm.media import use_given_positions
 from rl_rollout.vllm.processes import FOLDER
 
 
@@ -53,6 +55,8 @@ class Extension:
         buffers = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()} - {"weight", "bias"}
         names = [name for name, _ in self.get_model().named_parameters() if name.rpartition(".")[2] in buffers]
         self.model_config.sleep_preserve_parameter_names = names
+        if sees(skeleton.config):
+            use_given_positions(self.get_model())
         if sampler := self.model_runner.sampler:
             sampler._sample_random = _reporting_unfiltered(sampler._sample_random)
 

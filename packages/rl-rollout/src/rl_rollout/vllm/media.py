@@ -14,6 +14,7 @@ OPTIONS = {
     "mm_processor_cache_gb": 0,
     "skip_mm_profiling": True,
 }
+UNUSABLE = ("mm_processor_kwargs", "limit_mm_per_prompt", "language_model_only", "video_pruning_rate")
 
 
 def engine_input(ids: list[int], media: Media, config: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_config.serving import Serving
 from rl_controller import Execute, register
+from rl_controller.media import Media
 from rl_controller.models import Device, load_info
 from rl_controller.replicas import ReplicaDown
 from rl_controller.served import ReplicaWorker
@@ -33,6 +34,7 @@ class VllmWorker(ReplicaWorker):
         self._model, self._generates, self._sleeps = serving.model, serving.task == "generate", sleeps
         info = load_info(serving.model) if self._generates else None
         self._stop_ids = info.stop_ids if info else frozenset()
+        self._vision = info.config if info and info.sees else None
         confine(gpus)
         # The collector would go through all that is imported many times, and find nothing.
         gc.disable()
@@ -40,7 +42,8 @@ class VllmWorker(ReplicaWorker):
 
         gc.freeze()
         gc.enable()
-        self._engine = start_engine(serving, device, cache_bytes, [max_tokens, info and info.context_length], sleeps)
+        limits = [max_tokens, info.context_length if info else None]
+        self._engine = start_engine(serving, device, cache_bytes, limits, sleeps, self._vision is not None)
         note_shared_memory()
         self._version, self._steps, self._numbers = 0, 0, itertools.count()
         self._running: set[str] = set()
@@ -147,7 +150,7 @@ class VllmWorker(ReplicaWorker):
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        result, version = await self._run([*request.prompt_ids, *request.history], params)
+        result, version = await self._run([*request.prompt_ids, *request.history], params, request.media)
         (output,) = result.outputs
         logprobs = list(output.logprobs.logprobs)
         if not all(map(math.isfinite, logprobs)):
@@ -160,7 +163,12 @@ class VllmWorker(ReplicaWorker):
         result, _ = await self._run(list(ids), PoolingParams(task="classify", use_activation=False))
         return list(result.outputs.data.tolist())
 
-    async def _run(self, ids: list[int], params: Any) -> tuple[Any, int]:
+    async def _run(self, ids: list[int], params: Any, media: Media | None = None) -> tuple[Any, int]:
+        from rl_rollout.vllm.media import engine_input
+
+        if media and self._vision is None:
+            raise ValueError(f"A prompt has pictures, which {self._model.path} can't take.")
+        prompt = engine_input(ids, media, self._vision) if media else {"type": "token", "prompt_token_ids": ids}
         name = str(next(self._numbers))
         try:
             async with self._turn:
@@ -169,7 +177,7 @@ class VllmWorker(ReplicaWorker):
                 await self._prepare()
                 version = self._version
                 self._running.add(name)
-                results = await self._engine.add_request(name, {"type": "token", "prompt_token_ids": ids}, params)
+                results = await self._engine.add_request(name, prompt, params)
             while not (result := await results.get()).finished:
                 pass
             return result, version

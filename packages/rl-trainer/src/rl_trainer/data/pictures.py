@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import os
 import re
 import reprlib
+import threading
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,8 @@ MAX_PIXELS = 50_000_000
 _FRAMES_PER_SECOND = 2.0
 _PLACEHOLDER = re.compile("<(image|video)>")
 _SOURCES = ("bytes", "image", "path", "url", "image_url")
+# Rows may share a PIL image, which reads its file at its first use.
+_SHARED = threading.Lock()
 
 Messages = list[dict[str, Any]]
 
@@ -138,7 +142,7 @@ def _refuse_others(given: dict[str, Any], known: tuple[str, ...]) -> None:
 
 
 def _read(item: Any, origin: str) -> Any:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     name = f"the image {item}" if isinstance(item, Path) else "an image"
@@ -151,8 +155,9 @@ def _read(item: Any, origin: str) -> Any:
             image = item if isinstance(item, Image.Image) else Image.open(file, formats=formats)
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"It has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
-            return ImageOps.exif_transpose(image)
-    except Image.UnidentifiedImageError:
+            with _SHARED if image is item else contextlib.nullcontext():
+                return ImageOps.exif_transpose(image)
+    except UnidentifiedImageError:
         problem = "It is no PNG, JPEG, WebP, GIF, BMP or TIFF file. A video is given as a list of its frames"
     except Image.DecompressionBombError:
         problem = f"It has far more pixels than the limit of {MAX_PIXELS:,}"
