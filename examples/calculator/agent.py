@@ -11,17 +11,17 @@ TOOLS = [{"type": "function", "function": {"name": "calc", "description": calc._
 
 
 async def solve(row, url):
-    turns = []
+    messages = list(row["prompt"])
     async with AsyncOpenAI(base_url=url, api_key="unused") as client:
         while True:
-            response = await client.chat.completions.create(model="policy", messages=row["prompt"] + turns, tools=TOOLS)
+            response = await client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)
             reply = response.choices[0].message
-            turns.append(reply.model_dump())
+            messages.append(reply.model_dump())
             if not reply.tool_calls:
-                return score(reply.content, row["answer"], turns)
+                return score(reply.content, row["answer"], messages)
             for call in reply.tool_calls:
                 try:
                     result = calc(**json.loads(call.function.arguments))
                 except (TypeError, ValueError) as error:
                     result = f"Error: {error}"
-                turns.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})

@@ -4,7 +4,8 @@ import re
 
 
 def score(completion, answer, messages):
-    results = [message["content"] for message in messages if message["role"] == "tool"]
+    question = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    results = [message["content"] for message in messages[question:] if message["role"] == "tool"]
     called = any(not result.startswith("Error") for result in results)
     exact = re.findall(r"-?\d+", completion)[-1:] == [answer]
     return {"score": 0.3 * called + 0.3 * (answer in results) + 0.4 * exact, "exact": exact}
