@@ -1,7 +1,9 @@
 """`rl train` as a real process on a Ray of its own, with ranks that raise or die, and Ctrl-C."""
 
 import contextlib
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from projects import write_project
+from projects import reward_model, samples, write_project
 from rl_trainer.run.files import read_lines
 
 FAULTY_ENGINE = """
@@ -38,12 +40,12 @@ def project(tmp_path):
 
 @contextlib.contextmanager
 def training(project, *overrides):
-    """Yields the process once it has done two steps. None of its descendants may outlive the block."""
+    """Yields the process once it has done a step. None of its descendants may outlive the block."""
     command = [sys.executable, "-m", "rl_trainer", "train", "config.yaml", "trainer.steps=9999", *overrides]
     with psutil.Popen(command, cwd=project, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         family, seen = [], []
         try:
-            while not (seen and seen[-1].startswith("step 2/")):
+            while not (seen and seen[-1].startswith("step ")):
                 seen.append(process.stderr.readline())
                 assert seen[-1], "".join(seen)
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -77,12 +79,47 @@ def test_a_rank_that_raises_while_its_peer_waits_is_shown(project):
     assert all(text in message for text in ("rank 1", "forward_backward", 'raise ArithmeticError("only on this rank")'))
 
 
-@pytest.mark.parametrize("overrides", ["actor.devices=2", "cluster.colocate=false"])
-def test_a_killed_worker_ends_the_run(project, overrides):
-    with training(project, overrides) as process:
-        workers = [child for child in process.children(recursive=True) if child.name().startswith("ray::")]
-        max(workers, key=lambda worker: worker.memory_info().rss).kill()
+def workers_of(process):
+    children = process.children(recursive=True)
+    return [child for child in children if re.match(r"ray::\w*Host", child.name()) and child.status() != "zombie"]
+
+
+def kill_worker(process):
+    max(workers_of(process), key=psutil.Process.create_time).kill()
+
+
+def test_after_a_ranks_death_the_run_goes_on_from_its_checkpoint_but_only_so_often(project):
+    settings = ["actor.devices=2", "trainer.steps=30", "trainer.save_every=1"]
+    with training(project, *settings, "trainer.max_restarts=1") as process:
+        kill_worker(process)
+        assert "died" in "".join(itertools.takewhile(lambda line: "Restart 1 of 1" not in line, process.stderr))
+        next(line for line in process.stderr if line.startswith("step "))
+        kill_worker(process)
         assert "died" in error_within(10, process)
+    with training(project, *settings) as process:
+        kill_worker(process)
+        assert "Restart 1 of 2" in process.stderr.read()
+        assert process.wait(30) == 0
+    assert [line["step"] for line in read_lines(project / "run" / "metrics.jsonl")] == list(range(31))
+
+
+def test_a_replica_that_is_killed_while_sampling_comes_back_with_the_current_weights(project):
+    """The standalone reward model is killed with it."""
+    direct = reward_model(project / "critic")
+    apart = ["cluster.colocate=false", "reward={functions: [], models: {path: ./critic, devices: 1}}"]
+    slow = ["rollout.max_new_tokens=60", "rollout.options.max_sequences=1", "actor.optimizer.lr=1e-2"]
+    with training(project, *apart, *slow, "trainer.steps=4") as process:
+        # They start after the actor.
+        for worker in sorted(workers_of(process), key=psutil.Process.create_time)[1:]:
+            worker.kill()
+        said = process.stderr.read()
+        assert process.wait(30) == 0, said
+    assert all(f"Replica 0 of {name} is down" in said for name in ("rollout", "reward.0"))
+    assert "Restart 1" not in said
+    assert max(line["rollout/logprob_gap"] for line in read_lines(project / "run" / "metrics.jsonl")[1:]) < 1e-4
+    lines = samples(project / "run")
+    assert len(lines) == 4 * 8
+    assert [line["reward"] for line in lines] == pytest.approx(list(map(direct, lines)), abs=1e-4)
 
 
 def test_ctrl_c_saves_and_leaves_no_process(project):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import Qwen3MoeConfig
 
+import tiny
 from rl_engines import FsdpEngine, TokenOutputs, inputs
 from rl_engines.fsdp import FsdpValueEngine
 
@@ -25,7 +26,10 @@ def test_a_sound_setup_passes_and_leaves_nothing_behind(check, rl, project):
     assert (status, result["dtype"], result["shrunken"]) == (0, "float32", False)
     assert all(result[name] < 1e-4 for name in [*NAMES, "reference_logprob_max_diff"])
     assert rl("check", "config.yaml", "model.dtype=bfloat16")[1].count(" ok\n") == 3
-    assert "sampler_logprob_max_diff" not in check("trainer.mode=train_only")[1]
+    status, result = check(
+        "trainer.mode=train_only", "model.lora.rank=2", f"algorithm.teacher={tiny.model_path('qwen3')}"
+    )
+    assert (status, set(result["limits"])) == (0, {"logprob_max_diff", "grad_rel_diff", "teacher_logprob_max_diff"})
     assert not (project / "run").exists()
 
 
