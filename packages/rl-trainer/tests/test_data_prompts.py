@@ -21,7 +21,7 @@ def tiny(template=None, adds="$A"):
 
 def run(tokenizer, *prompts, context_length=None, agent=None, **settings):
     examples = [Example(prompt, None, {}, f"line {number}") for number, prompt in enumerate(prompts, 1)]
-    agent = agent or AgentLoop(tokenizer, frozenset())
+    agent = agent or AgentLoop(tokenizer)
     return tokenize(examples, DataConfig(**settings), tokenizer, agent, key="data.train", context_length=context_length)
 
 
@@ -115,7 +115,7 @@ def test_ids_are_cached_until_anything_changes(tmp_path, monkeypatch):
 
     def start(last="b", template=TEMPLATE, adds="$A", fingerprint="", **settings):
         """Whether the cache was used, and the ids."""
-        agent = Counting(tokenizer := tiny(template, adds), frozenset())
+        agent = Counting(tokenizer := tiny(template, adds))
         agent.fingerprint = fingerprint
         prompts, _ = run(tokenizer, "a", "a b a", last, agent=agent, **{"max_prompt_tokens": 4} | settings)
         return agent.rendered < 3, [prompt.ids for prompt in prompts]
