@@ -4,6 +4,7 @@ import contextlib
 import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,11 @@ def loading(model: ModelConfig, part: str) -> Iterator[tuple[str, dict[str, Any]
         if "trust_remote_code" in str(error):
             raise ConfigError(
                 f"model.path: {model.path} comes with its own code. If you trust it, set model.trust_remote_code=true."
+            ) from error
+        if "torchvision" in str(error).lower() and not find_spec("torchvision"):
+            raise ConfigError(
+                f"model.path: the {part} of {model.path} needs torchvision, which is not installed. "
+                "Install rl-trainer[vision]; in a clone, use `uv run --extra vision rl ...`."
             ) from error
         where = "" if Path(model.path).exists() else ", which is no folder. If it is a model id, check its spelling"
         cause = textwrap.shorten(str(error), 400, placeholder=" ...")
