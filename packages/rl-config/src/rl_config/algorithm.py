@@ -79,7 +79,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def algorithm_parts(config: AlgorithmConfig) -> AlgorithmConfig:
     """The same settings, with no part left `auto`."""
-    defaults = _COMMON | PRESETS[config.name]
+    defaults: dict[str, Any] = _COMMON | PRESETS[config.name]
     defaults["kl_estimator"] = "k3" if config.kl_in == "loss" else "k1"
     defaults["correction"] = "token" if config.max_staleness else "none"
     if (defaults["loss"] if config.loss == "auto" else config.loss) in ("gspo", "cispo"):

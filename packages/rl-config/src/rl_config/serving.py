@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from rl_config.errors import ConfigError
-from rl_config.schema import Config, LocalSamplerOptions, ModelConfig, ParallelConfig
+from rl_config.schema import Config, LocalSamplerOptions, LoraConfig, ModelConfig, ParallelConfig
 from rl_config.values import parse_options
 from rl_config.vllm_options import check_vllm_options
 
@@ -36,7 +36,7 @@ def servings(config: Config) -> list[Serving]:
     found = [
         Serving(
             backend=_sampler_backend(config),
-            model=ModelConfig(**vars(config.model) | {"lora": ModelConfig().lora}),
+            model=replace(config.model, lora=LoraConfig()),
             parallel=rollout.parallel,
             options=rollout.options,
             devices=rollout.devices or None,

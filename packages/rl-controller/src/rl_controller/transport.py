@@ -167,7 +167,8 @@ class _HandoffReceiver(Receiver):
                 yield _mapped(*handle), size
             else:
                 # The two processes number the same GPU differently.
-                yield rebuild_cuda_tensor(*handle[:6], self._device.index, *handle[7:]), size
+                handle = [*handle[:6], self._device.index, *handle[7:]]
+                yield rebuild_cuda_tensor(*handle), size
                 torch.cuda.synchronize(self._device)
             self._peer.send(None)
 

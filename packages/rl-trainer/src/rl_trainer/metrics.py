@@ -35,7 +35,7 @@ def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
     for episode in episodes:
         if source := episode.prompt.example.source:
             by_source[f"val/{source}"].append(episode)
-    metrics = {}
+    metrics: Metrics = {}
     for prefix, members in by_source.items():
         rewards = _rewards(members)
         own = {

@@ -149,8 +149,7 @@ class Updater:
         if role in ("reference", "teacher") or (role == "actor" and "critic" in self._engines):
             engine.rest()
         scored = scored.rename("scores", name)
-        columns = {str(key): column for key, column in scored.batch.items()}
-        return batch.with_columns(**columns)
+        return batch.with_columns(**{key: scored[key] for key in map(str, scored.batch.keys())})
 
     def _mini_batches(self, batch: Batch) -> list[Batch]:
         """One batch of whole groups for each update, with token weights. Rows left out later still count in those."""

@@ -35,8 +35,8 @@ class _Finder:
 @contextlib.contextmanager
 def standing_in() -> Iterator[None]:
     """Inside, those imports succeed. An installed package wins."""
-    sys.meta_path.append(finder := _Finder())  # type: ignore[arg-type]
+    sys.meta_path.append(finder := _Finder())
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)  # type: ignore[arg-type]
+        sys.meta_path.remove(finder)

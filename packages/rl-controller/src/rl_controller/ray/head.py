@@ -29,6 +29,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 """What keeps the workers' own traffic on this machine."""
 
 _ENVIRONMENT = LOOPBACK | {
+    "NCCL_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
     # A cluster that ray.init did not start reports even that reporting is off. This is no address.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
