@@ -261,6 +261,14 @@ def test_mistakes_in_an_override(override, expected):
         ("algorithm.max_staleness=1 rollout.top_p=0.9", "max_staleness=1 weighs tokens by the sampler's"),
         ("model.lora.targets=q_proj", "model.lora.targets needs a model.lora.rank"),
         ("rollout.agent=a.py:run rollout.tools=t.py", "rollout.agent runs its own tools"),
+        ("rollout.agent=a.py:run data.system_prompt=Hi", "data.system_prompt would be ignored"),
+        ("rollout.tools=t.py data.chat_template=false", "rollout.tools needs the chat template"),
+        ("rollout.environment=e.py:E data.chat_template=false", "rollout.environment needs the chat template"),
+        ("rollout.backend=vllm rollout.temperature=0.005", "rollout.temperature=0.005 is outside vLLM's range"),
+        ("rollout.backend=external trainer.eval_temperature=3", "trainer.eval_temperature=3.0 is outside vLLM's"),
+        ("rollout.backend=external rollout.urls=127.0.0.1:8000", "rollout.urls.0 must be an address"),
+        ("rollout.backend=external rollout.urls=http://a/v1?api_key=x", "rollout.urls.0 holds credentials"),
+        ("rollout.backend=external rollout.urls=http://a rollout.api_key_env=sk-1", "not the key itself"),
         ("rollout.backend=external rollout.parallel.tensor=2", "rollout.parallel can't apply"),
         (
             "reward.models=a/b reward.models.0.devices=6 "

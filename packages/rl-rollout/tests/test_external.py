@@ -12,7 +12,7 @@ import pytest
 import tiny
 from rl_config import ConfigError, ModelConfig, RolloutConfig
 from rl_controller.replicas import ReplicaDown
-from rl_rollout import Request, SamplingParams, external
+from rl_rollout import Request, SamplingParams, connection
 from rl_rollout.external import ExternalServer
 
 TOKENS, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     """It lists the model. A test adds routes: an answer, a status, or a function of the body that gives either."""
-    monkeypatch.setattr(external, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(connection, "_PAUSES", (0, 0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.routes, server.seen = {"/v1/models": {"data": [{"id": tiny.model_path()}]}}, []
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -86,7 +86,7 @@ def test_a_server_that_is_unreachable_or_unfit_is_named(server):
     server.server_close()
     with pytest.raises(ConfigError, match=f"{server.url} can't be reached"):
         client(server.url)
-    with pytest.raises(ConfigError, match="is no address"):
+    with pytest.raises(ConfigError, match="must be an address"):
         client("127.0.0.1:8000")
 
 

@@ -3,13 +3,15 @@
 from rl_config.algorithm_checks import check_algorithm
 from rl_config.backends import BACKENDS
 from rl_config.critic import critic_settings, has_critic
+from rl_config.endpoints import check_endpoint
 from rl_config.errors import ConfigError
 from rl_config.keys import lookup, walk
 from rl_config.layout import check_layout
 from rl_config.reward_checks import check_reward
-from rl_config.schema import Config, EngineConfig, LoraConfig, RolloutConfig
+from rl_config.schema import Config, DataConfig, EngineConfig, LoraConfig, RolloutConfig
 from rl_config.serving import check_serving, servings
 from rl_config.values import parse_options
+from rl_config.vllm_options import check_vllm_temperature
 
 _ENTRY_POINTS = "rl_engines.backends"
 
@@ -32,6 +34,8 @@ def check(config: Config) -> None:
     check_algorithm(config)
     check_reward(config.reward)
     _check_rollout(config.rollout)
+    _check_episodes(config.rollout, config.data)
+    _check_temperatures(config)
     for serving in servings(config):
         check_serving(serving, config.actor.devices)
     _check_engine(config.actor, "actor")
@@ -54,11 +58,26 @@ def _check_rollout(rollout: RolloutConfig) -> None:
     for name in ("urls", "api_key_env"):
         if getattr(rollout, name) and rollout.backend != "external":
             raise ConfigError(f"rollout.{name} is only for rollout.backend=external, not {rollout.backend}.")
-    if any("@" in url for url in rollout.urls):
-        raise ConfigError("rollout.urls would be saved with its password. Give the key through rollout.api_key_env.")
-    if rollout.agent and (rollout.tools or rollout.environment):
-        other = "tools" if rollout.tools else "environment"
-        raise ConfigError(f"rollout.agent runs its own tools, so it can't be used with rollout.{other}.")
+    for index, url in enumerate(rollout.urls):
+        check_endpoint(url, rollout.api_key_env, "rollout", f"urls.{index}")
+
+
+def _check_episodes(rollout: RolloutConfig, data: DataConfig) -> None:
+    used = [name for name in ("agent", "tools", "environment") if getattr(rollout, name)]
+    if rollout.agent and len(used) > 1:
+        raise ConfigError(f"rollout.agent runs its own tools, so it can't be used with rollout.{used[1]}.")
+    if rollout.agent and data.system_prompt:
+        raise ConfigError("data.system_prompt would be ignored: rollout.agent writes its own messages. Put it there.")
+    if used and data.chat_template is False:
+        raise ConfigError(f"rollout.{used[0]} needs the chat template, so data.chat_template can't be false.")
+
+
+def _check_temperatures(config: Config) -> None:
+    # External servers that take weight updates are vLLM too.
+    backend, mode = servings(config)[0].backend, config.trainer.mode
+    if (backend == "vllm" and mode != "train_only") or (backend == "external" and mode == "full"):
+        for key in ("rollout.temperature", "trainer.eval_temperature"):
+            check_vllm_temperature(lookup(config, key), key)
 
 
 def _check_engine(engine: EngineConfig, key: str) -> None:

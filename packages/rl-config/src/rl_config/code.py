@@ -67,5 +67,10 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        # Or the next try, once the file is mended, would be given the half that had run.
+        del sys.modules[name]
+        raise
     return module

@@ -1,15 +1,14 @@
 """Rules for reward models, judges and services."""
 
 import re
-from urllib.parse import parse_qs, urlsplit
 
+from rl_config.endpoints import check_endpoint
 from rl_config.errors import ConfigError
 from rl_config.schema import JudgeConfig, RewardConfig, RewardServiceConfig
 
 # Only a name in braces is filled in, so JSON needs no escaping. `{{name}}` stands for the text `{name}`.
 _NAME = r"[^\W\d]\w*(?:[ -]\w+)*"
 PLACEHOLDER = re.compile(rf"\{{(?:(?P<escaped>\{{{_NAME}\}})|(?P<name>{_NAME}))\}}")
-_CREDENTIAL = re.compile(r"(?i)(.*[_-]|api|access)?(key|token|secret|password|auth|sig|signature)")
 
 
 def placeholders(judge: JudgeConfig) -> set[str]:
@@ -43,21 +42,7 @@ def _check_judge(judge: JudgeConfig, key: str) -> None:
 
 
 def _check_service(service: RewardServiceConfig, key: str) -> None:
-    """No message shows the URL or the variable, since a key may have been written there."""
     _check_judge(service.judge, key)
     if service.model and not service.judge.prompt:
         raise ConfigError(f"{key}.model is for a judge, and {key}.judge.prompt is empty.")
-    if service.api_key_env is not None and not service.api_key_env.isidentifier():
-        raise ConfigError(f"{key}.api_key_env must be the name of an environment variable, not the key itself.")
-    try:
-        url = urlsplit(service.url)
-        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", service.url)
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ConfigError(f"{key}.url must be an address such as http://127.0.0.1:8000/v1 or https://host/path.")
-    if "@" in url.netloc or any(map(_CREDENTIAL.fullmatch, parse_qs(url.query))):
-        raise ConfigError(
-            f"{key}.url holds credentials, which would be saved with the run. "
-            f"Put the key into an environment variable, and name that in {key}.api_key_env."
-        )
+    check_endpoint(service.url, service.api_key_env, key)

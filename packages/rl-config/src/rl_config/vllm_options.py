@@ -1,4 +1,4 @@
-"""`options` of the `vllm` backend, as far as they can be checked without importing it."""
+"""The settings of the `vllm` backend, as far as they can be checked without importing it."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -37,3 +37,11 @@ def check_vllm_options(options: Mapping[str, Any], parallel: ParallelConfig, key
         for patterns, reason in _OWNED.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
                 raise ConfigError(f"{key}.options.{name} can't be set: {reason.format(key=key)}.")
+
+
+def check_vllm_temperature(temperature: float, key: str) -> None:
+    """vLLM rejects a higher one. It raises a lower one, and its log-probs would then differ from the trainer's."""
+    if temperature and not 0.01 <= temperature <= 2:
+        raise ConfigError(
+            f"{key}={temperature} is outside vLLM's range of 0.01 to 2. Use rollout.backend=local for it."
+        )

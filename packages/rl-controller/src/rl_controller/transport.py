@@ -1,6 +1,5 @@
 """Streams of (name, tensor) from one process to others, in bounded buckets and never through the driver."""
 
-import ipaddress
 import json
 import os
 import tempfile
@@ -15,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from rl_config.endpoints import is_loopback
 
 Source = dict[str, Any]
 """What `open_receiver` needs to reach a sender. It holds only what JSON can."""
@@ -80,7 +81,7 @@ class BroadcastSender(Sender):
         self._size = 1 + receivers
         self._store: Store
         place: Source
-        if ipaddress.ip_address(host).is_loopback:
+        if is_loopback(host):
             # A TCPStore asks DNS for its peers' names even then. A FileStore removes its file when all have left.
             descriptor, file = tempfile.mkstemp(prefix="rl-weights-")
             os.close(descriptor)

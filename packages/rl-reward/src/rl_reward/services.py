@@ -5,11 +5,8 @@ Requests run on a thread of their own, because the caller's event loop is blocke
 
 import asyncio
 import email.utils
-import ipaddress
 import json
-import os
 import random
-import re
 import ssl
 import threading
 import time
@@ -21,6 +18,7 @@ from typing import Any
 import httpx
 
 from rl_config import ConfigError, RewardServiceConfig
+from rl_config.endpoints import read_api_key, redact, takes_proxy
 from rl_reward.judges import Judge
 from rl_reward.protocol import over_limit
 from rl_reward.records import Sample, Score
@@ -44,7 +42,7 @@ class Service:
         self._config, self._key, self._limit = config, key, limit_seconds
         self._url, self._model = httpx.URL(config.url), config.model
         self._judge = Judge(config.judge) if config.judge.prompt else None
-        self._secret = _secret(config.api_key_env, key)
+        self._secret = read_api_key(config.api_key_env, key)
         # Loading the certificates is slow, and plain HTTP uses none.
         self._tls = (
             httpx.create_ssl_context() if self._url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -61,7 +59,7 @@ class Service:
         except BaseException as error:
             self.close()
             if isinstance(error, _Failure):
-                raise ConfigError(self._redact(f"{key} {error}.")) from None
+                raise ConfigError(redact(f"{key} {error}.", self._secret)) from None
             raise
 
     async def score(self, sample: Sample) -> Score:
@@ -73,7 +71,7 @@ class Service:
             if self._closed and (task := asyncio.current_task()) and not task.cancelling():
                 raise RuntimeError("The reward loop is closed.") from None
             raise
-        return Score(score.reward, score.metrics, score.error and self._redact(score.error))
+        return Score(score.reward, score.metrics, score.error and redact(score.error, self._secret))
 
     def close(self) -> None:
         with self._lock, suppress(RuntimeError):
@@ -167,7 +165,7 @@ class Service:
         headers = {"Content-Type": "application/json"}
         if self._secret:
             headers["Authorization"] = f"Bearer {self._secret}"
-        options: dict[str, Any] = {"verify": self._tls, "timeout": None, "trust_env": not _is_loopback(url.host)}
+        options: dict[str, Any] = {"verify": self._tls, "timeout": None, "trust_env": takes_proxy(url.host)}
         client = self._idle.pop() if self._idle else httpx.AsyncClient(follow_redirects=False, **options)
         try:
             async with asyncio.timeout(self._limit):
@@ -196,22 +194,6 @@ class Service:
             self._not_before = max(self._not_before, time.monotonic() + (wait if wait > 0 else delay))
         return problem
 
-    def _redact(self, text: str) -> str:
-        """A server may echo the key, also escaped or in part, so each word that shares a piece with it goes."""
-        if not self._secret:
-            return text
-        pieces = [self._secret[start : start + 8] for start in range(max(len(self._secret) - 7, 1))]
-        return re.sub(r"[^\s\"']+", lambda word: "***" if any(p in word[0] for p in pieces) else word[0], text)
-
-
-def _secret(variable: str | None, key: str) -> str:
-    secret = os.environ.get(variable, "").strip() if variable else ""
-    if variable and not secret:
-        raise ConfigError(f"{key}.api_key_env names the environment variable {variable}, which is empty or not set.")
-    if not re.fullmatch(r"[!#-&(-~]*", secret):
-        raise ConfigError(f"{key}.api_key_env: the key in {variable} holds a space, a quote or a non-ASCII character.")
-    return secret
-
 
 def _retry_after(response: httpx.Response) -> float:
     value = response.headers.get("Retry-After", "0")
@@ -219,9 +201,3 @@ def _retry_after(response: httpx.Response) -> float:
         return float(value)
     date = email.utils.parsedate_tz(value)
     return email.utils.mktime_tz(date) - time.time() if date else 0.0
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified
-    return host.rpartition(".")[2] == "localhost"

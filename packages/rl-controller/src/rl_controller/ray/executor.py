@@ -22,6 +22,7 @@ import ray
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 
 from rl_config import ConfigError
+from rl_config.endpoints import is_loopback
 from rl_controller.dispatch import Call
 from rl_controller.failure import Health, WorkerError
 from rl_controller.fused import role_classes
@@ -29,7 +30,7 @@ from rl_controller.future import POLL_SECONDS, wait_for
 from rl_controller.ray import head, wire
 from rl_controller.ray.host import HOST, AsyncHost, Failure, Host, Request
 from rl_controller.ray.pool import RayResourcePool
-from rl_controller.ray.session import Connection, is_loopback
+from rl_controller.ray.session import Connection
 from rl_controller.remote import Remote, stand_in
 from rl_controller.worker import ClassWithInitArgs
 

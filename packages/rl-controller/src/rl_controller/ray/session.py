@@ -22,6 +22,7 @@ from ray._private import worker as driver
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as output
 
 from rl_config import ConfigError
+from rl_config.endpoints import is_loopback
 from rl_config.host import total_memory, usable_cpus
 from rl_controller.future import wait_for
 from rl_controller.ray import head
@@ -134,13 +135,6 @@ def _numeric(host: str) -> bytes:
         return ip_address(host).packed
     except ValueError:
         return host.encode()
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @contextlib.contextmanager

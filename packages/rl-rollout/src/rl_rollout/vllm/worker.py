@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rl_config.serving import Serving
+from rl_config.vllm_options import check_vllm_temperature
 from rl_controller import Execute, register
 from rl_controller.media import Media
 from rl_controller.models import Device, load_info
@@ -17,7 +18,6 @@ from rl_controller.transport import Source
 from rl_rollout.base import Generation, Request
 from rl_rollout.vllm.processes import confine, gather_gpus, note_shared_memory
 
-_LOWEST_TEMPERATURE = 0.01
 _DEAD = "Its vLLM engine has died. The cause is in the output above."
 
 
@@ -135,8 +135,7 @@ class VllmWorker(ReplicaWorker):
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         own = request.params
-        if 0 < own.temperature < _LOWEST_TEMPERATURE:
-            raise ValueError(f"vLLM needs a temperature of 0 or at least {_LOWEST_TEMPERATURE}, not {own.temperature}.")
+        check_vllm_temperature(own.temperature, "temperature")
         params = SamplingParams(
             max_tokens=own.max_new_tokens,
             temperature=own.temperature,
