@@ -1,6 +1,8 @@
 """Every check. `./run nox` runs them all but `gpu`, and `./run nox -s NAME` runs one."""
 
+import contextlib
 import os
+import signal
 import sysconfig
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import nox
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
+# A shell's background job ignores Ctrl-C, and so would the programs that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 PACKAGES = ["rl-config", "rl-controller", "rl-engines", "rl-rollout", "rl-reward", "rl-trainer"]
 
@@ -28,12 +32,14 @@ def borrow_bytecode(target):
         if (own := target / folder.relative_to(source)).parent.is_dir() and not own.exists():
             own.mkdir()
             for file in folder.iterdir():
-                os.link(file, own / file.name)
+                # Whatever can't be linked, as across file systems, is compiled when it is imported.
+                with contextlib.suppress(OSError):
+                    os.link(file, own / file.name)
 
 
-def test_in_parallel(session, *selection):
+def test_in_parallel(session, *selection, dist="worksteal"):
     """Small models gain little from threads, so the cores go to processes."""
-    options = ["-q", "--numprocesses", "2", "--dist", "worksteal", *session.posargs]
+    options = ["-q", "--numprocesses", "2", "--dist", dist, *session.posargs]
     session.run("pytest", *selection, *options, env={"OMP_NUM_THREADS": "1"})
 
 
@@ -92,7 +98,7 @@ engine_session("veomni", "veomni")
 def vllm(session):
     """Real vLLM replicas and a real `vllm serve`, fed by each engine."""
     sync(session, "--group", "dev", "--all-extras")
-    test_in_parallel(session, "tests-backends/vllm")
+    test_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
 
 
 @nox.session(default=False)

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from run_fixtures import project, rl, run, snapshot  # noqa: F401
+
 
 @pytest.fixture
 def python(tmp_path):

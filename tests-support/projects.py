@@ -1,6 +1,8 @@
 """A user's project on a tiny model, and the placements that the docs promise."""
 
 import json
+import re
+import string
 from pathlib import Path
 
 REWARD = """
@@ -71,10 +73,43 @@ def reward_model(folder):
     tokenizer.save_pretrained(folder)
 
     def score(line):
-        messages = [*line["prompt"], {"role": "assistant", "content": line["completion"]}]
+        messages = line["prompt"] + (line.get("messages") or [{"role": "assistant", "content": line["completion"]}])
         return model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
 
     return score
+
+
+def judge(path):
+    """The settings of a judge whose verdict is its last letter or digit, and that verdict by plain transformers."""
+    import tiny
+
+    model, tokenizer, signs = tiny.reference(path), tiny.tokenizer(), string.ascii_lowercase + string.digits
+    scores = {sign: index / 10 for index, sign in enumerate(signs)}
+
+    def score(line):
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": f"{line['completion']}?"}], return_tensors="pt"
+        )
+        ids = model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].shape[1] :]
+        found = re.findall(r"\w", tokenizer.decode(ids, skip_special_tokens=True))
+        return scores[found[-1]] if found else None
+
+    return {"prompt": "{completion}?", "pattern": r"\w", "scores": scores, "max_new_tokens": 4}, score
+
+
+def set_reward(project, **settings):
+    config = json.loads((project / "config.yaml").read_text())
+    (project / "config.yaml").write_text(json.dumps(config | {"reward": settings}))
+
+
+def assert_rewards(lines, *sources):
+    """Each sample's reward is the sum of what `sources` give it."""
+    import pytest
+
+    scores = [[source(line) for source in sources] for line in lines]
+    wanted = [None if None in own else sum(own) for own in scores]
+    assert len(set(wanted)) > 2
+    assert [line["reward"] for line in lines] == pytest.approx(wanted, abs=1e-4)
 
 
 def samples(run):

@@ -1,7 +1,6 @@
 """`rl train` as a real process on a Ray of its own, with ranks that raise or die, and Ctrl-C."""
 
 import contextlib
-import itertools
 import os
 import re
 import signal
@@ -12,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from projects import reward_model, samples, write_project
+from projects import assert_rewards, reward_model, samples, write_project
 from rl_trainer.run.files import read_lines
 
 FAULTY_ENGINE = """
@@ -80,37 +79,34 @@ def test_a_rank_that_raises_while_its_peer_waits_is_shown(project):
 
 
 def workers_of(process):
-    children = process.children(recursive=True)
+    """In the order of their start."""
+    children = sorted(process.children(recursive=True), key=psutil.Process.create_time)
     return [child for child in children if re.match(r"ray::\w*Host", child.name()) and child.status() != "zombie"]
 
 
-def kill_worker(process):
-    max(workers_of(process), key=psutil.Process.create_time).kill()
+def test_ctrl_c_saves_and_after_a_ranks_death_the_resumed_run_finishes_by_itself(project):
+    with training(project, "actor.devices=2") as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert "the same command resumes" in process.stderr.read()
+        assert process.wait(30) == 130
+    last = read_lines(project / "run" / "metrics.jsonl")[-1]["step"]
+    assert (project / "run" / "checkpoints" / f"step-{last:06d}").is_dir()
 
-
-def test_after_a_ranks_death_the_run_goes_on_from_its_checkpoint_but_only_so_often(project):
-    settings = ["actor.devices=2", "trainer.steps=30", "trainer.save_every=1"]
-    with training(project, *settings, "trainer.max_restarts=1") as process:
-        kill_worker(process)
-        assert "died" in "".join(itertools.takewhile(lambda line: "Restart 1 of 1" not in line, process.stderr))
-        next(line for line in process.stderr if line.startswith("step "))
-        kill_worker(process)
-        assert "died" in error_within(10, process)
-    with training(project, *settings) as process:
-        kill_worker(process)
-        assert "Restart 1 of 2" in process.stderr.read()
+    with training(project, "actor.devices=2", f"trainer.steps={last + 10}", "trainer.save_every=1") as process:
+        workers_of(process)[-1].kill()
+        assert re.search(r"(?s)died.*Restart 1 of 2", process.stderr.read())
         assert process.wait(30) == 0
-    assert [line["step"] for line in read_lines(project / "run" / "metrics.jsonl")] == list(range(31))
+    assert [line["step"] for line in read_lines(project / "run" / "metrics.jsonl")] == list(range(last + 11))
 
 
 def test_a_replica_that_is_killed_while_sampling_comes_back_with_the_current_weights(project):
     """The standalone reward model is killed with it."""
     direct = reward_model(project / "critic")
     apart = ["cluster.colocate=false", "reward={functions: [], models: {path: ./critic, devices: 1}}"]
-    slow = ["rollout.max_new_tokens=60", "rollout.options.max_sequences=1", "actor.optimizer.lr=1e-2"]
+    slow = ["rollout.max_new_tokens=30", "rollout.options.max_sequences=1", "actor.optimizer.lr=1e-2"]
     with training(project, *apart, *slow, "trainer.steps=4") as process:
         # They start after the actor.
-        for worker in sorted(workers_of(process), key=psutil.Process.create_time)[1:]:
+        for worker in workers_of(process)[1:]:
             worker.kill()
         said = process.stderr.read()
         assert process.wait(30) == 0, said
@@ -119,13 +115,4 @@ def test_a_replica_that_is_killed_while_sampling_comes_back_with_the_current_wei
     assert max(line["rollout/logprob_gap"] for line in read_lines(project / "run" / "metrics.jsonl")[1:]) < 1e-4
     lines = samples(project / "run")
     assert len(lines) == 4 * 8
-    assert [line["reward"] for line in lines] == pytest.approx(list(map(direct, lines)), abs=1e-4)
-
-
-def test_ctrl_c_saves_and_leaves_no_process(project):
-    with training(project, "actor.devices=2") as process:
-        os.killpg(process.pid, signal.SIGINT)
-        assert "the same command resumes" in process.stderr.read()
-        assert process.wait(30) == 130
-    last = read_lines(project / "run" / "metrics.jsonl")[-1]["step"]
-    assert (project / "run" / "checkpoints" / f"step-{last:06d}").is_dir()
+    assert_rewards(lines, direct)

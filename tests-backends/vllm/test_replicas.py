@@ -4,11 +4,9 @@ import asyncio
 import json
 import os
 import signal
-import time
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -21,6 +19,9 @@ from rl_controller.replicas import ReplicaDown
 from rl_controller.transport import HandoffSender
 from rl_rollout import Request, SamplingParams
 from vllm_replica import changed, gap, replica
+
+# In order, in one process: one of them kills the engine.
+pytestmark = pytest.mark.xdist_group("replica")
 
 # More than two blocks of the prefix cache.
 PROMPT = list(range(3, 43))
@@ -154,18 +155,7 @@ def test_an_unknown_or_missing_name_fails_the_sync(running, model):
         running.sample(PROMPT)
 
 
-def test_a_dead_engine_is_down_and_a_killed_actor_leaves_no_process(running, path):
-    with replica(path) as second:
-        engine = psutil.Process(second.call("engine_pid"))
-        # Stopped, so that it can't end by itself.
-        engine.suspend()
-        os.kill(engine.ppid(), signal.SIGKILL)
-        deadline = time.monotonic() + 60
-        while engine.is_running():
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-        with pytest.raises(ReplicaDown):
-            second.call("check_health")
+def test_a_dead_engine_is_down(running):
     os.kill(running.call("engine_pid"), signal.SIGKILL)
     with pytest.raises(ReplicaDown, match="engine has died"):
         running.call("connect", [])

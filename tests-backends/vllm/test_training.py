@@ -9,7 +9,7 @@ import pytest
 
 import tiny
 import vllm_server
-from projects import reward_model, run_project, samples, write_project
+from projects import assert_rewards, judge, reward_model, run_project, samples, set_reward, write_project
 from rl_config import ConfigError
 from rl_controller.ray import start_ray
 
@@ -35,7 +35,10 @@ def assert_follows(history):
     assert all(line["actor/grad_norm"] > 0 and 0 < line["rollout/logprob_gap"] < 1e-4 for line in history)
 
 
-def test_colocated_with_lora_and_several_turns(project):
+def test_colocated_with_lora_several_turns_a_reward_model_and_a_judge(project):
+    direct, (asking, verdict) = reward_model(project / "critic"), judge(tiny.model_path("qwen3"))
+    judging = {"path": tiny.model_path("qwen3"), "backend": "vllm", "judge": asking}
+    set_reward(project, models=[{"path": "./critic", "backend": "vllm"}, judging])
     (project / "game.py").write_text(
         "class Game:\n    def reset(self, **row): ...\n    def step(self, text): return 'go on', 0.0, False\n"
     )
@@ -44,9 +47,11 @@ def test_colocated_with_lora_and_several_turns(project):
     settings = [f"model.path={policy}", "model.lora.rank=4", f"rollout.environment={project}/game.py:Game"]
     assert_follows(run_project(project, *HARSH, VLLM, *settings, "rollout.max_new_tokens=40"))
     assert any(len(line.get("messages", [])) > 2 for line in samples(project / "run"))
+    assert_rewards(samples(project / "run"), direct, verdict)
 
 
 def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt(project, caplog):
+    """No sleep empties this replica's prefix cache, so this is the run that fails if a sync doesn't."""
     driver = os.getpid()
 
     def killing(completion, answer):
@@ -70,18 +75,11 @@ def test_tensor_2_from_veomni_with_one_device_shared_and_one_apart(project):
     assert_follows(run_project(project, *HARSH, *layout))
 
 
-@pytest.mark.parametrize("layout", ["", ", devices: 4, parallel: {pipeline: 2, data: 2}"], ids=["shared", "standalone"])
-def test_a_reward_model_gives_the_scores_of_transformers(project, layout):
-    direct = reward_model(project / "critic")
-    with (project / "config.yaml").open("r+") as file:
-        settings = json.load(file)
-        del settings["reward"]
-        file.seek(0)
-        file.write(f"{json.dumps(settings)[:-1]}, reward: {{models: [{{path: ./critic, backend: vllm{layout}}}]}}}}")
-        file.truncate()
+def test_a_standalone_reward_model_at_pipeline_2_and_data_2_gives_the_scores_of_transformers(project):
+    direct, layout = reward_model(project / "critic"), {"devices": 4, "parallel": {"pipeline": 2, "data": 2}}
+    set_reward(project, models=[{"path": "./critic", "backend": "vllm", **layout}])
     run_project(project, "data.val=[]")
-    lines = samples(project / "run")
-    assert [line["reward"] for line in lines] == pytest.approx(list(map(direct, lines)), abs=1e-4)
+    assert_rewards(samples(project / "run"), direct)
 
 
 def test_against_vllm_serve(project):
@@ -95,6 +93,10 @@ def test_against_vllm_serve(project):
         run_project(project, *HARSH, *external, "trainer.mode=rollout_only", name="sampled")
         replay = ["trainer.mode=train_only", f"trainer.replay={project / 'sampled'}"]
         assert run_project(project, *HARSH, *replay, name="replayed")[0]["rollout/logprob_gap"] < 1e-4
+        asking, verdict = judge(tiny.model_path())
+        judged = f"reward={json.dumps({'functions': [], 'services': [{'url': f'{url}/v1', 'judge': asking}]})}"
+        run_project(project, judged, "data.val=[]", "trainer.steps=1", name="judged")
+        assert_rewards(samples(project / "judged"), verdict)
         # The second run finds the first one's weights on the server.
         for name in ("first", "second"):
             assert_follows(run_project(project, *HARSH, *external, name=name))

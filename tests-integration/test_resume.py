@@ -11,6 +11,7 @@ import tiny
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
 from rl_trainer import Interrupted, TrainingError
+from rl_trainer.errors import WorkerLost
 from rl_trainer.update import Updater
 
 # Six prompts at two a step, so an epoch ends with step 3.
@@ -110,6 +111,17 @@ def test_steps_after_the_last_checkpoint_are_done_again(
     with (project / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "rew')
     finishes_like_an_unbroken_run(*SETTINGS, f"trainer.save_every={save_every}")
+
+
+def test_a_run_restarts_after_a_lost_worker_but_only_so_often(rl, during_step, finishes_like_an_unbroken_run):
+    def lose():
+        raise WorkerLost("Rank 1 died.")
+
+    for step in (2, 3, 4):
+        during_step(step, lose)
+    status, _, err = rl("train", "config.yaml", *SETTINGS, "trainer.save_every=2", "trainer.max_restarts=2")
+    assert (status, err.count("Restart "), err.splitlines()[-1]) == (1, 2, "error: Rank 1 died.")
+    finishes_like_an_unbroken_run(*SETTINGS, "trainer.save_every=2")
 
 
 def test_a_finished_run_can_be_run_again_or_extended(run, finishes_like_an_unbroken_run):

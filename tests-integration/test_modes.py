@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM
 
 import tiny
-from projects import reward_model, samples, weights
+from projects import assert_rewards, judge, reward_model, samples, set_reward, weights
 from rl_config import ClusterConfig, ConfigError
 from rl_controller.models import Device
 from rl_engines import FsdpEngine
@@ -113,13 +113,11 @@ def test_export_writes_any_whole_checkpoint(rl, run, project, snapshot):
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_a_colocated_reward_model_takes_turns_with_sampler_and_actor(rl, run, project, staleness):
-    direct = reward_model(project / "critic")
-    settings = ["reward.functions=[]", f"reward.models={project / 'critic'}", "actor.offload_weights=true"]
-    run(*settings, f"algorithm.max_staleness={staleness}", "trainer.steps=3")
-    lines = samples(project / "run")
-    assert [line["reward"] for line in lines] == pytest.approx(list(map(direct, lines)), abs=1e-4)
-    out = rl("score", "config.yaml", "run/samples/step-000001.jsonl", *settings, "model.path=null", "--json")[1]
-    assert [json.loads(line)["reward"] for line in out.splitlines()] == pytest.approx(
-        list(map(direct, lines[:8])), abs=1e-4
-    )
+def test_a_colocated_reward_model_and_judge_take_turns_with_sampler_and_actor(rl, run, project, staleness):
+    direct, (asking, verdict) = reward_model(project / "critic"), judge(tiny.model_path("qwen3"))
+    set_reward(project, models=[{"path": "./critic"}, {"path": tiny.model_path("qwen3"), "judge": asking}])
+    run("actor.offload_weights=true", f"algorithm.max_staleness={staleness}", "trainer.steps=3")
+    assert_rewards(lines := samples(project / "run"), direct, verdict)
+    out = rl("score", "config.yaml", "run/samples/step-000001.jsonl", "model.path=null", "--json")[1]
+    rescored = [json.loads(line)["reward"] for line in out.splitlines()]
+    assert rescored == pytest.approx([line["reward"] for line in lines[:8]], abs=1e-4)
