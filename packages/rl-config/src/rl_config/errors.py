@@ -1,5 +1,21 @@
 """The error that stands for a user's mistake."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 
 class ConfigError(ValueError):
     """A mistake in settings or data. Its message is complete: the `rl` command prints it alone and exits with 2."""
+
+
+@contextlib.contextmanager
+def renaming(key: str) -> Iterator[None]:
+    """What loads a model speaks of `model.path`. Inside, that means `key`."""
+    try:
+        yield
+    except ConfigError as error:
+        message = re.sub(r"(?<![\w./])model\.path", key, str(error))
+        if key.endswith(".path"):
+            message = re.sub(r"(?<![\w./])model\.(?=trust_remote_code|lora)", key.removesuffix("path"), message)
+        raise ConfigError(message) from error

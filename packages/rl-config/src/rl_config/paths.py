@@ -30,6 +30,11 @@ def hub_dataset(source: str, folder: Path) -> HubDataset | None:
     return HubDataset(*match.groups())
 
 
+def is_hub_model(name: str, folder: Path) -> bool:
+    """Whether it has the form of a model id, and names nothing as seen from `folder`."""
+    return bool(_HUB_MODEL.fullmatch(name)) and not os.path.lexists(folder / name)
+
+
 def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
     """Changes `config` in place. `folder_of` says what the path under a key is relative to."""
 
@@ -37,8 +42,7 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
         return path and os.path.abspath(folder_of(key) / os.path.expanduser(path))
 
     def model_path(path: Any, key: str) -> Any:
-        local = isinstance(path, str) and (not _HUB_MODEL.fullmatch(path) or os.path.lexists(folder_of(key) / path))
-        return absolute(path, key) if local else path
+        return absolute(path, key) if isinstance(path, str) and not is_hub_model(path, folder_of(key)) else path
 
     def code_path(name: Any, key: str) -> Any:
         match = re.fullmatch(r"(.*\.(?:py|ya?ml))(:[^:/]*)?", name or "")

@@ -1,8 +1,6 @@
 """Writes a Hugging Face model folder from a stream of weights, holding one file's worth at a time."""
 
-import itertools
 import json
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,9 +8,9 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from rl_controller.models.weights import stored_layers
 from rl_engines.checkpoint import WEIGHTS, SavedPieces
 from rl_engines.world import World
 
@@ -73,11 +71,9 @@ def write_checkpoint_as_model(skeleton: PreTrainedModel, checkpoint: Path, folde
 
 def _files(skeleton: PreTrainedModel, weights: Weights, file_bytes: int) -> Iterator[dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {}
-    # A layer is converted as a whole, because some families store several of its weights as one.
-    for _, layer in itertools.groupby(weights, key=lambda item: re.sub(r"(?<=\.)(\d+)\..*", r"\1", item[0])):
+    for layer in stored_layers(skeleton, ((name, tensor.cpu()) for name, tensor in weights)):
         if sum(tensor.nbytes for tensor in tensors.values()) >= file_bytes:
             yield tensors
             tensors = {}
-        stored = revert_weight_conversion(skeleton, {name: tensor.cpu() for name, tensor in layer})
-        tensors |= {name: tensor.contiguous() for name, tensor in stored.items()}
+        tensors |= {name: tensor.contiguous() for name, tensor in layer.items()}
     yield tensors

@@ -1,18 +1,15 @@
 """Agent loops, which turn a prompt into trajectories through a sampler."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from rl_controller import Trajectory
 from rl_controller.media import Media
 from rl_rollout.base import Request, Sampler, SamplingParams
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Messages = list[dict[str, Any]]
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from rl_config import Config, RolloutConfig
+from rl_config.errors import renaming
 from rl_config.serving import Serving
 from rl_controller import ClassWithInitArgs, Execute, register
 from rl_controller.models import Device, load_model
@@ -16,7 +17,6 @@ from rl_reward.models import Classifier
 from rl_rollout import Generation, LocalSampler, Request
 from rl_trainer.planning.placement import place
 from rl_trainer.planning.plan import Plan
-from rl_trainer.trained import renaming
 from rl_trainer.workers import Neighbours
 
 Prepare = Callable[[], tuple[Device, int]]

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from rl_config import Config, ConfigError, ModelConfig, critic_settings, require
 from rl_config.critic import has_critic
+from rl_config.errors import renaming
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples, tokenize
-from rl_trainer.trained import renaming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -178,11 +178,6 @@ class Vocabulary:
         if (dtype := self.config.model.dtype) != "auto" and not self.config.model.lora.rank:
             settings = json.loads((folder / "config.json").read_text()) | {"dtype": dtype}
             (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-
-    def decode(self, ids: list[int]) -> str:
-        """A response's text, without its stop id and other special tokens."""
-        text = self.tokenizer.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids, skip_special_tokens=True)
-        return str(text)
 
 
 def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:

@@ -1,11 +1,8 @@
 """The models that a run puts into training engines."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rl_config import Config, ConfigError, EngineConfig, LoraConfig, ModelConfig, critic_settings
+from rl_config import Config, EngineConfig, LoraConfig, ModelConfig, critic_settings
 from rl_config.critic import has_critic
 
 
@@ -45,15 +42,3 @@ def by_process(models: list[TrainedModel]) -> list[list[str]]:
         layout = model.engine.backend, model.engine.parallel, sorted(model.engine.options.items())
         roles.setdefault(repr(layout), []).append(model.role)
     return list(roles.values())
-
-
-@contextlib.contextmanager
-def renaming(key: str) -> Iterator[None]:
-    """What loads a model speaks of `model.path`. Inside, that means `key`."""
-    try:
-        yield
-    except ConfigError as error:
-        message = re.sub(r"(?<![\w./])model\.path", key, str(error))
-        if key.endswith(".path"):
-            message = re.sub(r"(?<![\w./])model\.(?=trust_remote_code|lora)", key.removesuffix("path"), message)
-        raise ConfigError(message) from error

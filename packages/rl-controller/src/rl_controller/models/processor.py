@@ -10,6 +10,7 @@ from transformers import AutoProcessor
 from rl_config import ConfigError, ModelConfig
 from rl_controller.media import KINDS, Media
 from rl_controller.models.loading import load_skeleton, loading
+from rl_controller.models.opening import opened
 
 _TEXT_AS_BLOCKS = (
     "{% set given = namespace(all=[]) %}{% for m in messages %}{% set given.all = given.all + "
@@ -61,8 +62,7 @@ class Processor:
             times = [{"fps": fps, "total_num_frames": len(x), "frames_indices": [*range(len(x))]} for x, fps in videos]
             given |= {"videos": [list(x) for x, _ in videos], "video_metadata": times, "do_sample_frames": False}
         tensors = dict(own(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
-        ids = tensors["input_ids"][0].tolist()
-        ids = ids if ids[: len(opening)] == opening else opening + ids
+        ids = opened(tensors["input_ids"][0].tolist(), opening)
         tensors = {name: x for name, x in tensors.items() if name.startswith("pixel") or "_grid_" in name}
         image, video = (torch.tensor(ids) == getattr(config, f"{kind}_token_id", -1) for kind in KINDS)
         end = int((image | video).nonzero()[-1]) + 2

@@ -1,9 +1,11 @@
 """Reads a model's weights one at a time, for a process that can't hold them all."""
 
 import copy
+import itertools
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,12 @@ def read_weights(model: ModelConfig, stored_names: bool = False) -> Iterator[tup
             missing.discard(first := first_names[id(wanted[name])])
             yield name if stored_names else first, tensor
     refuse_missing(model, missing)
+
+
+def stored_layers(skeleton: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Back from in-memory names and layouts, a layer at a time: some families store several of its weights as one."""
+    for _, layer in itertools.groupby(weights, key=lambda item: re.sub(r"(?<=\.)(\d+)\..*", r"\1", item[0])):
+        yield core.revert_weight_conversion(skeleton, dict(layer))
 
 
 def _converted(module: PreTrainedModel, files: dict[str, str]) -> Iterator[tuple[str, Tensor]]:

@@ -9,9 +9,10 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from rl_config import ConfigError, ModelConfig
+from rl_config.errors import renaming
 from rl_controller.models import Device
 from rl_controller.models.loading import loading
-from rl_reward.models.loading import classifier_skeleton, under
+from rl_reward.models.loading import classifier_skeleton
 
 type _Job = tuple[list[int], asyncio.Future[list[float]]]
 
@@ -21,7 +22,7 @@ class Classifier:
 
     def __init__(self, model: ModelConfig, device: Device, key: str = "reward.models.0") -> None:
         dtype = device.compute_dtype(model.dtype)
-        with under(key), loading(model, "weights") as (path, options):
+        with renaming(f"{key}.path"), loading(model, "weights") as (path, options):
             classifier_skeleton(model)
             module, report = AutoModelForSequenceClassification.from_pretrained(
                 path, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options

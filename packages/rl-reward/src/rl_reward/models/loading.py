@@ -1,8 +1,5 @@
-"""What a classifier's files say, with errors under the reward model's own key."""
+"""What a classifier's files say, read without its weights."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,14 +7,6 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rl_config import ConfigError, ModelConfig
 from rl_controller.models.loading import loading
-
-
-@contextlib.contextmanager
-def under(key: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(re.sub(r"\bmodel\.(path|trust_remote_code)\b", rf"{key}.\1", str(error))) from error
 
 
 def classifier_skeleton(model: ModelConfig) -> Any:

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-import re
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
 from rl_config import ConfigError, ModelConfig, RewardModelConfig
+from rl_config.errors import renaming
 from rl_controller.models import load_info, load_tokenizer
+from rl_controller.models.opening import opened, opening_ids
 from rl_reward.judges import Judge
-from rl_reward.models.loading import classifier_skeleton, under
+from rl_reward.models.loading import classifier_skeleton
 from rl_reward.records import Sample, Score, asked, replied, text_of
 from rl_reward.results import read_one
 
@@ -20,14 +21,10 @@ _TRIAL = Sample(prompt="a", completion="b")
 
 class _Reader:
     def __init__(self, model: ModelConfig, config: RewardModelConfig, *limits: Any) -> None:
-        self._tokenizer: Any = (tokenizer := load_tokenizer(model))
+        self._tokenizer: Any = load_tokenizer(model)
         limits += (config.options.get("max_model_len"),)
         self._limit = min((size for size in limits if isinstance(size, int) and size > 0), default=sys.maxsize)
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        self._opening = probe["input_ids"][: len(list(itertools.takewhile(bool, probe["special_tokens_mask"])))]
-        # That a tokenizer names a `bos_token` doesn't say that the model uses it.
-        if tokenizer.bos_token_id is not None and re.search(r"\bbos_token\b", str(tokenizer.chat_template)):
-            self._opening = self._opening or [tokenizer.bos_token_id]
+        self._opening = opening_ids(self._tokenizer)
 
     def _encode(self, messages: list[dict[str, Any]], plain: str, *, closed: bool) -> list[int] | Score:
         """The ids, which have the model's opening exactly once; or why there are none."""
@@ -39,15 +36,13 @@ class _Reader:
             ids = tokenizer(plain, add_special_tokens=closed and not tokenizer.chat_template, verbose=False).input_ids
         except Exception as error:  # A template is a program, and may raise anything.
             return Score(None, error=f"can't read the text through its template and tokenizer: {error}")
-        while self._opening and ids[: len(self._opening)] == self._opening:
-            del ids[: len(self._opening)]
-        return [*self._opening, *ids] or Score(None, error="makes no tokens of the text")
+        return opened(ids, self._opening) or Score(None, error="makes no tokens of the text")
 
 
 class ClassifierReader(_Reader):
     def __init__(self, config: RewardModelConfig, key: str) -> None:
         model = ModelConfig(path=config.path, trust_remote_code=config.trust_remote_code)
-        with under(key):
+        with renaming(f"{key}.path"):
             module = classifier_skeleton(model)
             text = module.config.get_text_config()
             positions = getattr(text, "max_position_embeddings", None)
@@ -86,7 +81,7 @@ class ClassifierReader(_Reader):
 class JudgeReader(_Reader):
     def __init__(self, config: RewardModelConfig, key: str) -> None:
         model = ModelConfig(path=config.path, trust_remote_code=config.trust_remote_code)
-        with under(key):
+        with renaming(f"{key}.path"):
             info = load_info(model)
             super().__init__(model, config, info.context_length)
         if any(name.endswith("Classification") for name in info.config.architectures or ()):

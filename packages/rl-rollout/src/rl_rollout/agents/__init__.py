@@ -1,16 +1,11 @@
 """Episodes of several turns."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from transformers import PreTrainedTokenizerBase
 
 from rl_config import RolloutConfig
 from rl_rollout.agent import AgentLoop
 from rl_rollout.agents.endpoint_loop import EndpointLoop
 from rl_rollout.agents.tool_loop import ToolLoop
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 def load_agent(

@@ -1,22 +1,19 @@
 """Between messages and ids, in the way of the model's chat template."""
 
-from __future__ import annotations
-
 import functools
-import itertools
 import json
 import os
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from rl_config import ConfigError
+from rl_controller.models.opening import opened, opening_ids
 from rl_rollout.agent import AgentLoop, Messages
 from rl_rollout.agents.calls import FORMATS, Format, from_json, hermes, understood
 from rl_rollout.base import Generation
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Schemas = list[dict[str, Any]]
 
@@ -44,9 +41,7 @@ class ChatLoop(AgentLoop):
         self._shows_schemas = _NEXT in self._probe([_USER], _PROBE)
         self._shows_calls = self._shows_schemas and _MARK in self._probe([_USER, _marked([_NEXT])], _PROBE, False)
         self._has_system = _MARK in self._probe([{"role": "system", "content": _MARK}, _USER], [])
-        # What every sequence begins with. That a tokenizer names a `bos_token` doesn't say that the model uses it.
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        self._opening = probe["input_ids"][: len(list(itertools.takewhile(bool, probe["special_tokens_mask"])))]
+        self._opening = opening_ids(tokenizer)
 
     @functools.cached_property
     def format(self) -> Format:
@@ -78,8 +73,7 @@ class ChatLoop(AgentLoop):
         return self._apply(self._folded(messages), schemas)
 
     def prompt_ids(self, messages: Messages, schemas: Schemas) -> list[int]:
-        ids = self._encode(self.chat_text(messages, schemas))
-        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+        return opened(self._encode(self.chat_text(messages, schemas)), self._opening)
 
     def observation_ids(self, reply: dict[str, Any], stopped: bool, new: Messages, schemas: Schemas) -> list[int]:
         """What comes between the sampled `reply` and the next turn, to show the `new` messages.

@@ -1,7 +1,5 @@
 """Episodes that the user's agent runs, against our chat server."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import copy
@@ -9,7 +7,9 @@ import inspect
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from rl_config import ConfigError, RolloutConfig
 from rl_config.code import load_object
@@ -19,9 +19,6 @@ from rl_rollout.agents.server import ChatServer, Json
 from rl_rollout.agents.threads import Failure, Lane
 from rl_rollout.agents.transcript import Transcript, as_reward, is_number, own_text
 from rl_rollout.base import Generation, Request, Sampler
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _HONOURED = {"messages", "tools", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
 _HONOURED |= {"parallel_tool_calls", "model", "user", "metadata"}

@@ -10,7 +10,7 @@ from typing import Any
 from rl_config import ConfigError
 from rl_config.code import load_module, load_object, summary
 from rl_rollout.agents import verl
-from rl_rollout.agents.tools import Scene, Tool, schema_of
+from rl_rollout.agents.tools import Scene, Tool, by_keywords, schema_of
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,7 @@ def load_tools(reference: str, what: str) -> list[Tool]:
         if inspect.isclass(functions[0]) and hasattr(functions[0], "execute"):
             return [verl.class_tool(functions[0], {}, None, what)]
     tools = verl.function_tools(functions, what) or [
-        Tool(schema_of(function, what), functools.partial(lambda f, arguments, _: f(**arguments), function))
-        for function in dict.fromkeys(public)
+        Tool(schema_of(function, what), by_keywords(function)) for function in dict.fromkeys(public)
     ]
     if not tools:
         raise ConfigError(f"{what}: {reference} defines no public function. Name a class as `file.py:Class`.")

@@ -1,7 +1,5 @@
 """Episodes in which we run the tools and the environment."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -10,7 +8,9 @@ import itertools
 import logging
 import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from rl_config import ConfigError, RolloutConfig
 from rl_controller.media import prompt_key
@@ -22,9 +22,6 @@ from rl_rollout.agents.threads import Caller, Failure, Lane
 from rl_rollout.agents.tools import Scene, Tool
 from rl_rollout.agents.transcript import Transcript, as_reward, own_text
 from rl_rollout.base import Sampler
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
 

@@ -38,6 +38,11 @@ class Tool:
         return str(self.schema["function"]["name"])
 
 
+def by_keywords(function: Callable[..., Any]) -> Callable[[dict[str, Any], Scene], Any]:
+    """The `call` of a plain function."""
+    return lambda arguments, _: function(**arguments)
+
+
 def schema_of(function: Callable[..., Any], what: str) -> dict[str, Any]:
     """From hints and docstring. Unlike transformers, it needs no description of each argument."""
     from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring

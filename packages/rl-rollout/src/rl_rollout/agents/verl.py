@@ -1,7 +1,6 @@
 """Tools that were written for verl. The classes are verl's own if it is installed, and our stand-ins if not."""
 
 import copy
-import functools
 import json
 import sys
 import uuid
@@ -13,7 +12,7 @@ from typing import Any
 from rl_config import ConfigError
 from rl_config.code import load_module, load_object, summary
 from rl_config.syntax import read_file
-from rl_rollout.agents.tools import Scene, Tool, schema_of
+from rl_rollout.agents.tools import Scene, Tool, by_keywords, schema_of
 
 
 def config_tools(path: Path, what: str) -> list[Tool]:
@@ -62,7 +61,7 @@ def function_tools(functions: list[Callable[..., Any]], what: str) -> list[Tool]
     for entry in (entry for entry in registry.values() if entry.fn in functions):
         schema = _dumped(entry.tool_schema) if entry.tool_schema else schema_of(entry.fn, what)
         schema["function"]["name"] = entry.name
-        tools.append(Tool(schema, functools.partial(lambda f, arguments, _: f(**arguments), entry.fn), _read))
+        tools.append(Tool(schema, by_keywords(entry.fn), _read))
     return tools
 
 

@@ -1,10 +1,8 @@
 """What runs inside vLLM's own processes."""
 
 import importlib
-import itertools
 import logging
 import os
-import re
 import traceback
 import warnings
 from collections import deque
@@ -14,12 +12,12 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rl_config import ModelConfig
 from rl_controller.models import load_skeleton
 from rl_controller.models.vision import sees
+from rl_controller.models.weights import stored_layers
 from rl_controller.transport import Source, Weights, open_receiver
 from rl_rollout.vllm.media import use_given_positions
 from rl_rollout.vllm.processes import FOLDER
@@ -71,7 +69,8 @@ class Extension:
         stream = self.rl_receiver.receive()
         try:
             with torch.no_grad():
-                self.reload_weights(_as_stored(self.rl_skeleton, _checked_copies(self.rl_skeleton, stream)))
+                layers = stored_layers(self.rl_skeleton, _checked_copies(self.rl_skeleton, stream))
+                self.reload_weights(item for layer in layers for item in layer.items())
         except Exception as error:
             return "".join(traceback.format_exception_only(error)).strip()
         finally:
@@ -100,9 +99,3 @@ def _checked_copies(skeleton: PreTrainedModel, weights: Weights) -> Weights:
         yield name, weight.clone()
     if missing:
         raise ValueError(f"The sampler got no value for {len(missing)} weights, such as {min(missing)}.")
-
-
-def _as_stored(skeleton: PreTrainedModel, weights: Weights) -> Weights:
-    # A layer is converted as a whole, because some families store several of its weights as one.
-    for _, layer in itertools.groupby(weights, key=lambda item: re.sub(r"(?<=\.)(\d+)\..*", r"\1", item[0])):
-        yield from revert_weight_conversion(skeleton, dict(layer)).items()

@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_config import AlgorithmConfig
 from rl_config.algorithm import algorithm_parts
 from rl_controller import Batch
-from rl_trainer.algorithms.parts import call_part, episodes_of
+from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
 
 
 def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
@@ -29,7 +29,7 @@ def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
     offered = {
         "rewards": rewards,
         "groups": batch["group_id"][first_rows],
-        "lengths": torch.zeros_like(first_rows).index_add(0, episode, _policy_tokens(batch)),
+        "lengths": torch.zeros_like(first_rows).index_add(0, episode, policy_tokens(batch)),
         "batch": batch,
         "config": config,
     }
@@ -42,7 +42,8 @@ def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
             f"algorithm.advantage returned the shape {tuple(result.shape)}, for {len(rewards)} episodes "
             f"with {len(mask)} response tokens."
         )
-    whitens = config.advantage.startswith("reinforce_pp") or (config.advantage == "gae" and config.whiten_advantages)
+    always = config.advantage in ("reinforce_pp", "reinforce_pp_baseline")
+    whitens = always or (config.advantage == "gae" and config.whiten_advantages)
     return whiten(result, mask) if whitens else torch.where(mask, result.double(), 0)
 
 
@@ -85,7 +86,7 @@ def overlong_penalties(lengths: Tensor, max_new_tokens: int, config: AlgorithmCo
 def _token_rewards(batch: Batch) -> Tensor:
     """Each row's `reward` on its last policy token, less any `penalties`."""
     rewards, mask = torch.zeros(len(batch.flat("loss_mask")), dtype=torch.float64), batch.flat("loss_mask")
-    counts = _policy_tokens(batch)
+    counts = policy_tokens(batch)
     rewards[mask.nonzero()[counts.cumsum(0)[counts > 0] - 1, 0]] = batch["reward"].double()[counts > 0]
     return rewards - batch.flat("penalties") if "penalties" in batch else rewards
 
@@ -95,7 +96,7 @@ def gae(batch: Batch, gamma: float, gae_lambda: float) -> tuple[Tensor, Tensor]:
 
     Only policy tokens are steps: tool output is passed over as if it weren't there, and gets 0.
     """
-    mask, counts = batch.flat("loss_mask"), _policy_tokens(batch)
+    mask, counts = batch.flat("loss_mask"), policy_tokens(batch)
     rewards, values = _token_rewards(batch)[mask], batch.flat("old_values")[mask].double()
     discounts = torch.full_like(values, gamma)
     discounts[counts.cumsum(0)[counts > 0] - 1] = 0
@@ -114,7 +115,3 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
     if len(chosen) < 2:
         return torch.zeros_like(values)
     return torch.where(mask, (values - chosen.mean()) * (chosen.var() + 1e-8).rsqrt(), 0)
-
-
-def _policy_tokens(batch: Batch) -> Tensor:
-    return torch.tensor([int(row.sum()) for row in batch.rows("loss_mask")], dtype=torch.long)

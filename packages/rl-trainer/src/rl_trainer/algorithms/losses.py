@@ -12,7 +12,7 @@ from rl_config import AlgorithmConfig
 from rl_config.algorithm import algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
-from rl_trainer.algorithms.parts import call_part, episodes_of
+from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
 
 # Bounds a log-ratio before it is exponentiated: past 88 the result is infinite in float32, and its gradient NaN.
 _MAX_LOG_RATIO = 20.0
@@ -25,7 +25,7 @@ def token_weights(batch: Batch, aggregation: str = "token-mean", max_new_tokens:
     rows.
     """
     episode, first_rows = episodes_of(batch)
-    own = torch.tensor([int(row.sum()) for row in batch.rows("loss_mask")], dtype=torch.float64)
+    own = policy_tokens(batch).double()
     totals = torch.zeros(len(first_rows), dtype=torch.float64).index_add(0, episode, own)
     counts, sequences = totals[episode], totals.count_nonzero()
     divisor = {
@@ -35,9 +35,8 @@ def token_weights(batch: Batch, aggregation: str = "token-mean", max_new_tokens:
         "seq-mean-token-sum-norm": sequences * max_new_tokens,
     }[aggregation]
     by_row = torch.ones_like(counts) / divisor.clamp(min=1)
-    return by_row.repeat_interleave(torch.tensor(batch.lengths("loss_mask"), dtype=torch.long)) * batch.flat(
-        "loss_mask"
-    )
+    lengths = torch.tensor(batch.lengths("loss_mask"), dtype=torch.long)
+    return by_row.repeat_interleave(lengths) * batch.flat("loss_mask")
 
 
 def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Any) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,11 @@ def episodes_of(batch: Batch) -> tuple[Tensor, Tensor]:
     return torch.tensor(numbers, dtype=torch.long), torch.tensor([row for _, row in seen.values()], dtype=torch.long)
 
 
+def policy_tokens(batch: Batch) -> Tensor:
+    """How many of each row's tokens are trained on."""
+    return torch.tensor([int(row.sum()) for row in batch.rows("loss_mask")], dtype=torch.long)
+
+
 @functools.cache
 def _users(name: str, part: str) -> Callable[..., Any]:
     function: Callable[..., Any] = load_object(name, f"algorithm.{part}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -74,11 +73,13 @@ class _Renderer:
             raise ConfigError(f"{example.origin}: the model's chat template fails on this prompt: {error}") from None
 
     def illustrated(self, example: Example) -> tuple[list[int], Media]:
+        from rl_controller.models.opening import opening_ids
+
         if not (self.processor and example.pictures):
             raise ConfigError(f"{example.origin}: this row's pictures need the processor of a vision-language model.")
         text, pictures = self.text(example), example.pictures.read(example.origin)
         try:
-            return self.processor.encode(text, *pictures, _opening(self.processor.tokenizer, text[:1000]))
+            return self.processor.encode(text, *pictures, opening_ids(self.processor.tokenizer, text[:1000]))
         except Exception as error:  # Its checks of settings and of shapes raise all kinds.
             raise ConfigError(f"{example.origin}: the model's processor fails on this row: {error}") from None
 
@@ -170,7 +171,9 @@ def _encode(
     examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int
 ) -> array[int]:
     """Ids that begin with the model's opening exactly once, whether or not the text spells it, and get no EOS."""
-    opening, lengths, kept = _opening(tokenizer, renderer.text(examples[0])[:1000] or "a"), array("I"), array("I")
+    from rl_controller.models.opening import opened, opening_ids
+
+    opening, lengths, kept = opening_ids(tokenizer, renderer.text(examples[0])[:1000] or "a"), array("I"), array("I")
     # The start of a huge text is enough to show that it is too long.
     longest = 100_000 + 100 * limit
     growth: dict[tuple[Any, ...], int] = {}
@@ -179,9 +182,7 @@ def _encode(
         cut = [text[:longest] for text in texts]
         encoded = tokenizer(cut, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
         for example, text, ids in zip(batch, texts, encoded, strict=True):
-            while opening and ids[: len(opening)] == opening:
-                del ids[: len(opening)]
-            ids = opening + ids if example.prompt else []
+            ids = opened(ids, opening) if example.prompt else []
             if example.prompt and not ids:
                 raise ConfigError(f"{example.origin}: the model's tokenizer turns this prompt into no tokens.")
             lengths.append(len(ids) if len(text) <= longest else max(len(ids), limit + 1))
@@ -194,15 +195,3 @@ def _encode(
             if lengths[-1] <= limit:
                 kept.extend(ids)
     return lengths + kept
-
-
-def _opening(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    """What every sequence of this model begins with: BOS or nothing, for nearly all.
-
-    That a tokenizer names a `bos_token` doesn't say that the model uses it. GPT-2's and SmolLM2's don't.
-    """
-    probe = tokenizer(text, return_special_tokens_mask=True, verbose=False)
-    added = len(list(itertools.takewhile(bool, probe["special_tokens_mask"])))
-    if not added and tokenizer.bos_token_id is not None and re.search(r"\bbos_token\b", str(tokenizer.chat_template)):
-        return [tokenizer.bos_token_id]
-    return list(probe["input_ids"][:added])

@@ -4,9 +4,11 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rl_config import Config, ConfigError, load_config
+from rl_config.paths import is_hub_model
 from rl_config.syntax import dump, escape
 from rl_config.trees import to_tree
 from rl_trainer.data import read_rows
@@ -76,9 +78,9 @@ class _Conversion:
             if (value := self.get(key, default, say=differs)) is None or not (differs or key in self.given):
                 continue
             try:
-                self.ours[ours] = (conversion.__getitem__ if isinstance(conversion, dict) else conversion or _same)(
-                    value
-                )
+                if conversion:
+                    value = conversion[value] if isinstance(conversion, dict) else conversion(value)
+                self.ours[ours] = value
             except (KeyError, TypeError):
                 known = f", only for {', '.join(conversion)}" if isinstance(conversion, dict) else ""
                 self.refuse(key, f"{ours} has no match for it{known}")
@@ -238,14 +240,9 @@ def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: section for name, section in tree.items() if section}
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
 def _absolute(path: object) -> str:
     return os.path.abspath(os.path.expanduser(str(path)))
 
 
 def _model(path: object) -> str:
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(path)) and not os.path.exists(str(path))
-    return str(path) if is_hub_id else _absolute(path)
+    return str(path) if is_hub_model(str(path), Path.cwd()) else _absolute(path)
