@@ -1,4 +1,4 @@
-"""Every check. `./run nox` runs them all but `gpu`, and `./run nox -s NAME` runs one."""
+"""Every check. `./run nox` runs them all but `lowest` and `gpu`, and `./run nox -s NAME` runs one."""
 
 import contextlib
 import os
@@ -99,6 +99,28 @@ def vllm(session):
     """Real vLLM replicas and a real `vllm serve`, fed by each engine."""
     sync(session, "--group", "dev", "--all-extras")
     test_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
+
+
+@nox.session(python=False)
+def packaging(session):
+    """Wheels and a git URL installed outside the checkout, and each package's README with that package alone."""
+    test_in_parallel(session, "tests-packaging")
+
+
+@nox.session(default=False, reuse_venv=False)
+@nox.parametrize("package", PACKAGES, ids=PACKAGES)
+def lowest(session, package):
+    """One package's tests on the lowest versions that it declares. The backends each allow only one release."""
+    extras = {"rl-controller": "[models,vision]", "rl-trainer": "[mlflow,tensorboard,vision,wandb]"}.get(package, "")
+    # Without the workspace's pins, but with its date.
+    install = ["--quiet", "--no-config", "--exclude-newer", nox.project.load_toml()["tool"]["uv"]["exclude-newer"]]
+    session.install(*install, "--resolution", "lowest-direct", "--editable", f"packages/{package}{extras}")
+    # The test tools come after, at their newest, and may not raise anything.
+    pins = Path(session.create_tmp(), "pins.txt")
+    pins.write_text(session.run("uv", "pip", "freeze", "--quiet", "--exclude-editable", silent=True))
+    session.install(*install, "--constraints", pins, "--group", f"packages/{package}/pyproject.toml:test")
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    test_in_parallel(session, f"packages/{package}")
 
 
 @nox.session(default=False)
