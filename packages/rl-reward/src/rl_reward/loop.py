@@ -164,7 +164,7 @@ class RewardLoop:
             occasion = Occasion(occasion.step, occasion.total_steps, columns)
 
         async def call(part: Mapping[int, Sample]) -> Outcome:
-            return await asyncio.wrap_future(self._pool.submit(index, convention.arguments(part, occasion), len(part)))
+            return await self._pool.call(index, convention.arguments(part, occasion), len(part))
 
         if convention.scope != "group":
             outcome = await call(samples)

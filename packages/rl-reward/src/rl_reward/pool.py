@@ -1,28 +1,25 @@
-"""Hand calls to workers, and replace the workers that get stuck or die.
-
-This runs on a thread of its own, because the caller's event loop is blocked whenever the model computes.
-"""
+"""Hand calls to workers, and replace the workers that get stuck or die."""
 
 import asyncio
 import itertools
 import os
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 
 from rl_config import ConfigError
+from rl_reward.background import Background
 from rl_reward.conventions import Convention
 from rl_reward.process import WorkerProcess
 from rl_reward.protocol import Outcome, Request, over_limit
 from rl_reward.sources import Source
+from rl_reward.tasks import together
 from rl_reward.tracebacks import located
 
 # A reward's file may import torch, or load a model, from a slow disk.
@@ -34,7 +31,7 @@ _ASYNC_CALLS_PER_WORKER = 256
 @dataclass
 class _Call:
     request: Request
-    future: Future[Outcome]
+    future: asyncio.Future[Outcome]
     shares: bool
     # It was in a worker that was lost, perhaps through its fault. Running it alone settles that.
     suspect: bool = False
@@ -64,61 +61,35 @@ class Pool:
         self._exclusive: deque[_Call] = deque()
         self._shared: deque[_Call] = deque()
         self._demand = asyncio.Event()
-        self._stop = asyncio.Event()
-        self._loop = asyncio.new_event_loop()
-        self._lock = threading.RLock()
-        self._closed = False
-        started: list[Future[list[Convention]]] = [Future() for _ in range(size)]
-        self._unfinished: set[Future[Any]] = set(started)
-        self._thread = threading.Thread(target=self._run, args=(started,), name="rl-reward", daemon=True)
-        self._thread.start()
+        self._started: list[Future[list[Convention]]] = [Future() for _ in range(size)]
+        self._background = Background("rl-reward", self._supervise)
         try:
-            for future in started:
-                self.conventions = future.result()
+            self.conventions = self._background.submit(self._first_loads()).result()
         except BaseException:
             self.close()
             raise
 
-    def submit(self, function: int, arguments: dict[str, Any], samples: int) -> Future[Outcome]:
-        future: Future[Outcome] = Future()
+    async def call(self, function: int, arguments: dict[str, Any], samples: int) -> Outcome:
         try:
             request = Request(next(self._ids), function, samples, cloudpickle.dumps(arguments))
         except Exception as error:
-            future.set_result(f"needs a value that can't be sent to a worker process: {error}")
-            return future
-        with self._lock:
-            if self._closed or not self._thread.is_alive():
-                raise RuntimeError("The reward loop is closed.")
-            self._unfinished.add(future)
-            future.add_done_callback(self._unfinished.discard)
-            self._loop.call_soon_threadsafe(self._enqueue, _Call(request, future, self.conventions[function].is_async))
-        return future
+            return f"needs a value that can't be sent to a worker process: {error}"
+        return await self._background.run(self._outcome(request))
 
     def close(self) -> None:
-        with self._lock, suppress(RuntimeError):
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._stop.set)
-        # The garbage collector may call this on any thread.
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._background.close()
 
-    def _run(self, started: Sequence[Future[list[Convention]]]) -> None:
-        async def supervise() -> None:
-            async with asyncio.TaskGroup() as group:
-                keepers = [group.create_task(self._keep_worker(future)) for future in started]
-                await self._stop.wait()
-                for keeper in keepers:
-                    keeper.cancel()
+    async def _first_loads(self) -> list[Convention]:
+        for future in self._started:
+            conventions = await asyncio.wrap_future(future)
+        return conventions
 
-        try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(supervise())
-        finally:
-            with self._lock:
-                self._closed = True
-            for future in self._unfinished.copy():
-                with suppress(InvalidStateError):
-                    future.set_exception(RuntimeError("The reward loop is closed."))
+    async def _outcome(self, request: Request) -> Outcome:
+        self._enqueue(call := _Call(request, asyncio.Future(), self.conventions[request.function].is_async))
+        return await call.future
+
+    async def _supervise(self) -> None:
+        await together(*map(self._keep_worker, self._started))
 
     async def _keep_worker(self, started: Future[list[Convention]]) -> None:
         while True:
@@ -127,7 +98,6 @@ class Pool:
             except (ConfigError, OSError) as error:
                 if not started.done():
                     started.set_exception(error)
-                    return
                 was_used = False
                 for queue in (self._exclusive, self._shared):
                     while queue and not self._workers:
@@ -237,6 +207,5 @@ class Pool:
 
 
 def _settle(call: _Call, outcome: Outcome) -> None:
-    # The caller may cancel at any moment.
-    with suppress(InvalidStateError):
+    if not call.future.cancelled():
         call.future.set_result(outcome)

@@ -1,17 +1,11 @@
-"""Rewards and judges behind a URL.
-
-Requests run on a thread of their own, because the caller's event loop is blocked whenever the model computes.
-"""
+"""Rewards and judges behind a URL."""
 
 import asyncio
 import email.utils
 import json
 import random
 import ssl
-import threading
 import time
-from collections.abc import Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +13,7 @@ import httpx
 
 from rl_config import ConfigError, RewardServiceConfig
 from rl_config.endpoints import read_api_key, redact, takes_proxy
+from rl_reward.background import Background
 from rl_reward.judges import Judge
 from rl_reward.protocol import over_limit
 from rl_reward.records import Sample, Score
@@ -47,15 +42,13 @@ class Service:
         self._tls = (
             httpx.create_ssl_context() if self._url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         )
-        self._slots, self._stop = asyncio.Semaphore(config.concurrency), asyncio.Event()
+        self._slots = asyncio.Semaphore(config.concurrency)
         # One for each slot: the cost of a request in a shared client grows with its connections.
         self._idle: list[httpx.AsyncClient] = []
         self._not_before, self._silences, self._outages = 0.0, 0, 0
-        self._loop, self._lock, self._closed = asyncio.new_event_loop(), threading.RLock(), False
-        self._thread = threading.Thread(target=self._run, name="rl-reward-service", daemon=True)
-        self._thread.start()
+        self._background = Background("rl-reward-service", self._keep_clients)
         try:
-            self._submit(self._meet()).result()
+            self._background.submit(self._meet()).result()
         except BaseException as error:
             self.close()
             if isinstance(error, _Failure):
@@ -64,38 +57,20 @@ class Service:
 
     async def score(self, sample: Sample) -> Score:
         try:
-            score = await asyncio.wrap_future(self._submit(self._score(sample)))
+            score = await self._background.run(self._score(sample))
         except _Failure as failure:
             score = Score(None, error=str(failure))
-        except asyncio.CancelledError:
-            if self._closed and (task := asyncio.current_task()) and not task.cancelling():
-                raise RuntimeError("The reward loop is closed.") from None
-            raise
         return Score(score.reward, score.metrics, score.error and redact(score.error, self._secret))
 
     def close(self) -> None:
-        with self._lock, suppress(RuntimeError):
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._stop.set)
-        # The garbage collector may call this on any thread.
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._background.close()
 
-    def _submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        with self._lock:
-            if self._closed:
-                work.close()
-                raise RuntimeError("The reward loop is closed.")
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def _run(self) -> None:
-        async def serve() -> None:
-            await self._stop.wait()
+    async def _keep_clients(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
             while self._idle:
                 await self._idle.pop().aclose()
-
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(serve())
 
     async def _meet(self) -> None:
         try:
