@@ -230,6 +230,9 @@ class TrainerConfig:
     save_every_minutes: float = setting(20.0, "Also save when this long has passed without. 0: never.", at_least=0)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", at_least=1)
     keep_best: str | None = setting(None, "A validation metric, such as `val/reward`. Its highest checkpoint is kept.")
+    loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = setting(
+        [], "Where metrics go besides the run folder: any of `tensorboard`, `wandb` and `mlflow`."
+    )
     max_restarts: int = setting(2, "Restarts from the last checkpoint after a training worker dies.", at_least=0)
     mode: Literal["full", "rollout_only", "train_only"] = setting(
         "full", "`rollout_only` samples, scores and saves its batches. `train_only` trains on `trainer.replay`."

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
@@ -14,10 +15,11 @@ from rl_reward import RewardLoop
 from rl_trainer import display
 from rl_trainer.data import Example, Prompt
 from rl_trainer.errors import WorkerLost
-from rl_trainer.metrics import validation_metrics
+from rl_trainer.evaluation import Repeated, evaluation_metrics
 from rl_trainer.planning.placement import place
 from rl_trainer.run import identity
 from rl_trainer.run.folder import RunFolder, open_run
+from rl_trainer.run.loggers import check_loggers
 from rl_trainer.run.replay import replay_files
 from rl_trainer.signals import deferred_signals
 from rl_trainer.task import Reward, Rows, Vocabulary, check_rewards, read_examples, require_model
@@ -51,6 +53,7 @@ def train(
     """
     config, callables = load_config(config), _listed(rewards)
     check_runnable(config)
+    check_loggers(config)
     if config.trainer.mode == "train_only":
         if train_rows is not None or val_rows is not None or callables:
             raise ConfigError("trainer.mode=train_only trains on trainer.replay, so it takes no rows or rewards.")
@@ -157,23 +160,35 @@ def _record_choices(plan: "Plan", roles: "Roles") -> str:
 
 
 def evaluate(
-    config: Settings, *, val_rows: Rows | None = None, rewards: Reward | Sequence[Reward] = ()
+    config: Settings,
+    *,
+    val_rows: Rows | None = None,
+    rewards: Reward | Sequence[Reward] = (),
+    samples: int = 1,
+    pass_reward: float = 1.0,
 ) -> dict[str, float]:
-    """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics."""
+    """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics.
+
+    It draws `samples` for each prompt. For pass@k, one passes if its reward is at least `pass_reward`.
+    """
     config = load_config(config)
+    if samples < 1 or not math.isfinite(pass_reward):
+        raise ConfigError(f"--samples must be at least 1 and --pass-reward finite, not {samples} and {pass_reward}.")
+    if samples > 1 and not config.trainer.eval_temperature:
+        raise ConfigError(f"{samples} greedy samples would all be the same. Add trainer.eval_temperature=1, say.")
     config.trainer.mode, config.algorithm.teacher = "rollout_only", None
     check_runnable(config)
     examples = read_examples(config, "val", val_rows)
     with reward_loop(config, _listed(rewards), examples) as scorer:
         vocabulary = Vocabulary.load(config)
-        prompts = vocabulary.prompts(examples, "val")
+        prompts = Repeated(vocabulary.prompts(examples, "val"), samples)
         check_reward_models(config)
 
         from rl_trainer.launch import start_roles
         from rl_trainer.planning.plan import Plan
 
         with start_roles(Plan.of(config)) as roles, _collecting(config, vocabulary, roles, scorer) as collector:
-            return validation_metrics(roles.wait(collector.for_validation(prompts, 0)))
+            return evaluation_metrics(roles.wait(collector.for_validation(prompts, 0)), samples, pass_reward)
 
 
 @contextlib.contextmanager

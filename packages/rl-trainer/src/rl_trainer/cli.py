@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -14,9 +15,11 @@ from rl_trainer import api, display
 from rl_trainer.errors import Interrupted, TrainingError
 from rl_trainer.export import export_checkpoint
 from rl_trainer.planning.drawing import draw
+from rl_trainer.report import write_report
 from rl_trainer.run.files import json_line, read_lines
 from rl_trainer.run.folder import best_step, samples_file
 from rl_trainer.scoring import score_file
+from rl_trainer.starter import write_starter
 from rl_trainer.task import load_prompts, require_model
 
 app = typer.Typer(
@@ -32,6 +35,16 @@ command = functools.partial(app.command, context_settings={"ignore_unknown_optio
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file of settings.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings that win over it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="It is made if need be.")] = Path()) -> None:
+    """Write a config, data and a reward to start from.
+
+    They train as they are. No file is overwritten.
+    """
+    paths = write_starter(folder)
+    print(f"Wrote {', '.join(map(str, paths))}.\nTrain with: rl train {shlex.quote(str(paths[0]))}")
 
 
 @command()
@@ -62,10 +75,25 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @command("eval")
-def evaluate(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
-    """Score model.path on data.val."""
-    metrics = api.evaluate(load_config(config_file, overrides or []))
-    sys.stdout.write(json_line(metrics) if json else "".join(f"{k}: {v:.4g}\n" for k, v in metrics.items()))
+def evaluate(
+    config_file: ConfigFile,
+    overrides: Overrides = None,
+    json: Json = False,
+    samples: Annotated[int, typer.Option(help="For each prompt. Several need trainer.eval_temperature.")] = 1,
+    pass_reward: Annotated[float, typer.Option(help="A sample passes if its reward is at least this.")] = 1.0,
+) -> None:
+    """Score model.path on data.val, with pass@k and 95% intervals."""
+    metrics = api.evaluate(load_config(config_file, overrides or []), samples=samples, pass_reward=pass_reward)
+    sys.stdout.write(json_line(metrics) if json else display.evaluation(metrics))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    output: Annotated[Path | None, typer.Option(help="Default: RUN/report.html; for several, ./report.html.")] = None,
+) -> None:
+    """Write one HTML page of curves and samples, and print its path."""
+    print(write_report(runs, output))
 
 
 @command()
@@ -94,7 +122,10 @@ def score(
     overrides: Overrides = None,
     json: Json = False,
 ) -> None:
-    """Run the rewards on written completions, loading no model."""
+    """Run the rewards on written completions, loading no model.
+
+    It exits with 1 if no row gets a reward.
+    """
     scores = score_file(load_config(config_file, overrides or []), file)
     for number, result in enumerate(scores, 1):
         if json:
@@ -107,6 +138,8 @@ def score(
         print(f"Mean reward {fmean(rewards):.4g} ({len(rewards)} scored).", file=sys.stderr)
     if errors := [(number, result.error) for number, result in enumerate(scores, 1) if result.reward is None]:
         print(f"{len(errors)} of {len(scores)} rows are unscored. Row {errors[0][0]}: {errors[0][1]}", file=sys.stderr)
+    if not rewards:
+        sys.exit(1)
 
 
 @command()

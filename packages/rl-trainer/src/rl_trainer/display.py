@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -97,6 +98,16 @@ def summary(
     return "\n".join(
         lines + [f"{name}: {first[name]:.3g} -> {last[name]:.3g}" for name in names if name in first and name in last]
     )
+
+
+def evaluation(metrics: Metrics) -> str:
+    """The result of `rl eval`, with each interval beside its estimate."""
+    lines = []
+    for name, value in metrics.items():
+        low, high = (metrics.get(f"{name}/{end}", math.nan) for end in ("low", "high"))
+        if not name.endswith(("/low", "/high")) or name.rpartition("/")[0] not in metrics:
+            lines.append(f"{name}: {value:.4g}" + f"  (95% interval {low:.3g} to {high:.3g})" * (low <= high))
+    return "\n".join(lines) + "\n"
 
 
 def differences(result: Mapping[str, Any]) -> str:

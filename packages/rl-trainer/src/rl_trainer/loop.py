@@ -13,8 +13,10 @@ from rl_trainer.collect import Episode
 from rl_trainer.display import Progress
 from rl_trainer.experience import Experience
 from rl_trainer.metrics import validation_metrics
+from rl_trainer.report import report_afterwards
 from rl_trainer.roles import Roles
 from rl_trainer.run.folder import RunFolder
+from rl_trainer.run.loggers import open_loggers
 from rl_trainer.run.replay import batch_file
 from rl_trainer.task import Vocabulary
 from rl_trainer.update import Updater
@@ -36,12 +38,15 @@ class Loop:
         self._updater, self._watch = Updater(self.config, self.roles.engines), Watch(self.config)
 
     def run(self) -> None:
-        trainer, start = self.config.trainer, self.folder.resume_step
-        if start:
+        if start := self.folder.resume_step:
             self.roles.load(self.folder.checkpoints.path(start), start)
             self._updater.load(self.folder.checkpoints.path(start))
         self.folder.begin(self.config)
+        with report_afterwards(self.folder.path), open_loggers(self.config, self.folder) as self._to_loggers:
+            self._steps_after(start)
 
+    def _steps_after(self, start: int) -> None:
+        trainer = self.config.trainer
         self._validate_if_due(start)
         for step in range(start + 1, trainer.steps + 1):
             self._step(step)
@@ -69,6 +74,7 @@ class Loop:
         self.folder.write_samples("samples", step, experience.records)
         metrics |= {"time/sample": sampled - began, "time/step": time.perf_counter() - began}
         self.folder.log(step, metrics)
+        self._to_loggers(step, metrics)
         self.progress.stepped(step, metrics)
         self._watch.stepped(step, metrics)
 
@@ -85,6 +91,7 @@ class Loop:
                     batch = Batch.from_trajectories([own for episode in episodes for own in episode.trajectories])
                     metrics["val/teacher_kl"] = self._updater.teacher_kl(batch)
             self.folder.log(step, metrics)
+            self._to_loggers(step, metrics)
             self.progress.validated(step, metrics)
         if self.validate and due and self.folder.best_step() == step:
             self._save(step)

@@ -29,14 +29,18 @@ def training_metrics(episodes: Sequence[Episode]) -> Metrics:
     return metrics | {"rollout/replaced_groups": left_out} if left_out else metrics
 
 
-def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Of all, and as `val/SOURCE/...` of each `data_source`."""
-    by_source = defaultdict(list, val=list(episodes))
+def by_source(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    """All as `val`, and as `val/SOURCE` those of each `data_source`."""
+    members = defaultdict(list, val=list(episodes))
     for episode in episodes:
         if source := episode.prompt.example.source:
-            by_source[f"val/{source}"].append(episode)
+            members[f"val/{source}"].append(episode)
+    return members
+
+
+def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
     metrics: Metrics = {}
-    for prefix, members in by_source.items():
+    for prefix, members in by_source(episodes).items():
         rewards = _rewards(members)
         own = {
             "reward": fmean(rewards or [math.nan]),

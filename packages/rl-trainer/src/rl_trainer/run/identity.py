@@ -39,6 +39,7 @@ MAY_CHANGE = (
     "trainer.eval_every",
     "trainer.keep_best",
     "trainer.keep_checkpoints",
+    "trainer.loggers",
     "trainer.max_restarts",
     "trainer.output_dir",
     "trainer.save_every",
@@ -77,10 +78,14 @@ def _settings(config: Config) -> dict[str, Any]:
         section[key] = section[key] and PurePath(section[key]).name
     for kind, kept in ("models", ("path", "weight", "label", "judge")), ("services", ("weight", "judge", "model")):
         tree["reward"][kind] = [{key: source[key] for key in kept} for source in tree["reward"][kind]]
-    return dict(_flatten(tree, ""))
+    return dict(flatten(tree, without=MAY_CHANGE))
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def flatten_config(config: Config) -> dict[str, Any]:
+    return dict(flatten(dataclasses.asdict(config)))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "", without: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
-        if (key := prefix + name) not in MAY_CHANGE:
-            yield from _flatten(value, f"{key}.") if isinstance(value, dict) else [(key, value)]
+        if (key := f"{prefix}{name}") not in without:
+            yield from flatten(value, f"{key}.", without) if isinstance(value, dict) else [(key, value)]

@@ -1,0 +1,146 @@
+"""What the page shows of a run: an excerpt of bounded size, from files that may be half written or gone."""
+
+import contextlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import batched, groupby, islice
+from pathlib import Path
+from typing import Any
+
+from rl_config import Config, ConfigError
+from rl_config.syntax import read_file
+from rl_trainer.run.identity import flatten, flatten_config
+
+_POINTS, _CURVES = 250, 100
+_FILES = {"samples": 8, "validation": 4}
+_GROUPS, _SAMPLES, _TURNS, _CHARACTERS = 12, 16, 24, 4000
+_BYTES_OF_A_FILE = 80_000
+
+Json = dict[str, Any]
+
+
+def describe_runs(runs: Sequence[Path]) -> list[Json]:
+    settings, defaults = list(map(_settings, runs)), flatten_config(Config())
+    shown = dict.fromkeys(key for own in settings for key, value in own.items() if value != defaults.get(key))
+    # As many folders of each path as tell the runs apart.
+    depth = next(n for n in range(1, 4096) if len({run.parts[-n:] for run in runs}) == len(runs))
+    return [
+        {
+            "name": "/".join(run.parts[-depth:]),
+            **{key: own.get(key) for key in ("model.path", "algorithm.name", "trainer.steps", "trainer.mode")},
+            "settings": {key: _text(own.get(key), 400) for key in shown if key != "trainer.output_dir"},
+            **_curves(run),
+            "batches": [batch for kind in _FILES for batch in _batches(run, kind)],
+        }
+        for run, own in zip(runs, settings, strict=True)
+    ]
+
+
+def _settings(run: Path) -> Json:
+    """Unchecked, since the run's backend or version may not be installed here."""
+    with contextlib.suppress(ConfigError):
+        if isinstance(tree := read_file(run / "config.yaml"), dict):
+            return dict(flatten(tree))
+    return {}
+
+
+def _lines(file: Path) -> Iterator[Json]:
+    with contextlib.suppress(OSError), file.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                if isinstance(value := json.loads(line), dict):
+                    yield value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _curves(run: Path) -> Json:
+    found: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    last = 0
+    for line in _lines(run / "metrics.jsonl"):
+        if _is_number(step := line.pop("step", None)):
+            last = step
+            for name in filter(lambda name: _is_number(line[name]), line):
+                found[name].append((step, line[name]))
+    # Those of single data sources, which may be thousands, are the first to go.
+    kept = sorted(found, key=lambda name: (name.count("/"), name))[:_CURVES]
+    return {
+        "step": last,
+        "curves": {name: _thinned(found[name]) for name in kept},
+        "curves_left_out": len(found) - len(kept),
+        "seconds": {name: sum(value for _, value in found[name]) for name in kept if name.startswith("time/")},
+    }
+
+
+def _thinned(points: list[tuple[int, float]]) -> list[Sequence[float]]:
+    """`[step, value]`, or for several steps `[step, mean, lowest, highest]`. The first and last step stand alone."""
+    thinned: list[Sequence[float]] = []
+    for part in [points[:1], *batched(points[1:-1], math.ceil(len(points) / _POINTS)), points[1:][-1:]]:
+        if values := [value for _, value in part]:
+            numbers = [sum(value / len(values) for value in values), *(min(values), max(values)) * (len(values) > 1)]
+            thinned.append([part[len(part) // 2][0], *(float(f"{number:.5g}") for number in numbers)])
+    return thinned
+
+
+def _spread[T](items: Sequence[T], count: int) -> Sequence[T]:
+    """At most `count`, evenly from the first to the last."""
+    return items if len(items) <= count else [items[round(n * (len(items) - 1) / (count - 1))] for n in range(count)]
+
+
+def _batches(run: Path, kind: str) -> Iterator[Json]:
+    files = {int(file.stem[5:]): file for file in (run / kind).glob("step-*.jsonl") if file.stem[5:].isdecimal()}
+    for step in _spread(sorted(files), _FILES[kind]):
+        groups, size = [], 0
+        for _, records in islice(groupby(_lines(files[step]), lambda record: record.get("group")), _GROUPS):
+            groups.append(_group(list(records)))
+            if (size := size + len(json.dumps(groups[-1]))) > _BYTES_OF_A_FILE:
+                break
+        if groups:
+            yield {"kind": kind, "step": step, "groups": groups}
+
+
+def _group(records: list[Json]) -> Json:
+    first = records[0]
+    records = sorted(records, key=lambda record: -record["reward"] if _is_number(record.get("reward")) else math.inf)
+    return {
+        "prompt": _turns(first.get("prompt"), "user"),
+        "answer": _text(first.get("answer"), _CHARACTERS // 4),
+        "size": len(records),
+        "samples": [
+            {
+                **{key: record.get(key) for key in ("reward", "tokens", "finish_reason", "kept")},
+                "metrics": {name[:40]: value for name, value in islice((record.get("metrics") or {}).items(), 8)},
+                "error": _text(record.get("error"), 400),
+                "turns": _turns(record.get("messages") or record.get("completion"), "assistant"),
+            }
+            for record in _spread(records, _SAMPLES)
+        ],
+    }
+
+
+def _turns(messages: Any, role: str) -> list[tuple[str, str]]:
+    """Who spoke, and what. A tool call is a turn of its own."""
+    turns: list[tuple[str, Any]] = []
+    for message in messages if isinstance(messages, list) else [{"role": role, "content": messages}]:
+        content, calls = message.get("content"), message.get("tool_calls") or []
+        if isinstance(content, list):
+            parts = (part.get("text", f"[{part.get('type')}]") if isinstance(part, dict) else part for part in content)
+            content = "".join(map(str, parts))
+        if content or not calls:
+            turns.append((_text(message.get("role"), 20), content))
+        for call in (call.get("function", call) for call in calls):
+            turns.append(("call", f"{call.get('name')}({_text(call.get('arguments'), _CHARACTERS)})"))
+    if len(turns) > _TURNS:
+        turns[_TURNS // 2 : -_TURNS // 2] = [("", f"[{len(turns) - _TURNS} turns left out]")]
+    return [(who, _text(text, _CHARACTERS // len(turns))) for who, text in turns]
+
+
+def _text(value: Any, limit: int) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) if value is not None else ""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"
