@@ -4,7 +4,6 @@ import builtins
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, cast, overload
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from rl_controller import columns
-from rl_controller.trajectory import Trajectory
+from rl_controller.trajectory import Trajectory, columns_of
 
 type Rows = list[int] | list[bool] | range | Tensor | np.ndarray
 
@@ -107,28 +106,8 @@ class Batch:
     @classmethod
     def from_trajectories(cls, trajectories: Sequence[Trajectory]) -> "Batch":
         """One row per trajectory, with `media` if any has some. All of them must have the same open columns."""
-        media = {"media": [t.media for t in trajectories]} if any(t.media for t in trajectories) else {}
-        batch = cls.from_dict(
-            {
-                "prompt_ids": columns.ragged("prompt_ids", [t.prompt_ids for t in trajectories], torch.int64),
-                "response_ids": columns.ragged("response_ids", [t.response_ids for t in trajectories], torch.int64),
-                "group_id": torch.tensor([t.group_id for t in trajectories], dtype=torch.int64),
-                "episode_id": torch.tensor([t.episode_id for t in trajectories], dtype=torch.int64),
-                "truncated": torch.tensor([t.truncated for t in trajectories], dtype=torch.bool),
-            },
-            {"row": [t.row for t in trajectories], "versions": [t.versions for t in trajectories], **media},
-        )
-        tokens = {
-            "loss_mask": columns.join_rows("loss_mask", [t.loss_mask for t in trajectories], torch.bool),
-            "sampler_logprobs": columns.join_rows("logprobs", [t.logprobs for t in trajectories], torch.float32),
-        }
-        for name in dict.fromkeys(name for t in trajectories for name in t.columns):
-            if name in batch or name in tokens:
-                raise ValueError(f"the open column {name!r} has the name of a built-in one")
-            if not all(name in t.columns for t in trajectories):
-                raise ValueError(f"column {name!r} is missing from some trajectories")
-            tokens[name] = columns.join_rows(name, [t.columns[name] for t in trajectories])
-        return batch.with_tokens(**tokens)
+        tensors, objects, tokens = columns_of(trajectories)
+        return cls.from_dict(tensors, objects).with_tokens(**tokens)
 
     @classmethod
     def concat(cls, data: Sequence["Batch"]) -> "Batch":
@@ -147,7 +126,7 @@ class Batch:
             odd = part._tensors.keys() ^ first._tensors.keys()
             if odd := odd | (part.non_tensor_batch.keys() ^ first.non_tensor_batch.keys()):
                 raise ValueError(f"column {min(odd)!r} is missing from some of the batches")
-        objects = {name: _join_objects([part[name] for part in parts]) for name in first.non_tensor_batch}
+        objects = {name: columns.join_objects([part[name] for part in parts]) for name in first.non_tensor_batch}
         meta_info = {key: value for part in reversed(data) for key, value in part.meta_info.items()}
         joined = cls._blank()._fill({}, objects, meta_info, sum(map(len, parts)))
         if rows is None:
@@ -260,10 +239,7 @@ class Batch:
     def groups(self) -> list[list[int]]:
         """The row indices of each `group_id`, in order of first appearance."""
         ids = self["group_id"]
-        groups: dict[Any, list[int]] = {}
-        for row, group_id in enumerate(ids.tolist() if isinstance(ids, Tensor) else ids):
-            groups.setdefault(group_id, []).append(row)
-        return list(groups.values())
+        return columns.grouped(ids.tolist() if isinstance(ids, Tensor) else ids)
 
     def _with(self, tensors: Mapping[str, Tensor]) -> "Batch":
         return self._blank()._fill({**self._tensors, **tensors}, self.non_tensor_batch, self.meta_info, len(self))
@@ -340,7 +316,7 @@ class Batch:
         tensors, objects = self._tensors | other._tensors, self.non_tensor_batch | other.non_tensor_batch
         merged = self._blank()._fill(tensors, objects, self.meta_info | other.meta_info, len(self))
         differing = [name for name, column in self._tensors.items() if not columns.equal(column, tensors[name])]
-        differing += [name for name, values in self.non_tensor_batch.items() if not _same(values, objects[name])]
+        differing += [name for name, own in self.non_tensor_batch.items() if not columns.same(own, objects[name])]
         if differing:
             raise ValueError(f"column {differing[0]!r} differs between the two batches")
         return merged
@@ -349,8 +325,7 @@ class Batch:
         """Exactly `chunks` contiguous parts, larger ones first, whose sizes differ by at most one and may be 0."""
         if chunks < 1:
             raise ValueError(f"chunks must be at least 1, not {chunks}")
-        size, extra = divmod(len(self), chunks)
-        return [self[start:end] for start, end in pairwise(i * size + min(i, extra) for i in range(chunks + 1))]
+        return [self[part] for part in columns.even_parts(len(self), chunks)]
 
     def split(self, split_size: int) -> list["Batch"]:
         """Contiguous parts of `split_size` rows; the last may be smaller."""
@@ -384,23 +359,6 @@ def pad_dataproto_to_divisor(data: Batch, size_divisor: int) -> tuple[Batch, int
 
 def unpad_dataproto(data: Batch, pad_size: int) -> Batch:
     return data[: len(data) - pad_size]
-
-
-def _join_objects(parts: list[Any]) -> Any:
-    if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-        return np.concatenate(parts)
-    return [value for part in parts for value in part]
-
-
-def _same(left: Any, right: Any) -> bool:
-    """Equality that looks inside arrays and takes NaN as equal to NaN."""
-    if left is right:
-        return True
-    if all(isinstance(side, list | tuple) or getattr(side, "ndim", 0) for side in (left, right)):
-        return len(left) == len(right) and all(map(_same, left, right))
-    if isinstance(left, Mapping) and isinstance(right, Mapping):
-        return left.keys() == right.keys() and all(_same(value, right[key]) for key, value in left.items())
-    return bool(np.all(left == right) or (left != left and right != right))
 
 
 def _as_columns(values: Mapping[Any, Any]) -> dict[str, Tensor]:

@@ -1,11 +1,11 @@
-"""Tensor columns: dense ones with an entry per row, and ragged ones stored as jagged nested tensors.
+"""Columns: dense tensors with an entry per row, ragged ones stored as jagged nested tensors, and Python objects.
 
 Ragged columns are always handled as values and offsets. The operators of nested tensors are slow, and few of them
 accept an empty selection or work along the row axis.
 """
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, groupby
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -189,3 +189,34 @@ def to_state(column: Tensor, compact: bool) -> tuple[Tensor, Tensor | None]:
         return tensor.clone() if compact and tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
     return (plain(column.values()), plain(offsets_of(column))) if column.is_nested else (plain(column), None)
+
+
+def join_objects(parts: list[Any]) -> Any:
+    if all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return np.concatenate(parts)
+    return [value for part in parts for value in part]
+
+
+def same(left: Any, right: Any) -> bool:
+    """Equality of objects that looks inside arrays and takes NaN as equal to NaN."""
+    if left is right:
+        return True
+    if all(isinstance(side, list | tuple) or getattr(side, "ndim", 0) for side in (left, right)):
+        return len(left) == len(right) and all(map(same, left, right))
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        return left.keys() == right.keys() and all(same(value, right[key]) for key, value in left.items())
+    return bool(np.all(left == right) or (left != left and right != right))
+
+
+def grouped(ids: Iterable[Hashable]) -> list[list[int]]:
+    """The rows of each id, in order of first appearance."""
+    groups: dict[Hashable, list[int]] = {}
+    for row, id in enumerate(ids):
+        groups.setdefault(id, []).append(row)
+    return list(groups.values())
+
+
+def even_parts(rows: int, parts: int) -> list[list[int]]:
+    """Consecutive rows, larger parts first."""
+    size, extra = divmod(rows, parts)
+    return [list(range(*ends)) for ends in pairwise(i * size + min(i, extra) for i in range(parts + 1))]

@@ -12,7 +12,7 @@ class WorkerError(RuntimeError):
         super().__init__(message)
         self.rank = rank
 
-    def restated(self, preface: str = "") -> "WorkerError":
+    def _restated(self, preface: str = "") -> "WorkerError":
         """A copy to raise, since one exception object gathers the traceback of every place that raises it."""
         error = WorkerError(f"{preface}{self}", self.rank)
         error.__cause__ = self.__cause__
@@ -53,7 +53,7 @@ class Health:
     def check(self) -> None:
         if failure := self.failure:
             _, error = failure
-            raise error.restated() if isinstance(error, WorkerError) else error
+            raise error._restated() if isinstance(error, WorkerError) else error
 
     def admit(self, call: str) -> None:
         """Refuse `call` if the group is shut down or has failed."""
@@ -62,7 +62,7 @@ class Health:
         if failure := self.failure:
             method, error = failure
             if isinstance(error, WorkerError):
-                raise error.restated(f"cannot call {call}, so build a new group: ")
+                raise error._restated(f"cannot call {call}, so build a new group: ")
             raise RuntimeError(
                 f"cannot call {call}: the earlier call to {method} failed with {error!r}. Build a new group."
             ) from error

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
 from rl_controller.batch import Batch
+from rl_controller.columns import even_parts, grouped
 
 _TOKENS = "prompt_ids", "response_ids"
 _TOLERANCE = 1.05
@@ -40,14 +41,11 @@ def share_out(outlines: Sequence[Outline], ranks: int) -> list[list[int]]:
     columns = {name: values for outline in reversed(outlines) for name, values in outline.columns.items()}
     has_tokens = all(name in columns for name in _TOKENS)
     if ranks == 1 or not (has_tokens or "group_id" in columns):
-        size, extra = divmod(sizes[0], ranks)
-        return [list(range(*ends)) for ends in pairwise(i * size + min(i, extra) for i in range(ranks + 1))]
-    groups: dict[Any, list[int]] = {}
-    for row, group_id in enumerate(columns.get("group_id", range(sizes[0]))):
-        groups.setdefault(group_id, []).append(row)
+        return even_parts(sizes[0], ranks)
+    groups = grouped(columns.get("group_id", range(sizes[0])))
     if has_tokens:
-        return share_tokens(list(groups.values()), columns["prompt_ids"], columns["response_ids"], ranks)
-    return share_rows(list(groups.values()), ranks)
+        return share_tokens(groups, columns["prompt_ids"], columns["response_ids"], ranks)
+    return share_rows(groups, ranks)
 
 
 def share_rows(groups: list[list[int]], world_size: int) -> list[list[int]]:

@@ -4,6 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
+
+from rl_controller.columns import join_rows, ragged
 from rl_controller.media import Media
 
 
@@ -48,3 +52,28 @@ class Trajectory:
     def truncated(self) -> bool:
         """Whether the response was cut off by a token limit."""
         return self.finish_reason == "length"
+
+
+def columns_of(rows: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str, list[Any]], dict[str, Tensor]]:
+    """Their tensors and objects by row, and their values by response token."""
+    tensors = {
+        "prompt_ids": ragged("prompt_ids", [t.prompt_ids for t in rows], torch.int64),
+        "response_ids": ragged("response_ids", [t.response_ids for t in rows], torch.int64),
+        "group_id": torch.tensor([t.group_id for t in rows], dtype=torch.int64),
+        "episode_id": torch.tensor([t.episode_id for t in rows], dtype=torch.int64),
+        "truncated": torch.tensor([t.truncated for t in rows], dtype=torch.bool),
+    }
+    objects: dict[str, list[Any]] = {"row": [t.row for t in rows], "versions": [t.versions for t in rows]}
+    if any(t.media for t in rows):
+        objects["media"] = [t.media for t in rows]
+    tokens = {
+        "loss_mask": join_rows("loss_mask", [t.loss_mask for t in rows], torch.bool),
+        "sampler_logprobs": join_rows("logprobs", [t.logprobs for t in rows], torch.float32),
+    }
+    for name in dict.fromkeys(name for t in rows for name in t.columns):
+        if name in tensors or name in objects or name in tokens:
+            raise ValueError(f"the open column {name!r} has the name of a built-in one")
+        if any(name not in t.columns for t in rows):
+            raise ValueError(f"column {name!r} is missing from some trajectories")
+        tokens[name] = join_rows(name, [t.columns[name] for t in rows])
+    return tensors, objects, tokens

@@ -1,15 +1,12 @@
 """Runs a group's workers as Ray actors, and watches them."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import inspect
 import logging
 import os
 import queue
-import re
 import socket
-import sys
 import threading
 import time
 import uuid
@@ -26,12 +23,12 @@ from rl_config.endpoints import is_loopback
 from rl_controller.dispatch import Call
 from rl_controller.failure import Health, WorkerError
 from rl_controller.fused import role_classes
-from rl_controller.future import POLL_SECONDS, wait_for
+from rl_controller.future import POLL_SECONDS
 from rl_controller.ray import head, wire
+from rl_controller.ray.environment import given_runtime_env, passed_on, with_drivers_variables
 from rl_controller.ray.host import HOST, AsyncHost, Failure, Host, Request
 from rl_controller.ray.pool import RayResourcePool
-from rl_controller.ray.session import Connection
-from rl_controller.remote import Remote, stand_in
+from rl_controller.ray.reply import RayReply
 from rl_controller.worker import ClassWithInitArgs
 
 log = logging.getLogger(__name__)
@@ -39,47 +36,10 @@ log = logging.getLogger(__name__)
 _CLOSE_SECONDS = 3
 _CAUSE_SECONDS = 2
 """How long an error that looks like an effect waits for its cause to be reported."""
-_PASSED_ON = ("HF_", "GLOO_", "NCCL_", "TORCH_NCCL_", "NVTE_", "PYTORCH_", "CUDA_DEVICE_MAX_CONNECTIONS")
-_SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|://\S*@", re.IGNORECASE)
-
 _HOST: Any = ray.remote(Host)
 # Every call in flight counts towards the limit, and one held back by it could be the one that the others wait for.
 _ASYNC_HOST: Any = ray.remote(max_concurrency=1_000_000)(AsyncHost)  # type: ignore[call-overload]
-_NO_ARGUMENTS = wire.pack(((), {}))
 _slots_lock = threading.Lock()
-
-
-class RayReply:
-    """One call on its ranks."""
-
-    def __init__(self, connection: Connection, role: str | None, method: str, ranks: list[int]) -> None:
-        self.connection, self.role, self.method, self.ranks = connection, role, method, ranks
-        self.numbers: dict[int, int] = {}
-        self.answers: dict[int, Any] = {}
-        self.references: list[Any] = []
-        """With `keep`, each rank's result in the object store."""
-        self.outcome = concurrent.futures.Future[None]()
-        self.outcome.set_running_or_notify_cancel()
-
-    def end(self, error: Exception | None = None) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.outcome.set_exception(error) if error else self.outcome.set_result(None)
-
-    def done(self) -> bool:
-        return self.outcome.done()
-
-    def values(self) -> list[Any]:
-        wait_for(self.outcome)
-        if not self.references:
-            return [wire.unpack(self.answers.pop(rank), only_reader=True) for rank in self.ranks]
-        if not self.connection.is_open():
-            raise RuntimeError(f"the result of {self.method} is gone: Ray has been shut down")
-        return list(ray.get(self.references))
-
-    def stand_ins(self) -> list[Any]:
-        wait_for(self.outcome)
-        pairs = zip(self.ranks, self.references, strict=True)
-        return [stand_in(wire.unpack(self.answers[rank]), wire.fetch, reference) for rank, reference in pairs]
 
 
 class RayExecutor:
@@ -94,7 +54,7 @@ class RayExecutor:
         name: str | None,
         timeout: float,
     ) -> None:
-        runtime_env = _runtime_env(cls_with_init.options, pool.use_gpu)
+        runtime_env = given_runtime_env(cls_with_init.options, pool.use_gpu)
         self._classes, self._health = role_classes(cls_with_init), health
         self._title = "+".join(role for role in self._classes if role) or cls_with_init.cls.__name__
         self._slots = list(pool._reserve())
@@ -127,12 +87,7 @@ class RayExecutor:
         self.master_address: str = self._slots[0].node["NodeManagerAddress"]
         machines = [(slot.node["NodeManagerHostname"], slot.node["NodeManagerAddress"]) for slot in self._slots]
         here = {hostname for hostname, _ in machines} == {socket.gethostname()}
-        passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
-        # A cluster shows its runtime environments to all its users.
-        public = {name: value for name, value in passed.items() if not _SECRET.search(f"{name}={value}")}
-        if here:
-            public |= {"HOME": os.path.expanduser("~"), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        runtime_env = runtime_env | {"env_vars": public | runtime_env.get("env_vars", {})}
+        runtime_env = with_drivers_variables(runtime_env, here)
         methods = [m for cls in self._classes.values() for _, m in inspect.getmembers(cls, inspect.isroutine)]
         host = _ASYNC_HOST if any(map(inspect.iscoroutinefunction, methods)) else _HOST
         with self._connection.held():
@@ -145,12 +100,13 @@ class RayExecutor:
 
         def set_up(method: str, calls: dict[int, Call]) -> list[Any]:
             reply = self.submit(HOST, method, calls)
-            if not _ends_by(reply, deadline):
+            if not reply.ends_by(deadline):
                 raise WorkerError(f"the processes of {self._title} did not start within {timeout} s")
             return reply.values()
 
         self.master_port = str(*set_up("reserve_port", {0: Call((self.master_address,), {})}))
-        shared = (passed if self._connection.own else {}) | (head.LOOPBACK if is_loopback(self.master_address) else {})
+        shared = passed_on() if self._connection.own else {}
+        shared |= head.LOOPBACK if is_loopback(self.master_address) else {}
         shared |= runtime_env["env_vars"] | {"MASTER_ADDR": self.master_address, "MASTER_PORT": self.master_port}
         shared |= {"WORLD_SIZE": str(len(everyone))}
         neighbours, calls = Counter(machines), {}
@@ -169,7 +125,7 @@ class RayExecutor:
             raise RuntimeError(f"cannot call {self._title}.{method}: the group or its Ray is shut down")
         if role != HOST and not hasattr(self._classes[role], method):
             raise AttributeError(f"{self._classes[role].__name__} has no method {method!r}")
-        messages = _pack(list(calls.values()))
+        messages = wire.pack_calls(list(calls.values()))
         reply = RayReply(self._connection, role, method, list(calls))
         # Two threads must not reach the ranks in different orders.
         with self._sending:
@@ -212,7 +168,7 @@ class RayExecutor:
         try:
             if not (self._stopping or self._health.failure) and self._connection.is_open():
                 reply = self.submit(None, "close", dict.fromkeys(range(len(self.actors)), Call((), {})))
-                if not _ends_by(reply, time.monotonic() + _CLOSE_SECONDS):
+                if not reply.ends_by(time.monotonic() + _CLOSE_SECONDS):
                     log.info("%s did not close within %d s, and is killed.", self._title, _CLOSE_SECONDS)
         finally:
             self._stop()
@@ -309,42 +265,3 @@ class RayExecutor:
                 raise RuntimeError(f"{self._title} was shut down during a call to {reply.method}")
             except Exception as error:
                 reply.end(error)
-
-
-def _ends_by(reply: RayReply, deadline: float) -> bool:
-    while not reply.done() and time.monotonic() < deadline:
-        concurrent.futures.wait([reply.outcome], POLL_SECONDS)
-    return reply.done()
-
-
-def _pack(calls: list[Call]) -> list[wire.Message]:
-    """A message for each call. Whatever goes to several ranks is serialised once."""
-    if not any(call.args or call.kwargs for call in calls):
-        return [_NO_ARGUMENTS] * len(calls)
-    distinct = {id(call): call for call in calls}
-    uses = Counter(key for call in distinct.values() for key in set(map(id, call.values())))
-    shared: dict[int, Remote] = {}
-
-    def prepare(value: Any) -> Any:
-        if isinstance(value, ray.ObjectRef):
-            return Remote(wire.fetch, value)
-        if uses[id(value)] == 1 or isinstance(value, int | float | None):
-            return value
-        if id(value) not in shared:
-            shared[id(value)] = wire.for_many(wire.pack(value))
-        return shared[id(value)]
-
-    messages = {key: wire.pack(tuple(call.map(prepare))) for key, call in distinct.items()}
-    for key, readers in Counter(map(id, calls)).items():
-        if readers > 1:
-            messages[key] = wire.pack(wire.for_many(messages[key]))
-    return [messages[id(call)] for call in calls]
-
-
-def _runtime_env(options: dict[str, Any], use_gpu: bool) -> dict[str, Any]:
-    """The one actor option that is the user's to set. A request for at most the pool's one device is met anyway."""
-    most = {"num_cpus": 1, "num_gpus": int(use_gpu)}
-    for name, value in options.items():
-        if name != "runtime_env" and value is not None and not (name in most and value <= most[name]):
-            raise ConfigError(f"the actor option {name}={value!r} is not supported: the pool and the group decide that")
-    return dict(options.get("runtime_env") or {})

@@ -8,8 +8,9 @@ from typing import Any, cast
 from rl_config import ConfigError
 from rl_controller.dispatch import Call, Dispatch, Execute
 from rl_controller.group import WorkerGroup
-from rl_controller.ray.executor import RayExecutor, RayReply
+from rl_controller.ray.executor import RayExecutor
 from rl_controller.ray.pool import RayResourcePool
+from rl_controller.ray.reply import RayReply
 from rl_controller.worker import ClassWithInitArgs, Registration
 
 

@@ -7,6 +7,7 @@ takes over the large buffers where they lie: nobody will look at them again.
 
 import io
 import pickle
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from ray.cloudpickle import CloudPickler
 
 from rl_controller.batch import Batch
 from rl_controller.columns import bytes_of
+from rl_controller.dispatch import Call
 from rl_controller.remote import Remote
 
 _LARGE = 2**20
@@ -32,6 +34,8 @@ class Parcel(NamedTuple):
 
 
 type Message = bytes | Parcel
+
+_NO_ARGUMENTS = pickle.dumps(((), {}))
 
 
 class _Pickler(CloudPickler):
@@ -111,7 +115,31 @@ def _take_over(array: np.ndarray) -> np.ndarray:
     return np.asarray(_Writable(array))
 
 
-def for_many(message: Message) -> Remote:
+def pack_calls(calls: list[Call]) -> list[Message]:
+    """A message for each call. Whatever goes to several ranks is serialised once."""
+    if not any(call.args or call.kwargs for call in calls):
+        return [_NO_ARGUMENTS] * len(calls)
+    distinct = {id(call): call for call in calls}
+    uses = Counter(key for call in distinct.values() for key in set(map(id, call.values())))
+    shared: dict[int, Remote] = {}
+
+    def prepare(value: Any) -> Any:
+        if isinstance(value, ray.ObjectRef):
+            return Remote(fetch, value)
+        if uses[id(value)] == 1 or isinstance(value, int | float | None):
+            return value
+        if id(value) not in shared:
+            shared[id(value)] = _for_many(pack(value))
+        return shared[id(value)]
+
+    messages = {key: pack(tuple(call.map(prepare))) for key, call in distinct.items()}
+    for key, readers in Counter(map(id, calls)).items():
+        if readers > 1:
+            messages[key] = pack(_for_many(messages[key]))
+    return [messages[id(call)] for call in calls]
+
+
+def _for_many(message: Message) -> Remote:
     """What unpickles as the value of `message` for any number of readers, and is stored once if it is large."""
     size = len(message) if isinstance(message, bytes) else len(message.pickled) + sum(map(len, message.buffers))
     value = Remote(unpack, message)
