@@ -51,8 +51,8 @@ def declared(package, extras=()):
 def repository(tmp_path_factory):
     """The working tree's packages, committed."""
     folder = tmp_path_factory.mktemp("repository")
-    shutil.copytree(ROOT / "packages", folder / "packages", symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "LICENSE", ".gitignore"):
+    shutil.copytree(ROOT / "packages", folder / "packages", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "--message", "Copy"]):
         run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command, cwd=folder)
@@ -61,7 +61,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheels(repository):
-    run("uv", "build", "--all-packages", "--wheel", "--python", sys.executable, cwd=repository)
+    run("uv", "build", "--all-packages", "--python", sys.executable, cwd=repository)
     return {wheel.name.split("-")[0].replace("_", "-"): wheel for wheel in (repository / "dist").glob("*.whl")}
 
 
