@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import batched, groupby, islice
@@ -141,6 +142,6 @@ def _turns(messages: Any, role: str) -> list[tuple[str, str]]:
 
 def _text(value: Any, limit: int) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) if value is not None else ""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)  # Half a surrogate pair is no text to a browser.

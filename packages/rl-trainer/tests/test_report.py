@@ -1,0 +1,124 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from rl_trainer.run.files import json_line
+
+HOSTILE = '</script><img src=x onerror="document.body.remove()"><!--<script> a\u2028b /*RUNS*/ \\1 $& é'
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+
+
+@pytest.fixture
+def project(tmp_path):
+    return tmp_path
+
+
+def write_run(folder, metrics, samples):
+    (folder / "samples").mkdir(parents=True)
+    (folder / "run.json").write_text("{}")
+    (folder / "metrics.jsonl").write_text("".join(map(json_line, metrics)))
+    for step, records in samples.items():
+        (folder / "samples" / f"step-{step:06d}.jsonl").write_text("".join(map(json_line, records)))
+
+
+def embedded(page):
+    return json.loads(re.search(r'id="runs">(.*?)</script>', page.read_text(), re.DOTALL)[1])
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts = [], {}
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, text):
+        self.texts.setdefault(self.tags[-1] if self.tags else None, []).append(text)
+
+
+@pytest.fixture
+def page(rl, project):
+    """Of a killed run with hostile text, and one that has only begun."""
+    metrics = [{"step": 1, "reward/mean": 0.25, "actor/kl": None, HOSTILE: 1}, {"step": 2, "reward/mean": 0.5}]
+    turns = [CALL, {"role": "tool", "content": HOSTILE}, {"role": "assistant", "content": "lone \ud800"}]
+    prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": " is?"}]}]
+    records = [
+        {"group": 0, "prompt": prompt, "completion": HOSTILE, "reward": None, "error": "<b>broke</b>"},
+        {"group": 0, "prompt": prompt, "completion": "", "reward": -1, "messages": turns, "metrics": {HOSTILE: None}},
+    ]
+    write_run(project / "a" / "run", metrics, {1: records})
+    (project / "a" / "run" / "config.yaml").write_text(json.dumps({"model": {"path": "<i>model</i>"}}))
+    with (project / "a" / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "reward/me')
+    (project / "b" / "run").mkdir(parents=True)
+    (project / "b" / "run" / "run.json").write_text("{}")
+    assert rl("report", "a/run", "b/run")[:2] == (0, f"{project / 'report.html'}\n")
+    return project / "report.html"
+
+
+def test_unfinished_runs_are_reported_and_their_text_adds_no_markup(page):
+    killed, begun = embedded(page)
+    assert (killed["name"], killed["step"], begun["name"], begun["curves"]) == ("a/run", 2, "b/run", {})
+    assert killed["curves"] == {"reward/mean": [[1, 0.25], [2, 0.5]], HOSTILE: [[1, 1]]}
+    assert [sample["turns"] for sample in killed["batches"][0]["groups"][0]["samples"]] == [
+        [["call", 'add({"a": 1})'], ["tool", HOSTILE], ["assistant", "lone \ufffd"]],
+        [["assistant", HOSTILE]],
+    ]
+    tags = Parsed(page.read_text()).tags
+    assert (tags.count("script"), "img" in tags) == (2, False)
+    assert re.findall(r"https?://[^\"]*", page.read_text()) == ["http://www.w3.org/2000/svg"]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_draws_the_curves_and_shows_the_text_as_text(page, project):
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    command = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={project}/c"]
+    drawn = Parsed(
+        subprocess.check_output([*command, page.as_uri()], stderr=subprocess.DEVNULL).decode(errors="replace")
+    )
+    assert (drawn.tags.count("svg"), "img" in drawn.tags, "i" in drawn.tags) == (2, False, False)
+    assert "0.25 → 0.5" in drawn.texts["b"]
+    assert drawn.texts["pre"].count(HOSTILE) == 2
+    assert {"[image] is?", 'add({"a": 1})', "<b>broke</b>", "lone \ufffd"} <= set(drawn.texts["pre"])
+
+
+def test_a_long_run_gives_a_small_page_that_keeps_its_ends_and_spikes(rl, project):
+    metrics = [{"step": step, "reward/mean": step, "actor/grad_norm": 99 if step == 777 else 1} for step in range(5001)]
+    metrics[0] |= {f"val/source{number}/reward": 1 for number in range(500)}
+    turns = [{"role": "tool", "content": "x" * 300}] * 40
+    group = [{"group": 0, "prompt": "p" * 9000, "reward": reward, "messages": turns} for reward in range(40)]
+    write_run(project / "run", metrics, dict.fromkeys(range(1, 21), group))
+    assert rl("report", "run")[0] == 0
+    assert (project / "run" / "report.html").stat().st_size < 1e6
+    (run,) = embedded(project / "run" / "report.html")
+    rewards, norms = run["curves"]["reward/mean"], run["curves"]["actor/grad_norm"]
+    assert (rewards[0], rewards[-1], max(point[-1] for point in norms)) == ([0, 0], [5000, 5000], 99)
+    assert 125 < len(rewards) <= 252
+    assert (len(run["curves"]), run["curves_left_out"]) == (100, 402)
+    assert [batch["step"] for batch in run["batches"]] == [1, 4, 6, 9, 12, 15, 17, 20]
+    samples = run["batches"][0]["groups"][0]["samples"]
+    assert (len(samples), samples[0]["reward"], samples[-1]["reward"]) == (16, 39, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere is not a run folder."),
+        (["a"], "a/run is."),
+        (["a/run", "--output", "a/run/metrics.jsonl"], "is not a report"),
+        (["a/run", "--output", "b"], "is not a report"),
+        (["a/run", "--output", "a/run/run.json/page.html"], "Can't write"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_changes_nothing(rl, page, project, snapshot, arguments, message):
+    before = snapshot(project)
+    status, _, err = rl("report", *arguments)
+    assert (status, message in err, snapshot(project)) == (2, True, before)
