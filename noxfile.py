@@ -37,7 +37,7 @@ def borrow_bytecode(target):
                     os.link(file, own / file.name)
 
 
-def test_in_parallel(session, *selection, dist="worksteal"):
+def run_in_parallel(session, *selection, dist="worksteal"):
     """Small models gain little from threads, so the cores go to processes."""
     options = ["-q", "--numprocesses", "2", "--dist", dist, *session.posargs]
     session.run("pytest", *selection, *options, env={"OMP_NUM_THREADS": "1"})
@@ -66,7 +66,7 @@ def package_session(package):
         """One package's tests, with only that package and what it declares installed."""
         extras = ["--extra", "models"] if package == "rl-controller" else []
         sync(session, "--package", package, "--group", "test", *extras)
-        test_in_parallel(session, f"packages/{package}")
+        run_in_parallel(session, f"packages/{package}")
 
 
 for name in PACKAGES:
@@ -86,7 +86,7 @@ def engine_session(backend, marks):
         sync(session, "--group", "dev", *([] if backend == "fsdp" else ["--extra", backend]))
         # Apart, because the first forks its ranks, which torch can't do once a process has trained.
         for folder in ("engines", "training"):
-            test_in_parallel(session, f"tests-backends/{folder}", "-m", marks)
+            run_in_parallel(session, f"tests-backends/{folder}", "-m", marks)
 
 
 engine_session("fsdp", "not megatron and not veomni")
@@ -98,13 +98,13 @@ engine_session("veomni", "veomni")
 def vllm(session):
     """Real vLLM replicas and a real `vllm serve`, fed by each engine."""
     sync(session, "--group", "dev", "--all-extras")
-    test_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
+    run_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
 
 
 @nox.session(python=False)
 def packaging(session):
     """Wheels and a git URL installed outside the checkout, and each package's README with that package alone."""
-    test_in_parallel(session, "tests-packaging")
+    run_in_parallel(session, "tests-packaging")
 
 
 @nox.session(default=False, reuse_venv=False)
@@ -120,7 +120,7 @@ def lowest(session, package):
     pins.write_text(session.run("uv", "pip", "freeze", "--quiet", "--exclude-editable", silent=True))
     session.install(*install, "--constraints", pins, "--group", f"packages/{package}/pyproject.toml:test")
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    test_in_parallel(session, f"packages/{package}")
+    run_in_parallel(session, f"packages/{package}")
 
 
 @nox.session(default=False)
@@ -135,4 +135,4 @@ def gpu(session):
 @nox.session(python=False)
 def integration(session):
     """The packages together: the command, the examples and a real model."""
-    test_in_parallel(session, "tests-integration")
+    run_in_parallel(session, "tests-integration")

@@ -47,7 +47,8 @@ def test_colocated_with_lora_several_turns_a_reward_model_and_a_judge(project):
     settings = [f"model.path={policy}", "model.lora.rank=4", f"rollout.environment={project}/game.py:Game"]
     assert_follows(run_project(project, *HARSH, VLLM, *settings, "rollout.max_new_tokens=40"))
     assert any(len(line.get("messages", [])) > 2 for line in samples(project / "run"))
-    assert_rewards(samples(project / "run"), direct, verdict)
+    # Rewards get the row's own prompt, without data.system_prompt.
+    assert_rewards([line | {"prompt": line["prompt"][1:]} for line in samples(project / "run")], direct, verdict)
 
 
 def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt(project, caplog):
@@ -60,7 +61,9 @@ def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt
         if (project / "run" / "samples").exists() and not mark.exists():
             mark.touch()
             family = psutil.Process(driver).children(recursive=True)
-            next(member for member in family if "EngineCore" in str(member.as_dict(["cmdline"]))).kill()
+            # The engine is a fork of the replica's actor, and keeps Ray's name for it.
+            (engine,) = [one for one in family if all(x.name().startswith("ray::") for x in (one, one.parent()))]
+            engine.kill()
         return len(set(completion))
 
     settings = ["actor.backend=megatron", "cluster.colocate=false", "rollout.options.max_num_seqs=2"]
