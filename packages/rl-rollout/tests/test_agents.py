@@ -176,6 +176,25 @@ def test_bad_calls_go_back_to_the_model_and_are_counted(user):
     assert (rollout.metrics["tool_calls"], rollout.metrics["tool_errors"], rollout.completion) == (9, 7, "done")
 
 
+def test_a_tool_may_return_records_that_have_a_type(user):
+    def search():
+        return [{"type": "flight", "price": 3}]
+
+    def blocks():
+        return [{"type": "text", "text": "one"}]
+
+    (rollout,) = play(Script(call("search") + call("blocks"), "done"), tools=[user(search), user(blocks)])
+    assert results(rollout) == [str(search()), "one"]
+
+
+def test_half_of_a_surrogate_pair_from_the_model_does_not_end_the_run(user):
+    def echo(text: str):
+        return text
+
+    (rollout,) = play(Script(call("echo", text="x\ud83d"), "done"), tools=[user(echo)])
+    assert part(*rollout.trajectories, False) == "\nt:x?</s>\na:"
+
+
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_all_waiting_tools_overlap(user, kind):
     threads, tasks = threading.Barrier(200), asyncio.Barrier(200)

@@ -24,6 +24,7 @@ BROKEN = "broken_call"
 """The name of a call that can't be read."""
 
 _MARK, _NEXT = "7_304_918_256", "qzprobezq"
+_MEDIA_BLOCKS = ("image", "image_url", "video", "audio", "input_audio")
 _USER = {"role": "user", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
 _PROBE = [{"type": "function", "function": {"name": _NEXT, "description": "Probe.", "parameters": _PARAMETERS}}]
@@ -146,6 +147,8 @@ class ChatLoop(AgentLoop):
             return ""
 
     def _encode(self, text: str) -> list[int]:
+        # A call's JSON can spell half of a surrogate pair, and a tool can return it. No tokenizer takes that.
+        text = text.encode(errors="replace").decode()
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
@@ -183,6 +186,16 @@ def as_text(content: Any) -> str:
     if any(hasattr(part, "getexif") for part in (content if isinstance(content, list | tuple) else [content])):
         raise ValueError("Images from tools and environments are not supported.")
     return "" if content is None else str(content)
+
+
+def observation_text(value: Any) -> str:
+    """What a tool or an environment gave. Records that merely have a `type` are no blocks of content."""
+
+    def is_block(part: dict[str, Any]) -> bool:
+        return part.get("type") in _MEDIA_BLOCKS or (part.get("type") == "text" and isinstance(part.get("text"), str))
+
+    records = isinstance(value, list) and any(isinstance(part, dict) and not is_block(part) for part in value)
+    return str(value) if records else as_text(value)
 
 
 def _call(identifier: str, function: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from rl_config import ConfigError, RolloutConfig
 from rl_controller.media import prompt_key
 from rl_rollout.agent import Messages, Rollout, Task, digest
 from rl_rollout.agents import verl
-from rl_rollout.agents.chat import BROKEN, INSTRUCTION, ChatLoop, as_text, extended
+from rl_rollout.agents.chat import BROKEN, INSTRUCTION, ChatLoop, extended, observation_text
 from rl_rollout.agents.loading import Environment, load_environments, load_tools
 from rl_rollout.agents.threads import Caller, Failure, Lane
 from rl_rollout.agents.tools import Scene, Tool
@@ -159,7 +159,7 @@ class ToolLoop(ChatLoop):
 
 def _shown(observation: Any) -> str:
     try:
-        return as_text(observation)
+        return observation_text(observation)
     except ValueError as error:
         raise Failure(str(error)) from None
 

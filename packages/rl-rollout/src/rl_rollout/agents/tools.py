@@ -8,7 +8,7 @@ from typing import Any
 
 from rl_config import ConfigError
 from rl_rollout.agent import Messages
-from rl_rollout.agents.chat import as_text
+from rl_rollout.agents.chat import observation_text
 
 _UNDESCRIBED = "-"
 
@@ -30,7 +30,7 @@ class Tool:
     """In the form of the OpenAI API."""
     call: Callable[[dict[str, Any], Scene], Any]
     """Takes the model's arguments. Gives the result, or an awaitable of it."""
-    read: Callable[[Any, Scene], str] = lambda result, _: "None" if result is None else as_text(result)
+    read: Callable[[Any, Scene], str] = lambda result, _: "None" if result is None else observation_text(result)
     """From the result to what the model sees."""
 
     @property
