@@ -97,6 +97,11 @@ def test_a_teacher_alone_draws_the_student_to_it(run, project):
         run(f"algorithm.teacher={tiny.save_model(project / 'few', vocab_size=tiny.VOCAB - 1)}", name="other")
 
 
+def test_a_teacher_need_not_have_the_layers_that_lora_targets(run):
+    settings = [f"algorithm.teacher={tiny.model_path('gpt2')}", "model.lora.rank=2", "model.lora.targets=q_proj"]
+    assert run(*QUICK, *settings, "trainer.steps=1")[-1]["actor/teacher_kl"] > 0
+
+
 def test_with_lora_the_reference_is_the_model_without_its_adapter_and_a_resume_is_exact(run, project, monkeypatch):
     engines, build = [], FsdpEngine.__init__
     monkeypatch.setattr(FsdpEngine, "__init__", lambda *a, **k: (engines.append(1), build(*a, **k))[1])

@@ -41,7 +41,9 @@ def describe(name, value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
     else:
         own_constructor = "__init__" in vars(value) and not getattr(value, "_is_protocol", False)
-        yield name + (signature(value) if own_constructor else "")
+        # Users are given such an object, and don't build one.
+        private = own_constructor and any(argument.startswith("_") for argument in inspect.signature(value).parameters)
+        yield name + (signature(value) if own_constructor and not private else "")
         for member in sorted(member for member in vars(value) if not member.startswith("_")):
             if inspect.isroutine(method := getattr(value, member)):
                 yield f"{name}.{member}{signature(method)}"

@@ -11,12 +11,12 @@ from rl_config import (
     FsdpOptions,
     ModelConfig,
     RewardFunctionConfig,
-    critic_settings,
     load_config,
     parse_options,
     require,
     to_yaml,
 )
+from rl_config.critic import critic_settings
 from rl_config.keys import lookup
 
 CONTRACT = """

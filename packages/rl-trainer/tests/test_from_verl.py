@@ -2,7 +2,8 @@ import shlex
 
 import pytest
 
-from rl_config import ConfigError, RewardFunctionConfig, critic_settings, load_config
+from rl_config import ConfigError, RewardFunctionConfig, load_config
+from rl_config.critic import critic_settings
 from rl_config.keys import lookup
 from rl_trainer.from_verl import convert
 

@@ -2,7 +2,6 @@
 
 from rl_config.algorithm import AlgorithmConfig
 from rl_config.checks import require
-from rl_config.critic import critic_settings
 from rl_config.errors import ConfigError
 from rl_config.loading import load_config
 from rl_config.megatron_options import MegatronOptions
@@ -28,7 +27,6 @@ from rl_config.schema import (
 )
 from rl_config.syntax import to_yaml
 from rl_config.values import parse_options
-from rl_config.veomni_options import VeOmniOptions
 
 __all__ = [
     "AlgorithmConfig",
@@ -52,8 +50,6 @@ __all__ = [
     "RewardServiceConfig",
     "RolloutConfig",
     "TrainerConfig",
-    "VeOmniOptions",
-    "critic_settings",
     "load_config",
     "parse_options",
     "require",

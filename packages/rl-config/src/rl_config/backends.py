@@ -6,7 +6,9 @@ from typing import NamedTuple
 from rl_config.errors import ConfigError
 from rl_config.megatron_options import MegatronOptions
 from rl_config.schema import FsdpOptions
-from rl_config.veomni_options import VeOmniOptions
+
+ENTRY_POINTS = "rl_engines.backends"
+"""The group through which other packages add theirs."""
 
 
 class Backend(NamedTuple):
@@ -18,7 +20,7 @@ class Backend(NamedTuple):
 BACKENDS = {
     "fsdp": Backend(FsdpOptions),
     "megatron": Backend(MegatronOptions, "megatron"),
-    "veomni": Backend(VeOmniOptions, "veomni"),
+    "veomni": Backend(FsdpOptions, "veomni"),  # It shards with FSDP2 too.
 }
 
 

@@ -1,7 +1,7 @@
 """Rules that go beyond one value's type and bounds."""
 
 from rl_config.algorithm_checks import check_algorithm
-from rl_config.backends import BACKENDS
+from rl_config.backends import BACKENDS, ENTRY_POINTS
 from rl_config.critic import critic_settings, has_critic
 from rl_config.endpoints import check_endpoint
 from rl_config.errors import ConfigError
@@ -12,8 +12,6 @@ from rl_config.schema import Config, DataConfig, EngineConfig, LoraConfig, Rollo
 from rl_config.serving import check_serving, servings
 from rl_config.values import parse_options
 from rl_config.vllm_options import check_vllm_temperature
-
-_ENTRY_POINTS = "rl_engines.backends"
 
 
 def require(config: Config, *keys: str) -> None:
@@ -91,9 +89,9 @@ def _check_engine(engine: EngineConfig, key: str) -> None:
 def _check_installed(backend: str, key: str) -> None:
     from importlib.metadata import entry_points  # Slow to import, and only other packages' backends need it.
 
-    installed = sorted({*BACKENDS, *entry_points(group=_ENTRY_POINTS).names})
+    installed = sorted({*BACKENDS, *entry_points(group=ENTRY_POINTS).names})
     if backend not in installed:
         raise ConfigError(
             f"{key}.backend={backend} is not available. Installed backends: {', '.join(installed)}. "
-            f"A package adds one through the entry point group {_ENTRY_POINTS}."
+            f"A package adds one through the entry point group {ENTRY_POINTS}."
         )

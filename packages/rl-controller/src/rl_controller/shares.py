@@ -48,10 +48,10 @@ def share_out(outlines: Sequence[Outline], ranks: int) -> list[list[int]]:
     return share_rows(groups, ranks)
 
 
-def share_rows(groups: list[list[int]], world_size: int) -> list[list[int]]:
+def share_rows(groups: list[list[int]], ranks: int) -> list[list[int]]:
     """The rows of each rank. None gets more than an even share, rounded up; a group is divided only to keep to that."""
-    capacity = -(-sum(map(len, groups)) // world_size)
-    shares: list[list[int]] = [[] for _ in range(world_size)]
+    capacity = -(-sum(map(len, groups)) // ranks)
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     divided = []
     # Large groups go first and divided ones last, so that neither loses its room to rows that could go anywhere.
     for group in sorted(groups, key=len, reverse=True):

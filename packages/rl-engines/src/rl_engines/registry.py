@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 from typing import ClassVar
 
 from rl_config import ConfigError, EngineConfig, ModelConfig
+from rl_config.backends import ENTRY_POINTS
 from rl_controller.models import Device
 from rl_engines.base import Engine
 
@@ -32,7 +33,7 @@ class EngineRegistry:
     def get_engine_cls(cls, model_type: str, backend: str, device: str) -> type[Engine]:
         key = (model_type, backend, device)
         if key not in cls._engines:
-            for entry_point in entry_points(group="rl_engines.backends", name=backend):
+            for entry_point in entry_points(group=ENTRY_POINTS, name=backend):
                 entry_point.load()
         if key not in cls._engines:
             known = "; ".join(f"{b} for a {m} on {d}" for m, b, d in sorted(cls._engines))

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, ModelConfig, critic_settings, require
-from rl_config.critic import has_critic
+from rl_config import Config, ConfigError, ModelConfig, require
 from rl_config.errors import renaming
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples, tokenize
+from rl_trainer.trained import trained_models
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -133,10 +133,8 @@ class Vocabulary:
 
     def check_readers(self) -> None:
         """A critic and a teacher read the policy's token ids, which must mean the same to them, and fit."""
-        if has_critic(self.config):
-            self._check_reader(critic_settings(self.config)[0], "critic.model.path")
-        if teacher := self.config.algorithm.teacher:
-            self._check_reader(replace(self.config.model, path=teacher), "algorithm.teacher")
+        for own in trained_models(self.config):
+            self._check_reader(own.model, own.key)
 
     def _check_reader(self, model: ModelConfig, key: str) -> None:
         if model.processor != self.config.model.processor:

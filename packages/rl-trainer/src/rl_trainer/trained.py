@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from rl_config import Config, EngineConfig, LoraConfig, ModelConfig, critic_settings
-from rl_config.critic import has_critic
+from rl_config import Config, EngineConfig, LoraConfig, ModelConfig
+from rl_config.critic import critic_settings, has_critic
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from statistics import fmean
 
 import torch
 
-from rl_config import Config, OptimizerConfig, critic_settings
+from rl_config import Config, OptimizerConfig
 from rl_config.algorithm import LOSSES, algorithm_parts
+from rl_config.critic import critic_settings
 from rl_controller import Batch, WorkerGroup
 from rl_engines import LossFunction, learning_rate
 from rl_trainer.algorithms import PolicyLoss, ValueLoss, advantages, gae, token_weights

@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_config import EngineConfig, parse_options
+from rl_config import EngineConfig, FsdpOptions, parse_options
 from rl_config.backends import require_library
-from rl_config.veomni_options import VeOmniOptions
 from rl_controller.models import Device, ModelInfo
 from rl_controller.models.attention import Attention
 from rl_engines.fsdp import FsdpEngine
@@ -27,12 +26,11 @@ _DEVICES = ["cpu", "cuda", "npu"]
 class VeOmniEngine(FsdpEngine):
     # VeOmni's text models apply RoPE before the exchange, with the position ids as they are given.
     position_ids_sliced_by = "inputs"
-    _options = VeOmniOptions
 
     @classmethod
     def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
         check_model(info, key)
-        check_parallel(info, config, parse_options(cls._options, config.options, f"{key}.options").shard_devices, key)
+        check_parallel(info, config, parse_options(FsdpOptions, config.options, f"{key}.options").shard_devices, key)
         # Apart from the experts, the rules are those of any FSDP layout.
         super().check(info, replace(config, parallel=replace(config.parallel, expert=1)), key)
 

@@ -51,10 +51,10 @@ def _memory(summary: Mapping[str, Any]) -> list[str]:
     for usage in summary["memory"]:
         sizes = "".join(f"{size:12.2f}" for size in [*usage["parts_gib"].values(), usage["peak_gib"]])
         lines.append(f"{_span(*usage['devices']):9}{usage['fullest_in']:11}{sizes}")
-    return [*lines, "", verdict(summary)]
+    return [*lines, "", _verdict(summary)]
 
 
-def verdict(summary: Mapping[str, Any]) -> str:
+def _verdict(summary: Mapping[str, Any]) -> str:
     if summary["fits"]:
         return "It fits."
     peak = max(usage["peak_gib"] for usage in summary["memory"])
