@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from tokenizers import AddedToken
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tiny
 from projects import assert_rewards, judge, reward_model, samples, set_reward, weights
@@ -89,6 +89,14 @@ def test_an_export_keeps_the_masters_and_loads_in_the_type_that_was_validated(rl
     for folder in (project / "run" / "model", rl("export", "run")[1].strip()):
         assert AutoModelForCausalLM.from_pretrained(folder).dtype == wanted
         assert not torch.equal(weights(folder), weights(folder).bfloat16().float())
+
+
+def test_an_export_keeps_the_template_and_every_stop_id(rl, run, project):
+    GenerationConfig(eos_token_id=[tiny.EOS, 30]).save_pretrained(tiny.save_model(project / "policy"))
+    run(f"model.path={project / 'policy'}", "trainer.steps=1", "data.val=[]")
+    for folder in (project / "run" / "model", rl("export", "run")[1].strip()):
+        assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == [tiny.EOS, 30]
+        assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
 
 
 def test_export_writes_any_whole_checkpoint(rl, run, project, snapshot):

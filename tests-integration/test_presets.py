@@ -38,6 +38,21 @@ def test_each_preset_raises_the_reward(run, name, updates):
     assert (max(line["actor/clip_fraction"] for line in history) > 0) == (updates == 4)
 
 
+@pytest.mark.parametrize("name", ["gspo", "cispo", "ppo"])
+def test_no_term_of_the_loss_depends_on_the_cut_into_micro_batches(run, project, gradients, name):
+    """In the second update the ratios and the KL have left their starting values."""
+    policy = tiny.save_model(project / "policy", eos_token_id=[tiny.EOS, *range(30, 36)])
+    settings = [f"model.path={policy}", "data.val=[]", "trainer.steps=1", "actor.optimizer={lr: 1e-2, eps: 1e-2}"]
+    settings += [f"algorithm={{name: {name}, updates_per_step: 2, kl_coef: 0.5, entropy_coef: 0.1}}"]
+    for budget in (1, 1000):
+        roles = ["actor", "critic"][: 1 + (name == "ppo")]
+        run(*settings, *(f"{role}.max_tokens_per_micro_batch={budget}" for role in roles), name=str(budget))
+    half = len(gradients) // 2
+    assert half == 2 * len(roles)
+    assert min(gradient.norm() for gradient in gradients) > 0.01
+    torch.testing.assert_close(gradients[:half], gradients[half:], atol=1e-4, rtol=1e-3)
+
+
 def test_dapo_replaces_groups_without_signal_or_says_why_it_cannot(run, project):
     def only_some(completion, answer):
         return len(set(completion)) * (answer in "012")

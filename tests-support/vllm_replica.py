@@ -31,6 +31,17 @@ class Probed(VllmWorker):
             vars(self).pop("_clear_caches", None)
 
     @register(execute_mode=Execute.RANK_ZERO)
+    async def try_clear(self):
+        """Returns the error from clearing the caches while requests hold on to their blocks."""
+        await self._pause("keep")
+        try:
+            await self._clear_caches()
+        except RuntimeError as error:
+            return str(error)
+        finally:
+            await self._resume()
+
+    @register(execute_mode=Execute.RANK_ZERO)
     async def steps(self):
         return self.progress()
 

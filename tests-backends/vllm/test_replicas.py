@@ -97,13 +97,14 @@ def test_a_sample_ends_with_any_stop_id_or_at_a_limit(running, model):
             running.sample(bad)
 
 
-def test_an_abort_returns_the_ids_so_far(running, model):
+def test_a_cache_reset_that_fails_is_an_error_and_an_abort_returns_the_ids_so_far(running, model):
     async def main():
         served, params = running.served, SamplingParams(max_new_tokens=CONTEXT, temperature=0.6)
         before = await served.call("steps")
         samples = asyncio.gather(*(served.serve(Request(PROMPT[:2], params, seed)) for seed in range(500)))
         while await served.call("steps") < before + 3:
             await asyncio.sleep(0.01)
+        assert "could not clear its prefix cache" in await served.call("try_clear")
         await served.abort()
         return [sample for sample in await samples if sample.finish_reason == "abort"]
 

@@ -2,8 +2,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from rl_config import ConfigError, DataConfig
-from rl_rollout import AgentLoop
+from rl_config import ConfigError, DataConfig, RolloutConfig
+from rl_rollout import AgentLoop, load_agent
 from rl_trainer.data import Example, tokenize
 
 WORDS = ["<s>", "</s>", "?", "system", "user", "assistant", "a", "b", "brief"]
@@ -61,6 +61,15 @@ def test_length_is_measured_on_the_final_ids(limit):
     prompts, dropped = run(tiny(TEMPLATE, "<s> $A"), "a b", "a b a", "b", **limit)
     assert [(prompt.example.origin, len(prompt.ids)) for prompt in prompts] == [("line 1", 5), ("line 3", 4)]
     assert dropped == 1
+
+
+def test_length_counts_the_tools_schemas(tmp_path):
+    (tmp_path / "kit.py").write_text('def brief():\n    """Is brief."""\n')
+    tokenizer = tiny("{% for tool in tools or [] %}<tool_call> {{ tool.function.name }} {% endfor %}" + TEMPLATE)
+    agent = load_agent(RolloutConfig(tools=[str(tmp_path / "kit.py")]), tokenizer, frozenset([1]), None)
+    assert run(tokenizer, "a", "a b", max_prompt_tokens=5)[1] == 0
+    (kept,), dropped = run(tokenizer, "a", "a b", agent=agent, max_prompt_tokens=5)
+    assert ([WORDS[index] for index in kept.ids], dropped) == (["?", "brief", "user", "a", "assistant"], 1)
 
 
 def test_many_prompts_keep_their_order_despite_saved_truncation_and_padding():
