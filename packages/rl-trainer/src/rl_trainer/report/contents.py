@@ -129,7 +129,7 @@ def _turns(messages: Any, role: str) -> list[tuple[str, str]]:
     for message in messages if isinstance(messages, list) else [{"role": role, "content": messages}]:
         content, calls = message.get("content"), message.get("tool_calls") or []
         if isinstance(content, list):
-            parts = (part.get("text", f"[{part.get('type')}]") if isinstance(part, dict) else part for part in content)
+            parts = (p.get("text") or f"[{p.get('type')}]" if isinstance(p, dict) else p for p in content)
             content = "".join(map(str, parts))
         if content or not calls:
             turns.append((_text(message.get("role"), 20), content))
