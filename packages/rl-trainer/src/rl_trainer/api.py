@@ -22,8 +22,9 @@ from rl_trainer.run.folder import RunFolder, open_run
 from rl_trainer.run.loggers import check_loggers
 from rl_trainer.run.replay import replay_files
 from rl_trainer.signals import deferred_signals
-from rl_trainer.task import Reward, Rows, Vocabulary, check_rewards, read_examples, require_model
+from rl_trainer.task import Reward, Rows, check_rewards, read_examples, require_model
 from rl_trainer.trained import trained_models
+from rl_trainer.vocabulary import Vocabulary
 from rl_trainer.watch import phase
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from rl_rollout import Rollout, Sampler, SamplingParams, Task, derive_seed
 from rl_trainer.data import Prompt
 from rl_trainer.errors import TrainingError
 from rl_trainer.order import prompt_indices, spare_indices
-from rl_trainer.task import Vocabulary, as_sample
+from rl_trainer.task import as_sample
+from rl_trainer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from rl_config import ConfigError, load_config
 from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.files import step_name, write_folder
-from rl_trainer.task import Vocabulary, require_model
+from rl_trainer.task import require_model
+from rl_trainer.vocabulary import Vocabulary
 
 
 def export_checkpoint(source: Path, step: int | None, output: Path | None) -> Path:

@@ -18,8 +18,8 @@ from rl_trainer.roles import Roles
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.loggers import open_loggers
 from rl_trainer.run.replay import batch_file
-from rl_trainer.task import Vocabulary
 from rl_trainer.update import Updater
+from rl_trainer.vocabulary import Vocabulary
 from rl_trainer.watch import Watch, phase
 
 

@@ -1,29 +1,13 @@
 """The user's data and rewards, read and checked in order of cost: files, then rewards, then the tokenizer."""
 
-from __future__ import annotations
-
-import functools
-import hashlib
-import json
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rl_config import Config, ConfigError, ModelConfig, require
-from rl_config.errors import renaming
+from rl_config import Config, ConfigError, require
 from rl_reward import RewardLoop, Sample
-from rl_trainer.data import Example, Prompt, read_rows, to_examples, tokenize
-from rl_trainer.trained import trained_models
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-    from rl_controller.models.processor import Processor
-    from rl_rollout import AgentLoop
-
-log = logging.getLogger(__name__)
+from rl_trainer.data import Example, Prompt, read_rows, to_examples
+from rl_trainer.vocabulary import Vocabulary
 
 Rows = Iterable[Mapping[str, Any]]
 Reward = Callable[..., Any] | tuple[Callable[..., Any], float]
@@ -72,110 +56,6 @@ def as_sample(
 
 def check_rewards(rewards: RewardLoop, examples: Iterable[Example]) -> None:
     rewards.check((example.origin, as_sample(example)) for example in examples)
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """What is known of the model before its weights load. Loading it is the first thing that imports torch."""
-
-    config: Config
-    tokenizer: PreTrainedTokenizerBase
-    stop_ids: frozenset[int]
-    context_length: int | None
-    processor: Processor | None = None
-    """That of a vision-language model."""
-
-    @classmethod
-    def load(cls, config: Config) -> Vocabulary:
-        from rl_controller.models import load_info, load_tokenizer
-
-        processor = None
-        if (info := load_info(config.model)).sees:
-            from rl_controller.models.processor import Processor
-
-            processor = Processor(config.model)
-        elif config.model.processor:
-            raise ConfigError(f"model.processor is for vision-language models, and {config.model.path} is none.")
-        tokenizer = processor.tokenizer if processor else load_tokenizer(config.model)
-        own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-        return cls(config, tokenizer, info.stop_ids | own, info.context_length, processor)
-
-    @functools.cached_property
-    def agent(self) -> AgentLoop:
-        from rl_rollout import load_agent
-
-        return load_agent(self.config.rollout, self.tokenizer, self.stop_ids, self.context_length)
-
-    def prompts(self, examples: Sequence[Example], split: str) -> Sequence[Prompt]:
-        key, data, context = f"data.{split}", self.config.data, self.context_length
-        if (first := next((example for example in examples if example.pictures), None)) and (why := self._blindness()):
-            raise ConfigError(f"{first.origin}: this row has pictures, but {why}.")
-        prompts, dropped = tokenize(
-            examples, data, self.tokenizer, self.agent, key=key, context_length=context, processor=self.processor
-        )
-        if dropped:
-            limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
-            if self.context_length and self.context_length <= data.max_prompt_tokens:
-                limit = f"the model's context of {self.context_length} tokens allows"
-            log.warning("%s: dropped %d of %d prompts that are longer than %s.", key, dropped, len(examples), limit)
-        return prompts
-
-    def _blindness(self) -> str | None:
-        from rl_controller.models.vision import FAMILIES
-
-        if not self.processor:
-            return (
-                f"model.path={self.config.model.path} is of none of the families that take them: {', '.join(FAMILIES)}"
-            )
-        if self.config.rollout.agent:
-            return "rollout.agent writes its own prompts, in text alone"
-        return "rollout.backend=external takes only text" if self.config.rollout.backend == "external" else None
-
-    def check_readers(self) -> None:
-        """A critic and a teacher read the policy's token ids, which must mean the same to them, and fit."""
-        for own in trained_models(self.config):
-            self._check_reader(own.model, own.key)
-
-    def _check_reader(self, model: ModelConfig, key: str) -> None:
-        if model.processor != self.config.model.processor:
-            raise ConfigError("critic.model.processor can't be set: the critic gets the pictures as the policy does.")
-        if model.path == self.config.model.path:
-            return
-        with renaming(key):
-            reader = Vocabulary.load(replace(self.config, model=model))
-        if reader.checksum != self.checksum:
-            raise ConfigError(f"{key}: {model.path} has another vocabulary than {self.config.model.path}.")
-        if self.processor and self.processor.form != (reader.processor and reader.processor.form):
-            raise ConfigError(
-                f"{key}: {model.path} doesn't take pictures in the form that {self.config.model.path} does."
-            )
-        longest = self.config.data.max_prompt_tokens + self.config.rollout.max_new_tokens
-        if (reader.context_length or longest) < min(longest, self.context_length or longest):
-            raise ConfigError(
-                f"{key}: {model.path} reads at most {reader.context_length} tokens, but "
-                f"data.max_prompt_tokens and rollout.max_new_tokens add up to {longest}."
-            )
-
-    @functools.cached_property
-    def checksum(self) -> str:
-        """Equal for two tokenizers in which each id means the same."""
-        return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
-
-    def save(self, folder: Path) -> None:
-        """Completes an exported model, so that it answers in plain transformers as the policy did in validation."""
-        from transformers import GenerationConfig
-
-        tokenizer = self.tokenizer
-        self.processor.save(folder) if self.processor else tokenizer.save_pretrained(folder)
-        # The first id is what transformers pads with, so the tokenizer's own comes first.
-        stops = sorted(self.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
-        ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-        GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
-        # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
-        # An adapter computed beside the weights, and rounding their sum would lose much of it.
-        if (dtype := self.config.model.dtype) != "auto" and not self.config.model.lora.rank:
-            settings = json.loads((folder / "config.json").read_text()) | {"dtype": dtype}
-            (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:

@@ -74,10 +74,8 @@ class Updater:
         batch, algorithm = self._with_scores("actor", batch, "old_logprobs"), self._algorithm
         kl = kl_estimate(batch.flat("old_logprobs"), batch.flat("ref_logprobs"), algorithm.kl_estimator)
         kl = torch.where(batch.flat("loss_mask"), kl, 0).double()
-        batch, mean = (
-            batch.with_tokens(penalties=self._kl_coef * kl),
-            float(kl @ token_weights(batch, "seq-mean-token-mean")),
-        )
+        mean = float(kl @ token_weights(batch, "seq-mean-token-mean"))
+        batch = batch.with_tokens(penalties=self._kl_coef * kl)
         metrics |= {"actor/kl": mean, "actor/kl_coef": self._kl_coef}
         if algorithm.kl_target and math.isfinite(mean):
             error = min(max(mean / algorithm.kl_target - 1, -0.2), 0.2)

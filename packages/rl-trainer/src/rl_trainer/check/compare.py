@@ -134,15 +134,10 @@ def _batch(plan: Plan, roles: Roles) -> Batch:
 
 def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
     """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
-    config = AutoConfig.from_pretrained(str(model.path), trust_remote_code=model.trust_remote_code)
-    module = (
-        model_class(config)
-        .from_pretrained(
-            str(model.path), dtype=torch.float32, attn_implementation="eager", trust_remote_code=model.trust_remote_code
-        )
-        .eval()
-    )
-    install_adapter(module, load_info(model).adapter)
+    path, trusted = str(model.path), model.trust_remote_code
+    kind = model_class(AutoConfig.from_pretrained(path, trust_remote_code=trusted))
+    module = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trusted)
+    install_adapter(module.eval(), load_info(model).adapter)
     weights, head = dict(module.named_parameters()), module.get_output_embeddings()
     hidden: list[Tensor] = []
     if temperature is None:
