@@ -16,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
@@ -44,20 +44,8 @@ _ENVIRONMENT = LOOPBACK | {
 
 
 @contextlib.contextmanager
-def patched(target: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for a while. Ray reads its variables into constants on import, which may be long past."""
-    before = {name: getattr(target, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(target, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(target, name, value)
-
-
-@contextlib.contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Unlike `patch.dict`, it leaves alone what others set meanwhile."""
     before = {name: os.environ.get(name) for name in values}
     try:
         os.environ.update(values)
@@ -90,11 +78,12 @@ def isolated(folder: str) -> Iterator[None]:
         paths["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
     with (
         environment(_ENVIRONMENT | paths),
-        patched(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
+        # Ray reads its variables into constants on import, which may be long past.
+        patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
         # With the dashboard off, that server's only job is the usage report. It is also the slowest part to start.
-        patched(Node, start_api_server=lambda *_, **__: None),
+        patch.multiple(Node, start_api_server=lambda *_, **__: None),
         # Of the accelerators, only a TPU makes Ray ask a metadata service.
-        patched(tpu, _get_tpu_metadata=lambda *_, **__: None),
+        patch.multiple(tpu, _get_tpu_metadata=lambda *_, **__: None),
     ):
         yield
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any, Self
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants, services
@@ -189,7 +190,7 @@ def _join(address: str, seconds: int) -> None:
             raise ConfigError(f"{problem}: no answer in {seconds} s. Is this machine one of its nodes?")
 
     with (
-        head.patched(
+        patch.multiple(
             ray_constants,
             # Ray would swap a loopback address for the machine's outside one, which it finds by routing to 8.8.8.8.
             ENABLE_RAY_CLUSTER=ray_constants.ENABLE_RAY_CLUSTER and not is_loopback(host),
@@ -219,7 +220,7 @@ def _workers_output_only() -> Iterator[None]:
 
     output.add_handler(__name__, show)
     try:
-        with head.patched(driver, _worker_logs_enabled=False):
+        with patch.multiple(driver, _worker_logs_enabled=False):
             yield
     finally:
         output.remove_handler(__name__)
