@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tiny
-from projects import weights
+from projects import samples, weights
 from rl_config import ConfigError
 from rl_config.algorithm import Preset
 from rl_engines import FsdpEngine
@@ -58,13 +58,24 @@ def test_dapo_replaces_groups_without_signal_or_says_why_it_cannot(run, project)
         return len(set(completion)) * (answer in "012")
 
     history = run(*QUICK, "algorithm.name=dapo", "rollout.samples_per_prompt=8", rewards=only_some)
-    samples = read_lines(project / "run" / "samples" / "step-000001.jsonl")
-    kept = [sample for sample in samples if sample.get("kept", True)]
-    assert len(kept) == history[0]["actor/trained_samples"] == 32 < len(samples)
-    assert {sample["answer"] for sample in kept} <= set("012")
-    assert history[0]["reward/mean"] == statistics.fmean(sample["reward"] for sample in samples)
+    lines = read_lines(project / "run" / "samples" / "step-000001.jsonl")
+    kept = [line for line in lines if line.get("kept", True)]
+    assert len(kept) == history[0]["actor/trained_samples"] == 32 < len(lines)
+    assert {line["answer"] for line in kept} <= set("012")
+    assert history[0]["reward/mean"] == statistics.fmean(line["reward"] for line in lines)
     with pytest.raises(TrainingError, match=r"in 12 of 12 all samples got the same reward.*resample_rounds"):
         run(*QUICK, "algorithm={name: dapo, resample_rounds: 2}", rewards=lambda completion: 1, name="flat")
+
+
+def test_a_resume_with_resampling_neither_loses_nor_repeats_a_prompt(run, project):
+    def only_some(completion, answer):
+        return len(set(completion)) * (answer in "0123")
+
+    settings = [*QUICK, "algorithm.name=dapo", "trainer.steps=3"]
+    run(*settings, "trainer.steps=1", rewards=only_some)
+    assert run(*settings, rewards=only_some) == run(*settings, rewards=only_some, name="unbroken")
+    assert len(samples(project / "run")) > 3 * 16
+    assert samples(project / "run") == samples(project / "unbroken")
 
 
 def test_a_users_advantage_and_loss_take_the_place_of_ours(run, project, gradients):
