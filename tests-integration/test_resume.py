@@ -113,14 +113,14 @@ def test_steps_after_the_last_checkpoint_are_done_again(
     finishes_like_an_unbroken_run(*SETTINGS, f"trainer.save_every={save_every}")
 
 
-def test_a_run_restarts_after_a_lost_worker_but_only_so_often(rl, during_step, finishes_like_an_unbroken_run):
+def test_a_run_restarts_after_a_lost_worker_but_only_so_often(rl, caplog, during_step, finishes_like_an_unbroken_run):
     def lose():
         raise WorkerLost("Rank 1 died.")
 
     for step in (2, 3, 4):
         during_step(step, lose)
     status, _, err = rl("train", "config.yaml", *SETTINGS, "trainer.save_every=2", "trainer.max_restarts=2")
-    assert (status, err.count("Restart "), err.splitlines()[-1]) == (1, 2, "error: Rank 1 died.")
+    assert (status, caplog.text.count("Restart "), err.splitlines()[-1]) == (1, 2, "error: Rank 1 died.")
     finishes_like_an_unbroken_run(*SETTINGS, "trainer.save_every=2")
 
 
