@@ -196,7 +196,7 @@ def test_logits_exist_for_one_chunk_at_a_time(family):
 def test_layers_are_recomputed_when_asked_or_when_a_pass_would_not_fit(setting, memory_gib, calls):
     options = {"gradient_checkpointing": setting}
     engine = build(device=tiny.device(memory_gib), max_tokens_per_micro_batch=1000, options=options)
-    seen = record(engine.model.module.model.layers[0].input_layernorm)
+    seen = record(engine.model.module.model.layers[0].self_attn.q_proj)
     batch = Batch.from_dict({"prompt_ids": [[5] * 100, [6] * 100, [7] * 100], "response_ids": RESPONSES})
     engine.forward_backward(batch, likelihood)
     assert len(seen) == calls

@@ -12,10 +12,11 @@ import tiny
 from rl_config import ModelConfig, RolloutConfig
 from rl_controller import ClassWithInitArgs, Execute, WorkerGroup, register
 from rl_controller.models import load_model
+from rl_controller.models.products import scores_of
 from rl_controller.replicas import ReplicaSet
 from rl_controller.served import ReplicaWorker, ServedReplica
 from rl_rollout import LocalSampler, Request, SamplingParams, derive_seed, single_turn
-from rl_rollout.local import cache, sampler, shared
+from rl_rollout.local import sampler, shared
 from rl_rollout.local.choose import choose
 from rl_rollout.routed import RoutedSampler
 
@@ -91,10 +92,17 @@ def test_requests_that_arrive_during_decoding(seed):
     assert_matches_transformers(path, requests, asyncio.run(run()))
 
 
-def test_the_attention_for_other_devices_is_equal(monkeypatch):
-    monkeypatch.setattr(shared, "attend", cache.attend_by_products)
-    path, requests = tiny.model_path(), mixed_requests()
-    assert_matches_transformers(path, requests, sample(sampler_for(path), requests))
+@pytest.mark.parametrize(("max_sequences", "read"), [(256, 31 + 21 + 2 + 1), (2, 53 + 1 + 1 + 21)])
+def test_a_prefix_is_not_read_again_while_a_prompt_that_has_it_is_in_progress(max_sequences, read):
+    rng, path = random.Random(0), tiny.model_path()
+    system, turn = tiny.random_ids(rng, 30, 30), tiny.random_ids(rng, 20, 20)
+    prompts = [[*system, 9, *turn, 7], [*system, 9, *turn, 5, 6], [*system, 8], [*system, 9, *turn]]
+    local = sampler_for(path, max_sequences=max_sequences)
+    requests = [Request(prompt, SamplingParams(max_new_tokens=9 - 2 * at), at) for at, prompt in enumerate(prompts)]
+    counts = record_inputs(local)
+    generations = sample(local, requests)
+    assert_matches_transformers(path, requests, generations)
+    assert sum(counts) - sum(len(generation.ids) - 1 for generation in generations) == read
 
 
 @pytest.mark.parametrize("mode", ["padded", "unpadded", "uncached"])
@@ -204,13 +212,13 @@ def test_top_p_reaches_past_the_shortlist_in_a_flat_distribution():
     assert nucleus > 4000
 
 
-@pytest.mark.parametrize("attend", [cache.attend, cache.attend_by_products])
-def test_large_scores_are_not_rounded_to_bfloat16(attend):
+def test_large_scores_are_not_rounded_to_bfloat16():
     torch.manual_seed(0)
-    query, key, value = (torch.randn(2, 2, length, 64) for length in (3, 40, 40))
+    query, key, value = (torch.randn(4, length, 64) for length in (3, 40, 40))
     inputs = [x.to(tiny.device().place, torch.bfloat16) for x in (query + 8, key / 8 + 8, value)]
     wanted = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in inputs))
-    assert (attend(*inputs, None, 1 / 8)[0] - wanted).norm() < 0.02 * wanted.norm()
+    actual = scores_of(*inputs[:2], 1 / 8).softmax(-1).bfloat16() @ inputs[2]
+    assert (actual - wanted).norm() < 0.02 * wanted.norm()
 
 
 def test_every_stop_id_ends_a_sample_and_the_generation_config_does_nothing_else(tmp_path):

@@ -1,9 +1,11 @@
 """A prompt's images and videos, as they travel from the processor to samplers and engines."""
 
 import hashlib
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress, count
 from typing import Self
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 from rl_controller.columns import bytes_of
 
 KINDS = ("image", "video")
+WORTH_SHARING = 16
+"""Fewer common tokens than this save less than their bookkeeping costs."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,11 @@ def media_of(key: tuple[int, ...]) -> Media | None:
 
 def shift_of(key: tuple[int, ...]) -> int:
     return key.media.shift if isinstance(key, _Illustrated) else 0
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The number of leading ids that the two have in common."""
+    return next(compress(count(), map(operator.ne, first, second)), min(len(first), len(second)))
 
 
 def position_ids(positions: Sequence[int], shown: Shown = ()) -> Tensor:

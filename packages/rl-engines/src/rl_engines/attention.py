@@ -1,11 +1,10 @@
-"""Attention over packed tokens in which several responses continue one prompt."""
+"""Attention over packed tokens in which several runs continue the same earlier ones."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
 from rl_controller.models.attention import fused_attention
@@ -14,20 +13,19 @@ from rl_controller.models.attention import fused_attention
 class Branch(NamedTuple):
     """Tokens, by their places in the packed row, that see all of `stem` and each other causally."""
 
-    stem: range
+    stem: Tensor
     own: range
 
 
-class SharedPromptAttention:
-    """Gathers branches into rectangular blocks and runs torch's fused causal attention on each.
+class TreeAttention:
+    """Gathers branches into rectangular blocks and runs causal attention on each.
 
     A block holds branches with equally long stems, padded on the right to the longest, so it needs no mask beyond
     the causal one. One gather serves all blocks, because each gather costs a full-sized gradient.
     """
 
-    def __init__(self, branches: list[Branch], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, branches: list[Branch], device: torch.device) -> None:
         self._shapes: list[tuple[int, int, int]] = []
-        self._masks: list[Tensor | None] = []
         queries, keys = [], []
         results = torch.empty(sum(len(branch.own) for branch in branches), dtype=torch.long)
         done = 0
@@ -36,11 +34,10 @@ class SharedPromptAttention:
             for branch in block:
                 own = torch.arange(branch.own.start, branch.own.start + width).clamp_(max=branch.own[-1])
                 queries.append(own)
-                keys += [torch.arange(branch.stem.start, branch.stem.stop), own]
+                keys += [branch.stem, own]
                 results[branch.own.start : branch.own.stop] = torch.arange(done, done + len(branch.own))
                 done += width
             self._shapes.append((len(block), width, stem + width))
-            self._masks.append(_after_stem(stem, width, device, dtype) if stem else None)
         self._queries, self._keys = torch.cat(queries).to(device), torch.cat(keys).to(device)
         self._results = results.to(device)
 
@@ -58,20 +55,10 @@ class SharedPromptAttention:
         queries = query.index_select(0, self._queries).split(query_sizes)
         keys, values = (x.index_select(0, self._keys).split(key_sizes) for x in (key, value))
         outputs = []
-        for (rows, _, _), mask, *block in zip(self._shapes, self._masks, queries, keys, values, strict=True):
+        for (rows, _, _), *block in zip(self._shapes, queries, keys, values, strict=True):
             q, k, v = (x.unflatten(0, (rows, -1)) for x in block)
-            outputs.append(fused_attention(q, k, v, scale, mask).flatten(0, 1))
+            outputs.append(fused_attention(q, k, v, scale).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._results)
-
-
-def _after_stem(stem: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The causal mask for queries that follow a stem. GPU kernels need only its name; the CPU's needs its values."""
-    if device.type == "cpu":
-        return torch.full((width, stem + width), -torch.inf, dtype=dtype).triu_(stem + 1)
-    # Built at its true size, it would allocate a host tensor of that size, which nothing reads.
-    mask = causal_lower_right(1, 1)
-    mask.seq_len_q, mask.seq_len_kv = width, stem + width
-    return mask
 
 
 def _blocks(branches: list[Branch]) -> list[list[Branch]]:

@@ -268,7 +268,7 @@ class FsdpEngine(PassEngine):
         place, footprint = self._device.place, self._footprint
         if self._weights.model.declined:
             return inputs.padded(sequences, place)
-        whole = inputs.packed(sequences, place, footprint.dtype, multiple=footprint.sequence)
+        whole = inputs.packed(sequences, place, multiple=footprint.sequence)
         group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"
         return whole if group is None else sliced(whole, group, self._attend, positions)
 

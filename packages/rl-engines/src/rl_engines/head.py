@@ -140,14 +140,23 @@ class _LinearHead(torch.autograd.Function):
             grad, ctx.kept = ctx.kept, None
             if grad is None:
                 grad = F.linear(hidden[chunk], weight, bias)
-            for tile in _tiles(grad):
-                columns = (x[..., chunk][..., tile, None] for x in (labels, scores, grad_scores))
-                grad[tile] = _logit_gradient(grad[tile], *ctx.settings, *columns)
+            own, factor = hidden[chunk], None
+            if ctx.settings == (1, False, False) and grad_bias is None:
+                # One pass over the logits: the factor of each row is applied to the far smaller hidden states.
+                factor, missing = -grad_scores[0, chunk, None], scores[0, chunk, None].expm1().to(grad.dtype)
+                for tile in _tiles(grad):
+                    grad[tile] = grad[tile].softmax(-1)
+                grad.scatter_(1, labels[chunk, None], missing)
+                own = (own * factor).to(own.dtype)
+            else:
+                for tile in _tiles(grad):
+                    columns = (x[..., chunk][..., tile, None] for x in (labels, scores, grad_scores))
+                    grad[tile] = _logit_gradient(grad[tile], *ctx.settings, *columns)
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
-            grad_hidden[chunk] = grad @ weight
+            grad_hidden[chunk] = grad @ weight if factor is None else grad @ weight * factor
             if ctx.needs_input_grad[1]:
-                part = grad.T @ hidden[chunk]
+                part = grad.T @ own
                 grad_weight = part if grad_weight is None else grad_weight.float().add_(part)
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 

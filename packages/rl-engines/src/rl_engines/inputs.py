@@ -1,6 +1,5 @@
 """Lays a micro-batch out as model inputs, and finds each response token's place in the output."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_controller.media import media_of, position_ids, shift_of
-from rl_engines.attention import Branch, SharedPromptAttention
-from rl_engines.micro_batches import Sequence, Stem
+from rl_engines.attention import Branch, TreeAttention
+from rl_engines.micro_batches import Sequence, as_tree
 
 
 @dataclass(frozen=True)
@@ -34,35 +33,32 @@ class Inputs:
         return F.pad(scores, (1, 0)).index_select(1, self.slots)
 
 
-def packed(sequences: list[Sequence], place: torch.device, dtype: torch.dtype, multiple: int = 1) -> Inputs:
-    """One row: each prompt once, followed by its responses. It is padded only to a multiple of `multiple`."""
-    groups: dict[Stem, list[Sequence]] = defaultdict(list)
-    for sequence in dict.fromkeys(sequences):
-        groups[sequence.stem].append(sequence)
-
+def packed(sequences: list[Sequence], place: torch.device, multiple: int = 1) -> Inputs:
+    """One row, in which what sequences have in common comes once. It is padded only to a multiple of `multiple`."""
     ids: list[int] = []
     positions: list[int] = []
     branches, places, shown = [], {}, []
 
-    def append(tokens: tuple[int, ...], position: int) -> range:
+    def append(stem: Tensor, tokens: tuple[int, ...], shift: int) -> Tensor:
+        """Gives the places of the stem and of the tokens, which continue it."""
+        branches.append(Branch(stem, own := range(len(ids), len(ids) + len(tokens))))
         ids.extend(tokens)
-        positions.extend(range(position, position + len(tokens)))
-        return range(len(ids) - len(tokens), len(ids))
+        positions.extend(range(len(stem) + shift, len(stem) + shift + len(tokens)))
+        return torch.cat([stem, torch.arange(own.start, own.stop)])
 
-    for (prompt, _), members in groups.items():
-        stem = append(prompt, shift := shift_of(prompt))
-        if media := media_of(prompt):
-            shown.append((stem.start, media))
-        branches.append(Branch(range(0), stem))
-        for sequence in members:
-            own = append(sequence.response_inputs, len(prompt) + shift)
-            branches.append(Branch(stem, own))
-            places[sequence] = torch.cat([torch.arange(run.start, run.stop) for run in (stem, own)])
-    branches.append(Branch(range(0), append((0,) * (-len(ids) % multiple), 0)))
+    path = torch.arange(0)
+    for sequence, shared in as_tree(sequences):
+        prompt = sequence.prompt
+        if not shared and (media := media_of(prompt)):
+            shown.append((len(ids), media))
+        # The prompt is a branch of its own, so that the first response is attended in one block with the others.
+        path = append(path[:shared], prompt[shared:], shift_of(prompt))
+        path = places[sequence] = append(path, sequence.inputs[len(path) :], shift_of(prompt))
+    append(path[:0], (0,) * (-len(ids) % multiple), 0)
 
     keywords = {
         "position_ids": position_ids(positions, shown).to(place),
-        "attention": SharedPromptAttention(branches, place, dtype),
+        "attention": TreeAttention(branches, place),
         **({"shown": shown} if shown else {}),
     }
     return _with_labels(torch.tensor([ids], device=place), keywords, sequences, places)
@@ -72,7 +68,7 @@ def padded(sequences: list[Sequence], place: torch.device) -> Inputs:
     """One row for each sequence. The padding is on the right, where a causal model needs no mask for it."""
     distinct = list(dict.fromkeys(sequences))
     width = max(sequence.length for sequence in distinct)
-    ids = [[*s.prompt, *s.response_inputs, *[0] * (width - s.length)] for s in distinct]
+    ids = [[*s.inputs, *[0] * (width - s.length)] for s in distinct]
     places = {s: torch.arange(row * width, row * width + s.length) for row, s in enumerate(distinct)}
     return _with_labels(torch.tensor(ids, device=place), {}, sequences, places)
 

@@ -1,20 +1,20 @@
 """Cuts a batch into micro-batches, equally many on every rank."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from rl_controller import Batch
-from rl_controller.media import prompt_key
+from rl_controller.media import WORTH_SHARING, common_length, media_of, prompt_key
 from rl_engines.world import World
 
 ROUTES = ("prompt_routes", "response_routes")
-Stem = tuple[tuple[int, ...], bytes]
 
 
 @dataclass(frozen=True)
 class Sequence:
-    """One row's tokens. Equal rows are computed once, and so is a prompt that rows have in common."""
+    """One row's tokens. Equal rows are computed once, and so is a prefix that rows have in common."""
 
     prompt: tuple[int, ...]
     """A `prompt_key`, so it has the prompt's media."""
@@ -23,10 +23,15 @@ class Sequence:
     prompt_routes: bytes = b""
     response_routes: bytes = b""
 
-    @property
-    def stem(self) -> Stem:
-        """What rows must have in common to share a prompt. Rounding can route it differently in two passes."""
-        return self.prompt, self.prompt_routes
+    @cached_property
+    def root(self) -> tuple[str, bytes, tuple[int, ...]]:
+        """What rows must have in common to share any token. With pictures or routes, that is the whole prompt."""
+        digest = media.digest if (media := media_of(self.prompt)) else ""
+        return digest, self.prompt_routes, tuple(self.prompt) if digest or self.prompt_routes else ()
+
+    @cached_property
+    def inputs(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.response_inputs)
 
     @property
     def response_inputs(self) -> tuple[int, ...]:
@@ -64,27 +69,46 @@ def sequences_of(batch: Batch, vocab_size: int) -> list[Sequence]:
     return [Sequence(*row) for row in zip(prompts, responses, masks, *routes, strict=True)]
 
 
+def as_tree(sequences: Iterable[Sequence]) -> Iterator[tuple[Sequence, int]]:
+    """Each distinct sequence, with the number of leading tokens that it takes from the one before it.
+
+    They are sorted, so that is any prefix that several have: a system prompt, a group's prompt, earlier turns.
+    """
+    before = None
+    for sequence in sorted(dict.fromkeys(sequences), key=lambda sequence: (sequence.root, sequence.inputs)):
+        common, prompt = 0, len(sequence.prompt)
+        if before and before.root == sequence.root:
+            # Rounding can have routed the same tokens differently in two responses.
+            common = prompt if sequence.prompt_routes else common_length(before.inputs, sequence.inputs)
+        surely = prompt if common >= prompt else 0
+        yield sequence, common if common - surely >= WORTH_SHARING else surely
+        before = sequence
+
+
+def packed_tokens(sequences: Iterable[Sequence]) -> int:
+    return sum(sequence.length - shared for sequence, shared in as_tree(sequences))
+
+
 def cut_packed(sequences: list[Sequence], budget: int, enough: int) -> list[list[int]]:
     """Row numbers for each pass of the fast path.
 
-    Rows with one prompt part only where they exceed `budget`, since each part computes the prompt again. Different
-    prompts gain nothing from each other, so they join only up to `enough` tokens, which keep the device busy.
+    Each pass computes a prefix again, so rows with one prompt part only where they exceed `budget`, and rows with a
+    shorter prefix once they dwarf it. Otherwise rows join only up to `enough` tokens, which keep the device busy.
     A single row over the budget goes alone.
     """
-    groups: dict[Stem, dict[Sequence, list[int]]] = defaultdict(lambda: defaultdict(list))
+    copies: dict[Sequence, list[int]] = defaultdict(list)
     for row, sequence in enumerate(sequences):
-        groups[sequence.stem][sequence].append(row)
+        copies[sequence].append(row)
 
     parts: list[tuple[int, list[int]]] = []
-    for (prompt, _), members in groups.items():
-        tokens, rows = len(prompt), list[int]()
-        for sequence, copies in members.items():
-            if rows and tokens + len(sequence.response_inputs) > budget:
-                parts.append((tokens, rows))
-                tokens, rows = len(prompt), []
-            tokens += len(sequence.response_inputs)
-            rows += copies
-        parts.append((tokens, rows))
+    for sequence, shared in as_tree(copies):
+        tokens, rows = parts[-1] if parts else (0, [])
+        joins = shared >= len(sequence.prompt) or tokens < 4 * shared
+        if joins and (tokens := tokens + sequence.length - shared) <= budget:
+            rows += copies[sequence]
+            parts[-1] = tokens, rows
+        else:
+            parts.append((sequence.length, copies[sequence]))
 
     passes: list[list[int]] = []
     room: list[int] = []
@@ -110,7 +134,7 @@ def cut_padded(sequences: list[Sequence], budget: int) -> list[list[int]]:
 
 def cut_rows(sequences: list[Sequence], size: int) -> list[list[int]]:
     """Passes of `size` rows, in which those with one prompt are neighbours."""
-    rows = sorted(range(len(sequences)), key=lambda row: (-len(sequences[row].prompt), sequences[row].stem))
+    rows = sorted(range(len(sequences)), key=lambda row: (sequences[row].root, sequences[row].inputs))
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 

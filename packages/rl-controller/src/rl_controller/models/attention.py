@@ -9,7 +9,10 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
+
+from rl_controller.models.products import attend_by_products
 
 IMPLEMENTATION = "rl_packed"
 KEYWORD = "rl_attention"
@@ -27,13 +30,23 @@ class Declined(RuntimeError):
     """The model asked for something that the fast path doesn't implement."""
 
 
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
-    """On [sequences, tokens, heads, size]. Without `mask` it is causal."""
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Causal attention on [sequences, tokens, heads, size]. Where there are more keys, the queries are the last."""
+    follows = key.shape[1] > query.shape[1]
+    if query.is_cpu and (follows or query.dtype != torch.float32):
+        return attend_by_products(query, key, value, scale)
+    return attend_by_kernel(query, key, value, scale)
+
+
+def attend_by_kernel(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     # Of the GPU kernels only flash attention shares key heads. The fallback that does would store every score.
     flash = query.dtype != torch.float32 and key.shape[-1] == value.shape[-1] <= 256
-    if query.device.type != "cpu" and not flash:
+    if not query.is_cpu and not flash:
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
-    grouped = key.shape[2] != query.shape[2]
+    grouped, mask = key.shape[2] != query.shape[2], None
+    if key.shape[1] > query.shape[1]:
+        mask = causal_lower_right(1, 1)  # At its true size it would allocate a host tensor that nothing reads.
+        mask.seq_len_q, mask.seq_len_kv = query.shape[1], key.shape[1]
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped

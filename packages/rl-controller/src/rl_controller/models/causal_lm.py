@@ -15,6 +15,7 @@ from rl_config import ConfigError
 from rl_controller.models.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
 from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
+from rl_controller.models.lean import make_lean
 from rl_controller.models.vision import language_model, showing
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ class CausalLM:
     def _try_fast_path(self, ids: Tensor, expected: Tensor) -> str | None:
         """Switches to the fast path if one prompt packed with two responses gives `expected`; else says why not."""
         rows = self.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 9, 10, 11, 12]])
-        values: dict[nn.Module, int] = {}
+        places, values = self.tensor([[*range(9), *range(5, 9)]]), dict[nn.Module, int]()
 
         def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if layer in values:
@@ -163,7 +164,7 @@ class CausalLM:
         plain_implementation, self.declined = text.config._attn_implementation, None
         text.set_attn_implementation(IMPLEMENTATION)
         try:
-            packed = self.hidden(ids[None], attention, position_ids=self.tensor([[*range(9), *range(5, 9)]]))
+            packed = self.hidden(ids[None], attention, position_ids=places)
             if len(values) != self.info.layers:
                 raise Declined("some of its layers don't use attention")
             if not agree(packed, expected, self.dtype):
@@ -172,4 +173,8 @@ class CausalLM:
             text.set_attn_implementation(plain_implementation)
             return str(error)
         self.cache_values = sum(values.values())
+        make_lean(text)
+        values.clear()
+        if not agree(self.hidden(ids[None], attention, position_ids=places), expected, self.dtype):
+            raise RuntimeError(f"This version of transformers has changed the layers of {type(text).__name__}.")
         return None

@@ -81,7 +81,7 @@ class MegatronEngine(PassEngine):
     @classmethod
     def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
         options = options_of(config, cls._key)
-        return options.input_format == "thd" and not options.transformer_engine
+        return options.input_format == "thd" and not (options.transformer_engine and config.parallel.sequence > 1)
 
     @classmethod
     def estimate_memory(

@@ -89,12 +89,12 @@ class Model:
         fused = options.transformer_engine and device.kind == "cuda" and find_spec("transformer_engine") is not None
         self.layout = TokenLayout(
             packed=options.input_format == "thd",
-            # In float32 Transformer Engine's attention stores every score.
-            ring=fused and dtype != torch.float32,
+            # Transformer Engine's attention shares no prefix, so it serves only to split sequences. In float32 it
+            # stores every score.
+            ring=fused and parallel.sequence > 1 and dtype != torch.float32,
             tensor=parallel.tensor,
             context=parallel_state.get_context_parallel_group(),
             place=device.place,
-            dtype=dtype,
         )
         self._vocabulary, self._values = info.vocab_size, values
         self._tensor = parallel_state.get_tensor_model_parallel_group()

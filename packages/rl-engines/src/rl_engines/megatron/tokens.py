@@ -1,7 +1,7 @@
 """Lays a micro-batch out for Megatron, and takes this rank's part of it."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl_controller.models.attention import causal_attention
 from rl_engines import inputs
 from rl_engines.inputs import Inputs
-from rl_engines.micro_batches import Sequence, cut_packed, cut_padded
+from rl_engines.micro_batches import Sequence, cut_packed, cut_padded, packed_tokens
 from rl_engines.sequence import attend_across_ranks, sliced
 
 
@@ -35,15 +35,13 @@ class TokenLayout:
     tensor: int
     context: dist.ProcessGroup
     place: torch.device
-    dtype: torch.dtype
 
     def cut(self, sequences: list[Sequence], budget: int, enough: int) -> list[list[int]]:
         if not self.packed:
             return cut_padded(sequences, budget)
         if self.ring:
-            sequences = [
-                Sequence(s.prompt + s.response, (), s.scored, s.prompt_routes + s.response_routes) for s in sequences
-            ]
+            # Routes that differ keep rows from being counted as sharing anything.
+            sequences = [replace(s, prompt_routes=row.to_bytes(4)) for row, s in enumerate(sequences)]
         return cut_packed(sequences, budget, enough)
 
     def tokens(self, sequences: list[Sequence]) -> int:
@@ -51,15 +49,12 @@ class TokenLayout:
         lengths = [sequence.length for sequence in set(sequences)]
         if not self.packed:
             return len(lengths) * max(lengths)
-        if self.ring:
-            return sum(lengths)
-        prompts = sum(len(prompt) for prompt, _ in {s.stem for s in sequences})
-        return prompts + sum(len(s.response_inputs) for s in set(sequences))
+        return sum(lengths) if self.ring else packed_tokens(sequences)
 
     def lay_out(self, sequences: list[Sequence]) -> Pass:
         size = self.context.size()
         if self.packed and not self.ring:
-            whole = Pass(inputs.packed(sequences, self.place, self.dtype, multiple=self.tensor * size))
+            whole = Pass(inputs.packed(sequences, self.place, multiple=self.tensor * size))
         else:
             whole = self._unshared(sequences)
         if size == 1:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 
 Ids = tuple[int, ...]
 
@@ -116,40 +115,7 @@ class Shelf:
         return ids, copies
 
 
-def length_mask(lengths: list[int], dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    """What to add to the scores so that each slot sees only its own length, if they differ."""
-    if min(lengths) == max(lengths):
-        return None
-    beyond = torch.arange(max(lengths), device=device) >= torch.tensor(lengths, device=device)[:, None]
+def length_mask(lengths: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """What to add to [slots, heads, queries, `width`] scores so that each slot sees only its own length."""
+    beyond = torch.arange(width, device=lengths.device) >= lengths[:, None]
     return torch.zeros_like(beyond, dtype=dtype).masked_fill_(beyond, -torch.inf)[:, None, None]
-
-
-def suffix_mask(before: int, query: Tensor) -> Tensor:
-    """The causal mask for queries that follow `before` tokens. GPU kernels need only its name."""
-    if query.device.type == "cpu":
-        return query.new_full((len(query), before + len(query)), -torch.inf).triu_(before + 1)
-    mask = causal_lower_right(1, 1)  # At its true size it would allocate a host tensor that nothing reads.
-    mask.seq_len_q, mask.seq_len_kv = len(query), before + len(query)
-    return mask
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """Attention on [slots, heads, tokens, size], and the log of its softmax's denominator, by which parts merge."""
-    if query.device.type == "cpu" and key.shape[-1] == value.shape[-1]:
-        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
-    return attend_by_products(query, key, value, mask, scale)
-
-
-def attend_by_products(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    """`attend` for any device."""
-    # Scores must never be rounded to bfloat16: some models' are in the hundreds, where its steps are whole numbers.
-    if query.is_cuda and query.dtype != torch.float32:
-        flat = torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, out_dtype=torch.float32)
-        scores = flat.unflatten(0, query.shape[:2]).mul_(scale)
-    else:
-        scores = (query.float() @ key.float().mT).mul_(scale)
-    if mask is not None:
-        scores += mask
-    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)

@@ -7,10 +7,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from rl_controller.media import media_of, position_ids, shift_of
+from rl_controller.media import WORTH_SHARING, common_length, media_of, position_ids, shift_of
 from rl_controller.models import CausalLM
-from rl_controller.models.attention import causal_attention, fused_attention
-from rl_rollout.local.cache import Extent, Shelf, Store, attend, length_mask, suffix_mask
+from rl_controller.models.attention import causal_attention
+from rl_controller.models.products import scores_of
+from rl_rollout.local.cache import Extent, Shelf, Store, length_mask
 from rl_rollout.local.decoder import Row
 
 Prompt = tuple[int, ...]
@@ -81,10 +82,8 @@ class SharedDecoder:
         return len(self.rows) - before
 
     def step(self) -> Tensor:
-        new = [slot for slot, prompt in enumerate(self._prompts) if prompt not in self._first_logits]
-        at_once = max(self._model.device.busy_tokens // self._prompt_store.extent.tokens, 1)
-        for start in range(0, len(new), at_once):
-            self._prefill(new[start : start + at_once])
+        while len(self._first_logits) < len(self._prompts):
+            self._prefill()
         # Rows are admitted at the end, so those with tokens come first.
         running = [row for row in self.rows if row.ids]
         parts = [self._decode(running)] if running else []
@@ -106,22 +105,42 @@ class SharedDecoder:
     def _trim(self) -> None:
         self._shelf.trim(self._max_tokens - self._prompt_store.extent.size - self._row_store.extent.size)
 
-    def _prefill(self, slots: list[int]) -> None:
-        model, prompts = self._model, [self._prompts[slot] for slot in slots]
-        lengths = [len(prompt) for prompt in prompts]
+    def _next_prefills(self) -> list[tuple[int, int, int]]:
+        """For one pass: each prompt's slot, the slot of one that starts alike, and how many tokens to take from it."""
+        prefills, tokens = list[tuple[int, int, int]](), 0
+        order = sorted(range(len(self._prompts)), key=self._prompts.__getitem__)
+        for place, slot in enumerate(order):
+            if (prompt := self._prompts[slot]) in self._first_logits or tokens >= self._model.device.busy_tokens:
+                continue
+            after = [other for other in order[place + 1 :] if self._prompts[other] in self._first_logits]
+            common, donor = 0, slot
+            for other in [*order[:place][-1:], *after[:1]]:
+                if not media_of(prompt) and not media_of(self._prompts[other]):
+                    common, donor = max((common, donor), (common_length(prompt[:-1], self._prompts[other]), other))
+            prefills.append((slot, donor, taken := common if common >= WORTH_SHARING else 0))
+            tokens += len(prompt) - taken
+        return prefills
+
+    def _prefill(self) -> None:
+        model, prefills = self._model, self._next_prefills()
+        prompts = [self._prompts[slot] for slot, _, _ in prefills]
+        new = [(prompt, range(taken, len(prompt))) for prompt, (_, _, taken) in zip(prompts, prefills, strict=True)]
+        lengths = [len(own) for _, own in new]
 
         def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = self._prompt_store.of(layer, key, value)
-            outputs = []
-            for slot, q, k, v in zip(slots, *(x.split(lengths) for x in (query, key, value)), strict=True):
-                keys[slot, :, : len(k)], values[slot, :, : len(v)] = k.transpose(0, 1), v.transpose(0, 1)
-                outputs.append(causal_attention(q, k, v, scale))
+            stored, outputs = self._prompt_store.of(layer, key, value), []
+            split = (x.split(lengths) for x in (query, key, value))
+            for (slot, donor, taken), q, *own in zip(prefills, *split, strict=True):
+                keys, values = (x[slot, :, : taken + len(q)].transpose(0, 1) for x in stored)
+                for seen, whole, x in zip((keys, values), stored, own, strict=True):
+                    seen[:taken], seen[taken:] = whole[donor, :, :taken].transpose(0, 1), x
+                outputs.append(causal_attention(q, keys, values, scale))
             return torch.cat(outputs)
 
-        ids = model.tensor([[token for prompt in prompts for token in prompt]])
+        ids = model.tensor([[prompt[at] for prompt, own in new for at in own]])
         starts = accumulate(lengths, initial=0)
         shown = [(start, media) for start, media in zip(starts, map(media_of, prompts), strict=False) if media]
-        positions = position_ids([at for p in prompts for at in range(shift_of(p), shift_of(p) + len(p))], shown)
+        positions = position_ids([at + shift_of(prompt) for prompt, own in new for at in own], shown)
         inputs = {"position_ids": model.tensor(positions), **({"shown": shown} if shown else {})}
         last = model.tensor(lengths).cumsum(0) - 1
         logits = model.run(ids, lambda hidden: hidden[:, last], attention, **inputs).logits[0]
@@ -146,9 +165,8 @@ class SharedDecoder:
                 for shared, own, x in zip(*stores, new, strict=True):
                     own[slot, :, start : row.length] = x.transpose(0, 1)
                     parts = shared[prompt_slot, :, : len(row.prompt)], own[slot, :, : row.length]
-                    seen.append(torch.cat(parts, 1).transpose(0, 1)[None])
-                mask = suffix_mask(len(row.prompt) + start, q)
-                outputs.append(fused_attention(q[None], seen[0], seen[1], scale, mask)[0])
+                    seen.append(torch.cat(parts, 1).transpose(0, 1))
+                outputs.append(causal_attention(q, seen[0], seen[1], scale))
             return torch.cat(outputs)
 
         places = [(row, place) for row, start in zip(rows, starts, strict=True) for place in range(start, row.length)]
@@ -171,28 +189,34 @@ class SharedDecoder:
         for index, (slot, column) in enumerate(cells):
             grid[slot][column] = index
 
-        own_lengths, prompt_lengths = [row.length for row in rows], [len(p) for p in self._prompts[: len(grid)]]
-        own_mask, prompt_mask = (length_mask(x, model.dtype, model.device.place) for x in (own_lengths, prompt_lengths))
-        own_part = (slice(count), slice(None), slice(max(own_lengths)))
-        prompt_part = (slice(len(grid)), slice(None), slice(max(prompt_lengths)))
-        newest = (torch.arange(count, device=model.device.place), slice(None), model.tensor(own_lengths) - 1)
-        lines, columns = model.tensor(cells).unbind(1)
-        to_grid, from_grid = model.tensor(grid), (lines, slice(None), columns)
+        # Widths change in steps, since a CPU compiles a product for each new shape.
+        lengths, lines = model.tensor([row.length for row in rows]), len(grid)
+        own = min(-(-max(row.length for row in rows) // 16) * 16, self._row_store.extent.tokens)
+        shared = max(map(len, self._prompts[:lines]))
+        prompt_lengths = model.tensor([len(row.prompt) for row in rows])
+        mask = torch.cat([length_mask(lengths, own, model.dtype), length_mask(prompt_lengths, shared, model.dtype)], -1)
+        newest = (torch.arange(count, device=model.device.place), slice(None), lengths - 1)
+        line, column = model.tensor(cells).unbind(1)
+        in_grid = model.tensor(grid)
+
+        def to_grid(x: Tensor) -> Tensor:
+            return x[in_grid].transpose(1, 2).reshape(lines * x.shape[1], -1, x.shape[-1])
+
+        def from_grid(x: Tensor) -> Tensor:
+            return x.view(lines, len(x) // lines, len(grid[0]), -1, x.shape[-1])[line, :, column]
 
         def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = self._row_store.of(layer, key, value)
-            keys[newest], values[newest] = key, value
+            stored, heads = self._row_store.of(layer, key, value), key.shape[:2]
+            stored[0][newest], stored[1][newest] = key, value
+            keys, values = (x[:count, :, :own].flatten(0, 1) for x in stored)
+            prompt = [x[:lines, :, :shared].flatten(0, 1) for x in self._prompt_store.of(layer, key, value)]
             # The query heads that share a key head stand in for tokens, so that one product serves them all.
-            query = query.unflatten(1, (key.shape[1], -1))
-            own, own_mass = attend(query, keys[own_part], values[own_part], own_mask, scale)
-
-            keys, values = self._prompt_store.of(layer, key, value)
-            together = query[to_grid].transpose(1, 2).flatten(2, 3)
-            parts = attend(together, keys[prompt_part], values[prompt_part], prompt_mask, scale)
-            shared, shared_mass = (x.unflatten(2, (len(grid[0]), -1))[from_grid] for x in parts)
-
-            share = (shared_mass - own_mass).sigmoid_()[..., None]
-            return torch.lerp(own.float(), shared.float(), share).to(query.dtype).flatten(1, 2)
+            query = query.reshape(*heads, -1, query.shape[-1])
+            scores = scores_of(query.flatten(0, 1), keys, scale).view(*heads, -1, own)
+            scores = torch.cat([scores, from_grid(scores_of(to_grid(query), prompt[0], scale))], -1).add_(mask)
+            to_own, to_prompt = scores.softmax(-1).to(value.dtype).split_with_sizes([own, shared], -1)
+            output = from_grid(torch.bmm(to_grid(to_prompt), prompt[1])).flatten(0, 1)
+            return output.baddbmm_(to_own.flatten(0, 1), values).view(count, -1, value.shape[-1])
 
         ids = model.tensor([[row.ids[-1] for row in rows]])
         positions = model.tensor([[len(row.prompt) + shift_of(row.prompt) + row.length - 1 for row in rows]])

@@ -1,0 +1,112 @@
+"""The layer of Llama and its near relatives in fewer operations, on packed tokens. Others keep their own forward."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rl_controller.models.attention import KEYWORD
+
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
+
+
+def is_stock(module: nn.Module, kind: str) -> bool:
+    """Whether it runs transformers' own code for this kind of part, in one of the families that we know."""
+    forward = module.forward
+    known = getattr(forward, "__qualname__", "") in {f"{family}{kind}.forward" for family in _FAMILIES}
+    return known and forward.__module__.startswith("transformers.")
+
+
+class Projections:
+    """A layer's matrix products. These go through its modules, and so through any adapter."""
+
+    def __init__(self, layer: Any) -> None:
+        self.attention, self.mlp = layer.self_attn, layer.mlp
+
+    def rotated_and_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        own = self.attention
+        query, key, value = (p(x).view(len(x), -1, own.head_dim) for p in (own.q_proj, own.k_proj, own.v_proj))
+        if hasattr(own, "q_norm"):
+            query, key = rms_norm(own.q_norm, query), rms_norm(own.k_norm, key)
+        return rotate(query, cos, sin), rotate(key, cos, sin), value
+
+    def add_attended(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        return hidden.add(self.attention.o_proj(attended))
+
+    def add_fed(self, hidden: Tensor, x: Tensor) -> Tensor:
+        return hidden.add(self.mlp(x[None])[0])
+
+
+class LeanLayer:
+    """Comes before a decoder layer's own class."""
+
+    projections: Projections
+
+    def forward(self: Any, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **arguments: Any) -> Tensor:
+        hidden, own, attention = hidden[0], self.projections, self.projections.attention
+        parts = own.rotated_and_values(rms_norm(self.input_layernorm, hidden), *position_embeddings)
+        hidden = own.add_attended(hidden, arguments[KEYWORD](attention, *parts, attention.scaling).flatten(1))
+        output: Tensor = own.add_fed(hidden, rms_norm(self.post_attention_layernorm, hidden))
+        return output[None]
+
+
+def make_lean(text: nn.Module) -> None:
+    """Changes a language model that is on the fast path, if all its layers are ones that we know."""
+    bodies: list[Any] = [module for module in text.modules() if is_stock(module, "Model")]
+    for body in bodies:
+        if all(map(_is_known, body.layers)):
+            body.rotary_emb.register_forward_hook(_for_rotate)
+            for layer in body.layers:
+                layer.__class__, layer.projections = _lean_class(layer.__class__), Projections(layer)
+
+
+def _is_known(layer: Any) -> bool:
+    norms = [module for name, module in layer.named_modules() if name.endswith("norm")]
+    stock = is_stock(layer, "DecoderLayer") and is_stock(layer.self_attn, "Attention")
+    return stock and all(is_stock(norm, "RMSNorm") for norm in norms)
+
+
+@functools.cache
+def _lean_class(own: type) -> type:
+    return type(own.__name__, (LeanLayer, own), {})
+
+
+def _for_rotate(module: nn.Module, inputs: object, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Once for all layers: an axis for the heads, and the sign that the first half of the sines takes."""
+    cos, sin = (x[0, :, None] for x in angles)
+    first, second = sin.chunk(2, -1)
+    return cos, torch.cat([-first, second], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def rms_norm(norm: Any, x: Tensor) -> Tensor:
+    weight = norm.weight
+    if x.is_cpu and torch.is_grad_enabled():
+        normed: Tensor = _RmsNorm.apply(x, weight, norm.variance_epsilon)
+        return normed
+    return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
+
+
+class _RmsNorm(torch.autograd.Function):
+    """On a CPU torch's is not one kernel, and keeps two float32 copies of its input for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.epsilon = epsilon
+        ctx.save_for_backward(x, weight)
+        return F.rms_norm(x, weight.shape, weight, epsilon)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = (saved.to(torch.float32, copy=True) for saved in ctx.saved_tensors)
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(ctx.epsilon).rsqrt_()
+        gradient = gradient.to(torch.float32, copy=True).mul_(scale)
+        products = gradient * x
+        along = (products @ weight)[..., None] * scale.square() / len(weight)
+        return gradient.mul_(weight).addcmul_(x, along, value=-1), products.flatten(0, -2).sum(0), None

@@ -1,0 +1,84 @@
+"""Whatever prefix rows have in common is computed once, and the result is that of plain transformers."""
+
+import random
+
+import pytest
+import torch
+
+import tiny
+from rl_config import EngineConfig, ModelConfig
+from rl_controller import Batch
+from rl_controller.models import products
+from rl_controller.models.attention import attend_by_kernel
+from rl_controller.models.lean import LeanLayer
+from rl_engines import FsdpEngine
+
+
+def engine_and_passes(budget=None):
+    config = EngineConfig(max_tokens_per_micro_batch=budget)
+    engine, passes = FsdpEngine(ModelConfig(path=tiny.model_path(), dtype="float32"), config, tiny.device()), []
+    engine.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, x: passes.append(x[0].numel()))
+    return engine, passes
+
+
+def assert_equal(engine, rows):
+    model = tiny.reference(tiny.model_path())
+    pairs = ((tiny.distributions(model, prompt, response, 1.0), response) for prompt, response in rows)
+    wanted = torch.cat([full[range(len(response)), response] for full, response in pairs])
+    weights = torch.linspace(-1, 2, len(wanted))
+    (wanted @ weights).backward()
+    columns = {"prompt_ids": [prompt for prompt, _ in rows], "response_ids": [response for _, response in rows]}
+    batch = Batch.from_dict(columns).with_tokens(weight=weights, wanted=wanted.detach())
+
+    def loss(outputs, own):
+        torch.testing.assert_close(outputs.logprobs, own.flat("wanted"), atol=1e-4, rtol=0)
+        return outputs.logprobs @ own.flat("weight"), {}
+
+    engine.forward_backward(batch, loss)
+    for name, gradient in engine.named_gradients():
+        expected = model.get_parameter(name).grad
+        assert (gradient.cpu() - expected).abs().max() <= 1e-4 * expected.abs().max(), name
+
+
+def test_a_system_prompt_and_earlier_turns_are_computed_once():
+    rng = random.Random(0)
+    system, turn = tiny.random_ids(rng, 60, 60), tiny.random_ids(rng, 20, 20)
+    rows = [([*system, question], [answer, 5, 6]) for question in (7, 8) for answer in (9, 10)]
+    # An agent's next call has the first as its prompt, and two of its episodes go on alike for a while.
+    rows += [([*system, 7, 9, 5, 11], [*turn, last, 5]) for last in (12, 13)]
+    engine, passes = engine_and_passes()
+    assert_equal(engine, rows)
+    assert passes == [60 + 2 * (1 + 2 * 2) + 1 + 20 + 2]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_trees_equal_transformers_within_the_budget(seed):
+    rng, texts = random.Random(seed), [[]]
+    for _ in range(12):
+        texts.append((earlier := rng.choice(texts))[: rng.randint(len(earlier) // 2, 60)] + tiny.random_ids(rng, 2, 30))
+    rows = [(text[: (cut := rng.randint(1, len(text) - 1))], text[cut:]) for text in rng.choices(texts[1:], k=16)]
+    engine, passes = engine_and_passes(budget := rng.randint(90, 300))
+    assert_equal(engine, rows)
+    assert max(passes) <= budget
+
+
+@pytest.mark.parametrize("attend", [products.attend_by_products, attend_by_kernel])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (11, 11), (11, 30), (1, 9)])
+def test_both_attentions_equal_a_dense_one(monkeypatch, attend, queries, keys):
+    monkeypatch.setattr(products, "_QUERIES", 4)
+    monkeypatch.setattr(products, "_SCORES", 300)
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, *shape, requires_grad=True) for shape in [(queries, 6, 8), (keys, 2, 8), (keys, 2, 16)]]
+    key, value = (x.repeat_interleave(3, dim=2) for x in inputs[1:])
+    hidden = torch.arange(keys) > torch.arange(keys - queries, keys)[:, None]
+    scores = torch.einsum("bqhd,bkhd->bhqk", inputs[0], key).masked_fill(hidden, -torch.inf)
+    wanted = torch.einsum("bhqk,bkhd->bqhd", (0.3 * scores).softmax(-1), value)
+    actual, gradient = attend(*(x.to(tiny.device().place) for x in inputs), 0.3).cpu(), torch.randn_like(wanted)
+    torch.testing.assert_close(actual, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, gradient) for output in (actual, wanted)))
+
+
+@pytest.mark.parametrize(("family", "lean"), [("llama", True), ("qwen2", True), ("qwen3-moe", True), ("gpt2", False)])
+def test_known_families_get_the_lean_layer(family, lean):
+    engine = FsdpEngine(ModelConfig(path=tiny.model_path(family)), device=tiny.device())
+    assert any(isinstance(module, LeanLayer) for module in engine.model.module.modules()) == lean
