@@ -1,86 +1,85 @@
 """Runs the workloads through `rl train` and through TRL, and prints step time, peak memory and their ratios.
 
-The first step of each run is a warm-up and isn't counted. Memory is the sum of the peak resident sizes of all of a
-run's processes, reward workers included. It is host memory, also where there is a GPU.
+It also prints how near sampling and training come to this machine's rate for large matrix products.
 """
 
 import argparse
-import contextlib
 import json
 import os
-import re
 import subprocess
-import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
-from statistics import fmean
 
-import psutil
+import runs
 import workloads
 
-HERE = Path(__file__).parent.resolve()
-
-
-@dataclass(frozen=True)
-class Result:
-    seconds: float
-    length: float
-    gib: float
-
-
-def ours(name, steps, folder):
-    """Only the workload is set. Everything else is at its default. Also returns the estimate of `rl plan`."""
-    load = workloads.WORKLOADS[name]
-    (folder / "train.json").write_text(json.dumps(workloads.rows(load, steps * load.prompts)))
-    config = {
-        "model": {"path": workloads.MODEL},
-        "data": {"train": "train.json", "shuffle": False},
-        "reward": {"functions": f"{HERE / 'workloads.py'}:variety"},
-        "rollout": {"samples_per_prompt": load.samples, "max_new_tokens": load.new_tokens},
-        "trainer": {"steps": steps, "prompts_per_step": load.prompts, "output_dir": "run"},
-    }
-    (folder / "config.yaml").write_text(json.dumps(config))
-    rl = [sys.executable, "-m", "rl_trainer"]
-    (usage,) = json.loads(subprocess.check_output([*rl, "plan", folder / "config.yaml", "--json"]))["memory"]
-    return measure([*rl, "train", folder / "config.yaml"], folder / "run" / "metrics.jsonl"), usage["peak_gib"]
+from rl_config import ModelConfig
 
 
 def trl(name, steps, folder, precision):
-    uv, script, metrics = os.environ.get("UV", "uv"), HERE / "trl_side.py", folder / "trl.jsonl"
+    uv, script, metrics = os.environ.get("UV", "uv"), runs.HERE / "trl_side.py", folder / "trl.jsonl"
     # Installed first and then run directly, so that none of uv's memory is counted.
     subprocess.run([uv, "sync", "--quiet", "--script", script], check=True)
     python = subprocess.check_output([uv, "python", "find", "--script", script], text=True).strip()
-    return measure([python, script, name, str(steps), precision, metrics], metrics)
+    if workloads.ON_GPU and find_spec("vllm"):
+        subprocess.run([uv, "pip", "install", "--quiet", "--python", python, f"vllm=={version('vllm')}"], check=True)
+    return runs.measure([python, script, name, str(steps), precision, metrics], metrics)
 
 
-def measure(command, metrics):
-    peaks = {}
-    with psutil.Popen(command, stdout=sys.stderr, env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"}) as process:
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error, OSError):
-                for member in [process, *process.children(recursive=True)]:
-                    peaks[member.pid] = max(peaks.get(member.pid, 0), peak_bytes(member))
-            time.sleep(0.5)
-    if process.returncode:
-        sys.exit(f"{command[1]} {command[2]} exited with {process.returncode}.")
-    counted = [json.loads(line) for line in metrics.read_text().splitlines()][1:]
-    means = (fmean(line[key] for line in counted) for key in ("time/step", "response/length"))
-    return Result(*means, sum(peaks.values()) / 2**30)
+def machine():
+    """Whether we compute in bfloat16 here, and the operations a second of a large product in that type."""
+    import torch
+
+    from rl_controller.models import Device
+
+    device = Device.select()
+    size, seconds = 8192 if workloads.ON_GPU else 2048, []
+    square = torch.randn(size, size, device=device.place, dtype=device.compute_dtype("auto"))
+    for _ in range(20):
+        began = time.perf_counter()
+        (square @ square.T)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return device.native_bfloat16, 2 * size**3 / sorted(seconds)[len(seconds) // 2]
 
 
-def peak_bytes(process):
-    """Linux keeps the peak itself. Elsewhere it is the largest size that was seen."""
-    status = Path(f"/proc/{process.pid}/status")
-    peak = status.exists() and re.search(r"VmHWM:\s+(\d+) kB", status.read_text())
-    return int(peak[1]) * 1024 if peak else process.memory_info().rss
+def forward_operations(load, steps, response_tokens):
+    """In the linear layers, for a counted step in which each prompt is computed once. Attention isn't counted."""
+    from rl_controller.models import load_info, load_tokenizer
+
+    info, tokenizer = (load_part(ModelConfig(path=workloads.MODEL)) for load_part in (load_info, load_tokenizer))
+    chats = [row["prompt"] for row in workloads.rows(load, steps * load.prompts)[load.prompts :]]
+    prompts = sum(map(len, tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])) / (steps - 1)
+    responses = load.prompts * load.samples * response_tokens
+    layers, head = info.layers * info.layer_parameters, info.vocab_size * info.hidden_size
+    return 2 * (layers * (prompts + responses) + head * responses)
 
 
-def matching_precision():
-    """Where bfloat16 is only emulated, TRL's mixed precision is many times slower than its float32: no fair peer."""
-    code = "from rl_controller.models import Device; print('mixed' if Device.select().native_bfloat16 else 'fp32')"
-    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+def apart(function, *arguments):
+    """In another process, so that this one holds no device."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def compare(name, steps, precision, folder):
+    load = workloads.WORKLOADS[name]
+    config, (_, rate) = runs.write_config(load, steps, folder), apart(machine)
+    sides = {"rl-stack": (own := runs.train(config))}
+    if precision:
+        sides[f"TRL {precision}"] = peer = trl(name, steps, folder, precision)
+    for side, result in sides.items():
+        yield f"{side:12}{result.seconds:9.1f}{result.gib:10.2f}{result.mean('response/length'):17.1f}"
+    if precision:
+        yield f"{peer.seconds / own.seconds:.2f}x as fast, in {own.gib / peer.gib:.0%} of the memory"
+    at_full_rate = apart(forward_operations, load, steps, own.mean("response/length")) / rate
+    for phase, key, passes in [("sampling", "time/sample", 1), ("training", "time/update", 3)]:
+        yield f"{phase}: {own.mean(key):.1f} s, {passes * at_full_rate / own.mean(key):.0%} of {rate / 1e9:.0f} GFLOP/s"
+    (usage,) = json.loads(subprocess.check_output([*runs.RL, "plan", config, "--json"]))["memory"]
+    if not workloads.ON_GPU:
+        yield f"rl plan estimated {usage['peak_gib']:.2f} GiB, {usage['peak_gib'] / own.gib - 1:+.0%}"
 
 
 def main():
@@ -90,20 +89,13 @@ def main():
     parser.add_argument("--ours-only", action="store_true", help="leave TRL out, which takes minutes a workload")
     parser.add_argument("--trl-precision", choices=["mixed", "fp32"], help="default: the type that we compute in")
     args = parser.parse_args()
-    precision = None if args.ours_only else args.trl_precision or matching_precision()
+    # Where bfloat16 is only emulated, TRL's mixed precision is many times slower than its float32: no fair peer.
+    precision = None if args.ours_only else args.trl_precision or ("mixed" if apart(machine)[0] else "fp32")
 
     lines = [f"{'workload':10}{'side':12}{'s/step':>9}{'peak GiB':>10}{'response tokens':>17}"]
     for name in args.workloads or workloads.WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
-            own, estimate = ours(name, args.steps, Path(folder))
-            sides = {"rl-stack": own}
-            if precision:
-                sides[f"TRL {precision}"] = trl(name, args.steps, Path(folder), precision)
-        lines += [f"{name:10}{side:12}{r.seconds:9.1f}{r.gib:10.2f}{r.length:17.1f}" for side, r in sides.items()]
-        lines += [f"{name:10}rl plan estimated {estimate:.2f} GiB, {estimate / own.gib - 1:+.0%}"]
-        if precision:
-            _, peer = sides.values()
-            lines += [f"{name:10}{peer.seconds / own.seconds:.2f}x as fast, in {own.gib / peer.gib:.0%} of the memory"]
+            lines += [f"{name:10}{line}" for line in compare(name, args.steps, precision, Path(folder))]
     print("\n".join(lines))
 
 

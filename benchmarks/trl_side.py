@@ -12,6 +12,7 @@ import argparse
 import json
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -64,6 +65,8 @@ def main():
             num_generations=load.samples,
             max_completion_length=load.new_tokens,
             shuffle_dataset=False,
+            use_vllm=find_spec("vllm") is not None,
+            vllm_mode="colocate",
             beta=0.0,
             learning_rate=1e-6,
             max_steps=args.steps,

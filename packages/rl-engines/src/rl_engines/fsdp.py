@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -38,7 +37,6 @@ from rl_engines.world import World
 @EngineRegistry.register("language_model", "fsdp", ["cpu", "cuda"])
 class FsdpEngine(PassEngine):
     position_ids_sliced_by = "inputs"
-    _options: ClassVar[type[FsdpOptions]] = FsdpOptions
     _optimizer: MasterOptimizer | None
     _attend = staticmethod(attend_across_ranks)
 
@@ -86,7 +84,7 @@ class FsdpEngine(PassEngine):
         _check_sequence(info.unshareable, config, key)
         if (sequence := config.parallel.sequence) > info.heads:
             raise ConfigError(f"{key}.parallel.sequence={sequence} exceeds the model's {info.heads} attention heads.")
-        shards = parse_options(cls._options, config.options, f"{key}.options").shard_devices
+        shards = parse_options(FsdpOptions, config.options, f"{key}.options").shard_devices
         if shards and config.devices % shards:
             raise ConfigError(f"{key}.options.shard_devices={shards} must divide {key}.devices={config.devices}.")
 
@@ -193,7 +191,7 @@ class FsdpEngine(PassEngine):
 
     @classmethod
     def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
-        options = parse_options(cls._options, config.options, f"{cls._key}.options")
+        options = parse_options(FsdpOptions, config.options, f"{cls._key}.options")
         return Footprint(
             info=cls._head.resized(info),
             device=device,
