@@ -176,6 +176,13 @@ def test_bad_calls_go_back_to_the_model_and_are_counted(user):
     assert (rollout.metrics["tool_calls"], rollout.metrics["tool_errors"], rollout.completion) == (9, 7, "done")
 
 
+def test_arguments_nested_hundreds_deep_are_a_broken_call(user):
+    deep = '<tool_call>{"name": "add", "arguments": {"a": ' + "[" * 600 + "]" * 600 + "}}</tool_call>"
+    (rollout,) = play(Script(deep, "done"), tools=[user(add)])
+    assert "can't be read" in results(rollout)[0]
+    assert (rollout.metrics["tool_errors"], rollout.completion) == (1, "done")
+
+
 def test_a_tool_may_return_records_that_have_a_type(user):
     def search():
         return [{"type": "flight", "price": 3}]

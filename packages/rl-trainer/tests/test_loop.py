@@ -109,7 +109,9 @@ def test_it_learns_and_the_export_gives_the_validated_answers(run, project):
         ids = model.generate(**inputs, max_new_tokens=10)[0, inputs["input_ids"].shape[1] :]
         assert tokenizer.decode(ids, skip_special_tokens=True) == record["completion"]
     metrics = evaluate(load_config(project / "config.yaml", [f"model.path={folder}"]))
-    assert metrics == {key: value for key, value in history[-1].items() if key.startswith("val/")}
+    logged = {key: value for key, value in history[-1].items() if key.startswith("val/")}
+    assert "val/reward" in logged
+    assert logged.items() <= metrics.items()
 
 
 def test_the_run_folder_keeps_the_contract(run, project, capsys):

@@ -56,7 +56,8 @@ class Loop:
                 self._save(step)
             self._validate_if_due(step)
         if self._trains:
-            self.folder.save_model(self._export)
+            with phase("saving"), self.roles.training():
+                self.folder.save_model(self._export)
 
     def _step(self, step: int) -> None:
         began = time.perf_counter()

@@ -8,6 +8,8 @@ from typing import Any
 Format = Callable[[str], tuple[str, list[Any]]]
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+# A model that repeats "[" can write JSON that parses, but is too deep to be copied, rendered or sent to a reward.
+_MAX_DEPTH = 64
 
 
 def hermes(text: str) -> tuple[str, list[Any]]:
@@ -43,9 +45,15 @@ FORMATS: list[Format] = [hermes, qwen_xml, llama, mistral]
 
 def from_json(text: str, otherwise: Any = None) -> Any:
     try:
-        return json.loads(text, strict=False)
+        value = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return otherwise
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        nested = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
+        if not (level := [inner for one in nested for inner in one]):
+            return value
+    return otherwise
 
 
 def understood(call: Any, schemas: list[dict[str, Any]]) -> dict[str, Any] | None:
