@@ -82,3 +82,13 @@ def test_both_attentions_equal_a_dense_one(monkeypatch, attend, queries, keys):
 def test_known_families_get_the_lean_layer(family, lean):
     engine = FsdpEngine(ModelConfig(path=tiny.model_path(family)), device=tiny.device())
     assert any(isinstance(module, LeanLayer) for module in engine.model.module.modules()) == lean
+
+
+def test_a_lean_layer_that_gives_other_results_is_taken_out_again(monkeypatch):
+    batch = Batch.from_dict({"prompt_ids": [[1, 20, 30]] * 2, "response_ids": [[40, 2], [41, 42, 2]]})
+    wanted = engine_and_passes()[0].forward(batch).logprobs
+    monkeypatch.setattr("rl_controller.models.lean.rotate", lambda x, cos, sin: -x.roll(1, 0))
+    engine, _ = engine_and_passes()
+    assert not engine.model.declined
+    assert not any(isinstance(module, LeanLayer) for module in engine.model.module.modules())
+    torch.testing.assert_close(engine.forward(batch).logprobs, wanted, atol=1e-5, rtol=0)

@@ -67,10 +67,8 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
     if config.trainer.mode == "full":
         print(display.summary(history, before, after))
     print(f"The trained model is in {run / 'model'}")
-    if (metric := config.trainer.keep_best) and (best := best_step(history, metric)) not in (
-        None,
-        config.trainer.steps,
-    ):
+    best = best_step(history, metric) if (metric := config.trainer.keep_best) else None
+    if best not in (None, config.trainer.steps):
         print(f"Step {best} had the highest {metric}. Get that model with: rl export {run} --step {best}")
 
 

@@ -56,7 +56,7 @@ class Loop:
                 self._save(step)
             self._validate_if_due(step)
         if self._trains:
-            with phase("saving"), self.roles.training():
+            with self.roles.training():
                 self.folder.save_model(self._export)
 
     def _step(self, step: int) -> None:

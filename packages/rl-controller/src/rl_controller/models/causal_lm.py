@@ -160,21 +160,22 @@ class CausalLM:
             first, second = (causal_attention(query[row], key[row], value[row], scale) for row in rows)
             return torch.cat([first, second[5:]])
 
+        def agrees() -> bool:
+            values.clear()
+            return agree(self.hidden(ids[None], attention, position_ids=places), expected, self.dtype)
+
         text = language_model(self.module)
         plain_implementation, self.declined = text.config._attn_implementation, None
         text.set_attn_implementation(IMPLEMENTATION)
         try:
-            packed = self.hidden(ids[None], attention, position_ids=places)
+            agreed = agrees()
             if len(values) != self.info.layers:
                 raise Declined("some of its layers don't use attention")
-            if not agree(packed, expected, self.dtype):
+            if not agreed:
                 raise Declined("packed tokens give other results than its own forward pass")
         except Exception as error:  # Whatever stops the trial, the model's own forward pass is known to work.
             text.set_attn_implementation(plain_implementation)
             return str(error)
         self.cache_values = sum(values.values())
-        make_lean(text)
-        values.clear()
-        if not agree(self.hidden(ids[None], attention, position_ids=places), expected, self.dtype):
-            raise RuntimeError(f"This version of transformers has changed the layers of {type(text).__name__}.")
+        make_lean(text, agrees)
         return None

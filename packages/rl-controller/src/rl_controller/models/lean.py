@@ -1,6 +1,8 @@
 """The layer of Llama and its near relatives in fewer operations, on packed tokens. Others keep their own forward."""
 
 import functools
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from rl_controller.models.attention import KEYWORD
 
+log = logging.getLogger(__name__)
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 
 
@@ -52,14 +55,20 @@ class LeanLayer:
         return output[None]
 
 
-def make_lean(text: nn.Module) -> None:
-    """Changes a language model that is on the fast path, if all its layers are ones that we know."""
+def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> None:
+    """Changes a language model on the fast path, if we know all its layers and its results are then `unchanged`."""
     bodies: list[Any] = [module for module in text.modules() if is_stock(module, "Model")]
     for body in bodies:
-        if all(map(_is_known, body.layers)):
-            body.rotary_emb.register_forward_hook(_for_rotate)
-            for layer in body.layers:
-                layer.__class__, layer.projections = _lean_class(layer.__class__), Projections(layer)
+        if not all(map(_is_known, body.layers)):
+            continue
+        hook, stock = body.rotary_emb.register_forward_hook(_for_rotate), {one: type(one) for one in body.layers}
+        for layer, own in stock.items():
+            layer.__class__, layer.projections = _lean_class(own), Projections(layer)
+        if not unchanged():
+            log.info("%s keeps its own layers, since ours give other results.", type(text).__name__)
+            hook.remove()
+            for layer, own in stock.items():
+                layer.__class__ = own
 
 
 def _is_known(layer: Any) -> bool:
