@@ -61,7 +61,8 @@ def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> None:
     for body in bodies:
         if not all(map(_is_known, body.layers)):
             continue
-        hook, stock = body.rotary_emb.register_forward_hook(_for_rotate), {one: type(one) for one in body.layers}
+        hook = body.rotary_emb.register_forward_hook(_for_rotate)
+        stock: dict[Any, type] = {one: type(one) for one in body.layers}
         for layer, own in stock.items():
             layer.__class__, layer.projections = _lean_class(own), Projections(layer)
         if not unchanged():

@@ -196,14 +196,14 @@ class SharedDecoder:
         prompt_lengths = model.tensor([len(row.prompt) for row in rows])
         mask = torch.cat([length_mask(lengths, own, model.dtype), length_mask(prompt_lengths, shared, model.dtype)], -1)
         newest = (torch.arange(count, device=model.device.place), slice(None), lengths - 1)
-        line, column = model.tensor(cells).unbind(1)
+        own_line, own_column = model.tensor(cells).unbind(1)
         in_grid = model.tensor(grid)
 
         def to_grid(x: Tensor) -> Tensor:
             return x[in_grid].transpose(1, 2).reshape(lines * x.shape[1], -1, x.shape[-1])
 
         def from_grid(x: Tensor) -> Tensor:
-            return x.view(lines, len(x) // lines, len(grid[0]), -1, x.shape[-1])[line, :, column]
+            return x.view(lines, len(x) // lines, len(grid[0]), -1, x.shape[-1])[own_line, :, own_column]
 
         def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             stored, heads = self._row_store.of(layer, key, value), key.shape[:2]
