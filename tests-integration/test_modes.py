@@ -79,7 +79,7 @@ def test_offloading_gives_the_sampler_its_own_weights_and_changes_no_result(run,
     shared = run(*common, name="shared")
     assert not naps
     assert run(*common, "actor.offload_weights=true", "actor.offload_optimizer=true") == shared
-    assert len(naps) == 2
+    assert len(naps) == 3  # for two updates and the export
 
 
 @pytest.mark.parametrize("setting", ["auto", "bfloat16"])
