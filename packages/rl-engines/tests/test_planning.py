@@ -11,6 +11,7 @@ from rl_engines import EngineRegistry, FsdpEngine
 
 H100 = Device(torch.device("cuda"), 80 * 2**30, True)
 QWEN3_8B = 8_190_735_360
+SPLIT_MEGATRON = {"backend": "megatron", "devices": 2, "parallel": ParallelConfig(sequence=2)}
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +90,10 @@ def test_a_lora_target_that_matches_nothing_is_refused_with_those_that_exist(tar
         ("llama", {"devices": 2}, False, True),
         ("sliding-window", {"offload_weights": True}, False, False),
         ("llama", {"backend": "veomni"}, False, True),
-        ("llama", {"backend": "megatron"}, False, False),
-        ("llama", {"backend": "megatron", "options": {"transformer_engine": False}}, False, True),
+        ("llama", {"backend": "megatron"}, False, True),
+        ("llama", {"backend": "megatron", "options": {"input_format": "bshd"}}, False, False),
+        ("llama", SPLIT_MEGATRON, False, False),
+        ("llama", SPLIT_MEGATRON | {"options": {"transformer_engine": False}}, False, True),
     ],
 )
 def test_engines_say_whether_they_lend_their_model_and_share_prompts(family, settings, lends, shares):
