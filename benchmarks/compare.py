@@ -31,7 +31,7 @@ def trl(name, steps, folder, precision):
 
 
 def machine():
-    """Whether we compute in bfloat16 here, and the operations a second of a large product in that type."""
+    """Whether we compute in bfloat16 here, and the most operations a second that a large product reaches in that type."""
     import torch
 
     from rl_controller.models import Device
@@ -39,11 +39,11 @@ def machine():
     device = Device.select()
     size, seconds = 8192 if workloads.ON_GPU else 2048, []
     square = torch.randn(size, size, device=device.place, dtype=device.compute_dtype("auto"))
-    for _ in range(20):
+    for _ in range(50):
         began = time.perf_counter()
         (square @ square.T)[0, 0].item()
         seconds.append(time.perf_counter() - began)
-    return device.native_bfloat16, 2 * size**3 / sorted(seconds)[len(seconds) // 2]
+    return device.native_bfloat16, 2 * size**3 / min(seconds)
 
 
 def forward_operations(load, steps, response_tokens):
