@@ -18,7 +18,9 @@ class Events:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_unless_interrupted)
         self._thread: threading.Thread | None = None
+        self._given = False
         self._give()
 
     def wait[T](
@@ -31,13 +33,13 @@ class Events:
         turning = self._take()
         try:
             result = asyncio.run_coroutine_threadsafe(work, self._loop)
-            ended = self._loop.create_future() if turning else None
-            if ended:
-                result.add_done_callback(lambda _: self._loop.call_soon_threadsafe(ended.set_result, None))
+            result.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
             try:
                 while not result.done():
-                    if ended:
-                        self._loop.run_until_complete(asyncio.wait([ended], timeout=_POLL_SECONDS))
+                    if turning:
+                        poll = self._loop.call_later(_POLL_SECONDS, self._loop.stop)
+                        self._loop.run_forever()
+                        poll.cancel()
                     else:
                         concurrent.futures.wait([result], _POLL_SECONDS)
                     if not result.done():
@@ -75,11 +77,24 @@ class Events:
 
     def _stop(self) -> None:
         if self._thread:
+            self._given = False
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._thread = None
 
     def _give(self) -> None:
         if not self._thread:
-            self._thread = threading.Thread(target=self._loop.run_forever, name="rl-events", daemon=True)
+            self._given = True
+            self._thread = threading.Thread(target=self._turn_while_given, name="rl-events", daemon=True)
             self._thread.start()
+
+    def _turn_while_given(self) -> None:
+        """A wait that ended by raising leaves a stop behind, which isn't meant for this thread."""
+        while self._given:
+            self._loop.run_forever()
+
+
+def _unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A Ctrl-C that lands in a task has reached the caller too."""
+    if not isinstance(context.get("exception"), KeyboardInterrupt):
+        loop.default_exception_handler(context)

@@ -4,9 +4,13 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from rl_trainer.errors import Interrupted
+
+# A launcher such as `uv run` passes on a signal that its whole process group has had already.
+_ECHO_SECONDS = 0.25
 
 
 @contextlib.contextmanager
@@ -26,6 +30,8 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
         received.append(number)
         # A closing terminal hangs up more than once.
         if number != signal.SIGHUP:
+            signal.signal(number, lambda *_: None)
+            time.sleep(_ECHO_SECONDS)
             restore()
         # The interrupted code may hold the lock of sys.stderr, and the signal may have ended whoever reads it.
         with contextlib.suppress(OSError):
