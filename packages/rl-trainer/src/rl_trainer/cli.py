@@ -108,7 +108,10 @@ def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = F
         return
     for prompt in prompts[:3]:
         print(f"--- {prompt.example.origin}: {len(prompt.ids)} tokens\n{prompt.text}")
-        print(f"--- answer: {display.excerpt(repr(prompt.example.answer))}\n")
+        if prompt.example.answer is None:
+            print("--- no answer. A reward can read any column; to see one here and in reports, set data.answer_key.\n")
+        else:
+            print(f"--- answer: {display.excerpt(repr(prompt.example.answer))}\n")
     lengths = [len(prompt.ids) for prompt in prompts]
     print(f"{len(prompts)} prompts of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average.")
 

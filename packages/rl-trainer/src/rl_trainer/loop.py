@@ -42,6 +42,7 @@ class Loop:
             self.roles.load(self.folder.checkpoints.path(start), start)
             self._updater.load(self.folder.checkpoints.path(start))
         self.folder.begin(self.config)
+        self._watch.resumed(self.folder.history())
         with report_afterwards(self.folder.path), open_loggers(self.config, self.folder) as self._to_loggers:
             self._steps_after(start)
 
@@ -85,7 +86,8 @@ class Loop:
         if self.validate and due and not self.folder.has_validation(step):
             with self._saving_on_failure(step):
                 episodes = self.validate(step)
-            self.folder.write_samples("validation", step, [episode.record() for episode in episodes])
+            records = [episode.record() for episode in episodes]
+            self.folder.write_samples("validation", step, records)
             metrics = validation_metrics(episodes)
             if "teacher" in self.roles.engines:
                 with phase("training"), self.roles.training():
@@ -94,6 +96,7 @@ class Loop:
             self.folder.log(step, metrics)
             self._to_loggers(step, metrics)
             self.progress.validated(step, metrics)
+            self._watch.validated(step, records)
         if self.validate and due and self.folder.best_step() == step:
             self._save(step)
 

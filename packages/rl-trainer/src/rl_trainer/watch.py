@@ -3,18 +3,22 @@
 import contextlib
 import errno
 import logging
+import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from rl_config import Config
+from rl_trainer.display import excerpt
 from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 5
+_ENOUGH_PROMPTS = 5
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory|running low on memory", re.I)
 _LOWER_MEMORY = {
     "start-up": "raise actor.devices, or set model.lora.rank, actor.offload_weights or cluster.colocate=false",
@@ -33,14 +37,35 @@ class Watch:
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
         self._highest_entropy = 0.0
 
+    def resumed(self, history: Iterable[Mapping[str, Any]]) -> None:
+        for line in history:
+            if line["step"]:
+                self._remember({name: math.nan if value is None else value for name, value in line.items()})
+
     def stepped(self, step: int, metrics: Metrics) -> None:
-        self._recent.append(metrics)
-        self._highest_entropy = max(self._highest_entropy, metrics["rollout/entropy"])
+        self._remember(metrics)
         if len(self._recent) == _WINDOW or step == self._config.trainer.steps:
             for kind, text in self._faults(f"in steps {step - len(self._recent) + 1} to {step}").items():
-                if kind not in self._given:
-                    self._given.add(kind)
-                    log.warning("%s", text)
+                self._warn(kind, text)
+
+    def validated(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        """One answer for all may be what the task wants, but then it isn't better for some prompts than for others."""
+        answers, rewards = ({record[name] for record in records} for name in ("completion", "reward"))
+        if step and len(records) >= _ENOUGH_PROMPTS and len(answers) == 1 and len(rewards - {None}) > 1:
+            self._warn(
+                "constant",
+                f"All {len(records)} validation prompts got the same answer at step {step}: {excerpt(answers.pop())}. "
+                "The model ignores its prompt. Lower actor.optimizer.lr, or give less credit for a wrong answer.",
+            )
+
+    def _remember(self, metrics: Metrics) -> None:
+        self._recent.append(metrics)
+        self._highest_entropy = max(self._highest_entropy, metrics["rollout/entropy"])
+
+    def _warn(self, kind: str, text: str) -> None:
+        if kind not in self._given:
+            self._given.add(kind)
+            log.warning("%s", text)
 
     def _faults(self, when: str) -> dict[str, str]:
         config, rollout, recent, faults = self._config, self._config.rollout, self._recent, {}
