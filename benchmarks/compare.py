@@ -31,7 +31,7 @@ def trl(name, steps, folder, precision):
 
 
 def machine():
-    """Whether we compute in bfloat16 here, and the most operations a second that a large product reaches in that type."""
+    """Whether we compute in bfloat16 here, and the best rate that a large product reaches in that type."""
     import torch
 
     from rl_controller.models import Device

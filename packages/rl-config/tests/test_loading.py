@@ -118,6 +118,7 @@ def test_interpolation_sees_defaults_overrides_and_the_environment(load, monkeyp
         ("model: &a {lora: *a}", r"a\.yaml.* not valid YAML"),
         ("model: {path: модель}".encode("cp1251"), r"a\.yaml, line 1: not UTF-8"),
         ("trainr: {steps: 1}", r"Unknown key trainr\. Did you mean trainer\?"),
+        ("training: {steps: 1}", r"Unknown key training\. Did you mean trainer\?"),
         ("actor: {lr: 1}", r"Unknown key actor\.lr\. Did you mean actor\.optimizer\.lr\?"),
         ("trainer.steps: 1", r"Write trainer\.steps as nested sections"),
         ("reward: {functions: [a, {name: b, wieght: 1}]}", r"1\.wieght\. Did you mean reward\.functions\.1\.weight"),

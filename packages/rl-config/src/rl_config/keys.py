@@ -77,7 +77,8 @@ def unknown_key(key: str, cls: type, prefix: str) -> ConfigError:
 
     def likeness(candidate: str) -> float:
         spelled_out = "_" in last and last.replace("_", " ") in known[candidate].help  # learning_rate for lr
-        return max(_ratio(last, candidate.rpartition(".")[2]), 0.9 * spelled_out)
+        same_stem = is_section(known[candidate].hint) and candidate[:5] == key[:5]  # training for trainer
+        return max(_ratio(last, candidate.rpartition(".")[2]), 0.9 * spelled_out, 0.8 * (same_stem and "." not in key))
 
     close = [candidate for candidate in known if likeness(candidate) >= 0.75]
     siblings = [join(prefix, name) for name in settings_of(cls)]
