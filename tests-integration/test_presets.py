@@ -33,8 +33,11 @@ def gradients(monkeypatch):
 @pytest.mark.parametrize("name", get_args(Preset))
 def test_each_preset_raises_the_reward(run, name, updates):
     settings = [f"algorithm.name={name}", f"algorithm.updates_per_step={updates}", "rollout.samples_per_prompt=16"]
+    if name == "dapo":
+        # Nearly all samples reach this limit. At full size the penalty outweighs the reward, and stopping at once wins.
+        settings.append("algorithm.overlong_penalty=0.05")
     history = run(*QUICK, *settings, "trainer.steps=6", f"actor.optimizer.lr={2e-2 if updates == 1 else 8e-3}")
-    assert history[-1]["reward/mean"] > history[0]["reward/mean"] + 0.15
+    assert history[-1]["reward/mean"] > history[0]["reward/mean"] + 0.4
     assert (max(line["actor/clip_fraction"] for line in history) > 0) == (updates == 4)
 
 
@@ -65,6 +68,12 @@ def test_dapo_replaces_groups_without_signal_or_says_why_it_cannot(run, project)
     assert history[0]["reward/mean"] == statistics.fmean(line["reward"] for line in lines)
     with pytest.raises(TrainingError, match=r"in 12 of 12 all samples got the same reward.*resample_rounds"):
         run(*QUICK, "algorithm={name: dapo, resample_rounds: 2}", rewards=lambda completion: 1, name="flat")
+
+
+def test_dapos_penalty_shortens_responses_that_the_reward_would_lengthen(run):
+    settings = [*QUICK, "algorithm.name=dapo", "rollout.samples_per_prompt=16", "actor.optimizer.lr=2e-2"]
+    history = run(*settings, "trainer.steps=4", rewards=lambda completion: len(completion) / 100)
+    assert history[-1]["response/length"] < 3.5 < history[0]["response/length"]
 
 
 def test_a_resume_with_resampling_neither_loses_nor_repeats_a_prompt(run, project):
