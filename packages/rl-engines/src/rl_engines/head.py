@@ -143,10 +143,11 @@ class _LinearHead(torch.autograd.Function):
             own, factor = hidden[chunk], None
             if ctx.settings == (1, False, False) and grad_bias is None:
                 # One pass over the logits: the factor of each row is applied to the far smaller hidden states.
-                factor, missing = -grad_scores[0, chunk, None], scores[0, chunk, None].expm1().to(grad.dtype)
+                factor, missing = -grad_scores[0, chunk, None], scores[0, chunk].expm1().to(grad.dtype)
                 for tile in _tiles(grad):
                     grad[tile] = grad[tile].softmax(-1)
-                grad.scatter_(1, labels[chunk, None], missing)
+                # On a CPU, `scatter_` would copy all of them to float32 and back.
+                grad[torch.arange(len(grad), device=grad.device), labels[chunk]] = missing
                 own = (own * factor).to(own.dtype)
             else:
                 for tile in _tiles(grad):

@@ -40,7 +40,8 @@ def _draw_likeliest(weights: Tensor, count: int, params: SamplingParams, targets
 
 def _draw(weights: Tensor, targets: Tensor) -> Tensor:
     """First a block of tokens and then one in it, which spares a running sum over the whole vocabulary."""
-    blocks = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    spare = -weights.shape[1] % _BLOCK
+    blocks = (F.pad(weights, (0, spare)) if spare else weights).unflatten(1, (-1, _BLOCK))
     block, targets = _find(blocks.sum(-1), targets)
     token, _ = _find(blocks.take_along_dim(block[..., None], 1)[:, 0], targets)
     return (block * _BLOCK + token).clamp_(max=weights.shape[1] - 1)
