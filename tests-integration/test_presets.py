@@ -114,7 +114,7 @@ def test_an_entropy_bonus_alone_raises_the_entropy(run):
     assert history[0]["actor/entropy"] + 0.1 < history[-1]["actor/entropy"]
 
 
-def test_a_teacher_alone_draws_the_student_to_it(run, project):
+def test_a_teacher_alone_draws_the_student_to_it(run, project, capsys):
     teacher = tiny.model_path("qwen3")
     settings = [f"algorithm.teacher={teacher}", "reward.functions=[]", "rollout.samples_per_prompt=16"]
     history = run(*settings, "trainer.steps=10", "actor.optimizer.lr=1e-2", "trainer.eval_temperature=1")
@@ -128,6 +128,7 @@ def test_a_teacher_alone_draws_the_student_to_it(run, project):
     assert divergence(project / "run" / "model") < 0.8 * divergence(tiny.model_path())
     assert history[-1]["actor/teacher_kl"] < 0.8 * history[1]["actor/teacher_kl"]
     assert history[-1]["val/teacher_kl"] < history[0]["val/teacher_kl"]
+    assert f"teacher_kl {history[-1]['actor/teacher_kl']:.3f}  " in capsys.readouterr().err
     with pytest.raises(ConfigError, match=r"^algorithm\.teacher: .*another vocabulary"):
         run(f"algorithm.teacher={tiny.save_model(project / 'few', vocab_size=tiny.VOCAB - 1)}", name="other")
 

@@ -71,6 +71,8 @@ class Progress:
         self._last = [*self._last[-9:], metrics["time/step"]]
         left = (self._steps - step) * fmean(self._last)
         status = f"reward {metrics['reward/mean']:.3f}  length {metrics['response/length']:.0f}  "
+        if "actor/teacher_kl" in metrics:
+            status += f"teacher_kl {metrics['actor/teacher_kl']:.3f}  "
         if metrics["reward/unscored"]:
             status += f"unscored {metrics['reward/unscored']}  "
         status += f"{metrics['time/step']:.1f} s/step  {timedelta(seconds=round(left))} left"
