@@ -5,26 +5,20 @@ from rl_config.checks import require
 from rl_config.errors import ConfigError
 from rl_config.loading import load_config
 from rl_config.megatron_options import MegatronOptions
-from rl_config.schema import (
-    ClusterConfig,
-    Config,
-    CriticConfig,
-    DataConfig,
-    EngineConfig,
-    FsdpOptions,
+from rl_config.schema import ClusterConfig, Config, TrainerConfig
+from rl_config.sections.data import DataConfig
+from rl_config.sections.engine import CriticConfig, EngineConfig, FsdpOptions, OptimizerConfig
+from rl_config.sections.local_sampler import LocalSamplerOptions
+from rl_config.sections.model import LoraConfig, ModelConfig
+from rl_config.sections.parallel import ParallelConfig
+from rl_config.sections.reward import (
     JudgeConfig,
-    LocalSamplerOptions,
-    LoraConfig,
-    ModelConfig,
-    OptimizerConfig,
-    ParallelConfig,
     RewardConfig,
     RewardFunctionConfig,
     RewardModelConfig,
     RewardServiceConfig,
-    RolloutConfig,
-    TrainerConfig,
 )
+from rl_config.sections.rollout import RolloutConfig
 from rl_config.syntax import to_yaml
 from rl_config.values import parse_options
 

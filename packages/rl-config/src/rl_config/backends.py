@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rl_config.errors import ConfigError
 from rl_config.megatron_options import MegatronOptions
-from rl_config.schema import FsdpOptions
+from rl_config.sections.engine import FsdpOptions
 
 ENTRY_POINTS = "rl_engines.backends"
 """The group through which other packages add theirs."""

@@ -8,7 +8,11 @@ from rl_config.errors import ConfigError
 from rl_config.keys import lookup, walk
 from rl_config.layout import check_layout
 from rl_config.reward_checks import check_reward
-from rl_config.schema import Config, DataConfig, EngineConfig, LoraConfig, RolloutConfig
+from rl_config.schema import Config
+from rl_config.sections.data import DataConfig
+from rl_config.sections.engine import EngineConfig
+from rl_config.sections.model import LoraConfig
+from rl_config.sections.rollout import RolloutConfig
 from rl_config.serving import check_serving, servings
 from rl_config.values import parse_options
 from rl_config.vllm_options import check_vllm_temperature

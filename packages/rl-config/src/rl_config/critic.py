@@ -3,7 +3,9 @@
 from typing import Any
 
 from rl_config.algorithm import algorithm_parts
-from rl_config.schema import Config, EngineConfig, ModelConfig
+from rl_config.schema import Config
+from rl_config.sections.engine import EngineConfig
+from rl_config.sections.model import ModelConfig
 from rl_config.trees import to_tree
 from rl_config.values import parse_options
 

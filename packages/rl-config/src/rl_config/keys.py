@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rl_config.errors import ConfigError
-from rl_config.schema import Config, FsdpOptions, LocalSamplerOptions
+from rl_config.schema import Config
+from rl_config.sections.engine import FsdpOptions
+from rl_config.sections.local_sampler import LocalSamplerOptions
 
 BUILT_IN_OPTIONS = {"actor.options": FsdpOptions, "rollout.options": LocalSamplerOptions}
 

@@ -3,7 +3,7 @@
 import math
 
 from rl_config.errors import ConfigError
-from rl_config.schema import EngineConfig
+from rl_config.sections.engine import EngineConfig
 
 
 def data_size(config: EngineConfig) -> int:

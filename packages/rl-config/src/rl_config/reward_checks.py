@@ -4,7 +4,7 @@ import re
 
 from rl_config.endpoints import check_endpoint
 from rl_config.errors import ConfigError
-from rl_config.schema import JudgeConfig, RewardConfig, RewardServiceConfig
+from rl_config.sections.reward import JudgeConfig, RewardConfig, RewardServiceConfig
 
 # Only a name in braces is filled in, so JSON needs no escaping. `{{name}}` stands for the text `{name}`.
 _NAME = r"[^\W\d]\w*(?:[ -]\w+)*"

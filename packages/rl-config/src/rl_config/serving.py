@@ -6,7 +6,10 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from rl_config.errors import ConfigError
-from rl_config.schema import Config, LocalSamplerOptions, LoraConfig, ModelConfig, ParallelConfig
+from rl_config.schema import Config
+from rl_config.sections.local_sampler import LocalSamplerOptions
+from rl_config.sections.model import LoraConfig, ModelConfig
+from rl_config.sections.parallel import ParallelConfig
 from rl_config.values import parse_options
 from rl_config.vllm_options import check_vllm_options
 

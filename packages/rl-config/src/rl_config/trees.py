@@ -9,7 +9,7 @@ from typing import Any
 from rl_config.errors import ConfigError
 from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
 from rl_config.limits import check_size
-from rl_config.schema import RewardFunctionConfig, RewardModelConfig, RewardServiceConfig
+from rl_config.sections.reward import RewardFunctionConfig, RewardModelConfig, RewardServiceConfig
 
 SHORT_FORMS = {RewardFunctionConfig: "name", RewardModelConfig: "path", RewardServiceConfig: "url"}
 """Sections that may be written as the value of one key."""

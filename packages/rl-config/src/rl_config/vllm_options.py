@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rl_config.errors import ConfigError
-from rl_config.schema import ParallelConfig
+from rl_config.sections.parallel import ParallelConfig
 
 _OWNED = {
     "model revision tokenizer dtype trust_remote_code runner convert hf_overrides hf_config_path pooler_config": (

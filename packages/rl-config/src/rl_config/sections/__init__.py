@@ -1,0 +1,1 @@
+"""The sections of a config: each setting with its type, default and meaning."""

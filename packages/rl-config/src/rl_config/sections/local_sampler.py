@@ -1,0 +1,12 @@
+"""The settings of the `local` sampler."""
+
+from dataclasses import dataclass
+
+from rl_config.fields import setting
+
+
+@dataclass(kw_only=True)
+class LocalSamplerOptions:
+    """`rollout.options` of the `local` backend."""
+
+    max_sequences: int = setting(256, "The most samples that are decoded at once.", at_least=1)
