@@ -1,34 +1,31 @@
-"""The Python entry points. Everything that can be checked cheaply is checked before torch is imported."""
+"""`train`, the Python side of `rl train`. What can be checked cheaply is checked before torch is imported."""
 
 import contextlib
 import logging
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, RewardFunctionConfig, load_config, require
+from rl_config import Config, ConfigError, load_config, require
 from rl_config.backends import require_library
 from rl_config.serving import servings
-from rl_reward import RewardLoop
 from rl_trainer import display
-from rl_trainer.data import Example, Prompt
+from rl_trainer.data import Prompt
 from rl_trainer.errors import WorkerLost
-from rl_trainer.evaluation import Repeated, evaluation_metrics
 from rl_trainer.planning.placement import place
+from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
 from rl_trainer.run import identity
 from rl_trainer.run.folder import RunFolder, open_run
 from rl_trainer.run.loggers import check_loggers
 from rl_trainer.run.replay import replay_files
 from rl_trainer.signals import deferred_signals
-from rl_trainer.task import Reward, Rows, check_rewards, read_examples, require_model
+from rl_trainer.task import Reward, Rows, read_examples, require_model
 from rl_trainer.trained import trained_models
 from rl_trainer.vocabulary import Vocabulary
 from rl_trainer.watch import phase
 
 if TYPE_CHECKING:
-    from rl_trainer.collect import Collector
     from rl_trainer.planning.plan import Plan
     from rl_trainer.roles import Roles
 
@@ -52,7 +49,7 @@ def train(
         val_rows: Mappings that take the place of `data.val`.
         rewards: Functions, each alone or as `(function, weight)`, that are added to `reward.functions`.
     """
-    config, callables = load_config(config), _listed(rewards)
+    config, callables = load_config(config), listed(rewards)
     check_runnable(config)
     check_loggers(config)
     if config.trainer.mode == "train_only":
@@ -74,7 +71,7 @@ def train(
         from rl_trainer.loop import Loop
 
         def run(roles: "Roles", progress: display.Progress) -> None:
-            with _collecting(config, vocabulary, roles, scorer) as collector:
+            with collecting(config, vocabulary, roles, scorer) as collector:
 
                 def sample(step: int) -> Experience:
                     return Experience.of(roles.wait(collector.for_training(prompts, step)))
@@ -160,78 +157,6 @@ def _record_choices(plan: "Plan", roles: "Roles") -> str:
     return f"{f'{count} x ' * (count > 1)}{device.kind} in {config.model.dtype}"
 
 
-def evaluate(
-    config: Settings,
-    *,
-    val_rows: Rows | None = None,
-    rewards: Reward | Sequence[Reward] = (),
-    samples: int = 1,
-    pass_reward: float = 1.0,
-) -> dict[str, float]:
-    """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics.
-
-    It draws `samples` for each prompt. For pass@k, one passes if its reward is at least `pass_reward`.
-    """
-    config = load_config(config)
-    if samples < 1 or not math.isfinite(pass_reward):
-        raise ConfigError(f"--samples must be at least 1 and --pass-reward finite, not {samples} and {pass_reward}.")
-    if samples > 1 and not config.trainer.eval_temperature:
-        raise ConfigError(f"{samples} greedy samples would all be the same. Add trainer.eval_temperature=1, say.")
-    config.trainer.mode, config.algorithm.teacher = "rollout_only", None
-    check_runnable(config)
-    examples = read_examples(config, "val", val_rows)
-    with reward_loop(config, _listed(rewards), examples) as scorer:
-        vocabulary = Vocabulary.load(config)
-        prompts = Repeated(vocabulary.prompts(examples, "val"), samples)
-        check_reward_models(config)
-
-        from rl_trainer.launch import start_roles
-        from rl_trainer.planning.plan import Plan
-
-        with start_roles(Plan.of(config)) as roles, _collecting(config, vocabulary, roles, scorer) as collector:
-            return evaluation_metrics(roles.wait(collector.for_validation(prompts, 0)), samples, pass_reward)
-
-
-@contextlib.contextmanager
-def reward_loop(config: Config, callables: Sequence[Reward], examples: Sequence[Example]) -> Iterator[RewardLoop]:
-    """Checked against the data. Rows that all name a `data_source` bring their graders, as they do in verl."""
-    reward = config.reward
-    required = not (config.algorithm.teacher or config.rollout.agent or config.rollout.environment)
-    if required and not (reward.functions or reward.models or reward.services or callables):
-        reward.functions = [RewardFunctionConfig(name="data_source")] * all(example.source for example in examples)
-    with RewardLoop(reward, callables, required=required) as loop:
-        check_rewards(loop, examples)
-        yield loop
-
-
-def attach_reward_models(config: Config, roles: "Roles", scorer: RewardLoop) -> None:
-    if config.reward.models:
-        from rl_reward.models import RewardModelManager
-
-        scorer.attach(RewardModelManager(config.reward, roles.reward_model))
-
-
-def check_reward_models(config: Config) -> None:
-    if config.reward.models and config.trainer.mode != "train_only":
-        from rl_reward.models import check_models
-
-        check_models(config.reward)
-
-
-@contextlib.contextmanager
-def _collecting(config: Config, vocabulary: Vocabulary, roles: "Roles", scorer: RewardLoop) -> Iterator["Collector"]:
-    from rl_rollout.routed import RoutedSampler
-    from rl_trainer.collect import Collector
-
-    assert roles.sampler
-    attach_reward_models(config, roles, scorer)
-    collector = Collector(config, vocabulary, RoutedSampler(roles.sampler.replicas), scorer)
-    try:
-        yield collector
-    finally:
-        roles.events.wait(collector.close(), lambda: None)
-
-
 def check_runnable(config: Config) -> None:
     """Also settles `rollout.backend=auto`, which workers on other nodes might read differently."""
     require_model(config)
@@ -256,9 +181,3 @@ def check_libraries(config: Config) -> None:
             f"This run needs Ray for its {placement.total_devices} device(s), and Ray is not installed. "
             "Install rl-trainer[ray], or use one device with cluster.executor=inline."
         )
-
-
-def _listed(rewards: Reward | Sequence[Reward]) -> list[Reward]:
-    if callable(rewards) or (isinstance(rewards, tuple) and len(rewards) == 2 and isinstance(rewards[1], int | float)):
-        return [rewards]
-    return list(rewards)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from rl_config import Config, ConfigError, RolloutConfig
 from rl_reward import Score
-from rl_trainer.api import attach_reward_models, check_libraries, check_reward_models, reward_loop
+from rl_trainer.api import check_libraries
 from rl_trainer.data import Example, read_rows, to_examples
+from rl_trainer.reward_setup import attach_reward_models, check_reward_models, reward_loop
 from rl_trainer.task import as_sample
 
 

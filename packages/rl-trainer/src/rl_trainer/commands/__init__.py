@@ -1,0 +1,1 @@
+"""The subcommands of `rl`, one in each module."""

@@ -1,0 +1,31 @@
+"""`rl preview`."""
+
+import sys
+from statistics import fmean
+
+from rl_config import load_config
+from rl_trainer import display
+from rl_trainer.commands.common import ConfigFile, Json, Overrides
+from rl_trainer.run.files import json_line
+from rl_trainer.task import load_prompts
+
+
+def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Show training rows as the model will see them.
+
+    It shows the first three; with --json, every row that is kept.
+    """
+    prompts = load_prompts(load_config(config_file, overrides or []))
+    if json:
+        for prompt in prompts:
+            row = {"prompt": prompt.prompt, "answer": prompt.example.answer, "text": prompt.text}
+            sys.stdout.write(json_line({**row, "tokens": len(prompt.ids)}))
+        return
+    for prompt in prompts[:3]:
+        print(f"--- {prompt.example.origin}: {len(prompt.ids)} tokens\n{prompt.text}")
+        if prompt.example.answer is None:
+            print("--- no answer. A reward can read any column; to see one here and in reports, set data.answer_key.\n")
+        else:
+            print(f"--- answer: {display.excerpt(repr(prompt.example.answer))}\n")
+    lengths = [len(prompt.ids) for prompt in prompts]
+    print(f"{len(prompts)} prompts of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average.")

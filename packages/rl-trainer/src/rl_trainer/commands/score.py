@@ -1,0 +1,39 @@
+"""`rl score`."""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import typer
+
+from rl_config import load_config
+from rl_trainer.commands.common import ConfigFile, Json, Overrides
+from rl_trainer.run.files import json_line
+from rl_trainer.scoring import score_file
+
+
+def score(
+    config_file: ConfigFile,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file with a `completion` column.")],
+    overrides: Overrides = None,
+    json: Json = False,
+) -> None:
+    """Run the rewards on written completions, loading no model.
+
+    It exits with 1 if no row gets a reward.
+    """
+    scores = score_file(load_config(config_file, overrides or []), file)
+    for number, result in enumerate(scores, 1):
+        if json:
+            line = {"reward": result.reward, "error": result.error}
+            sys.stdout.write(json_line(line | {k: v for k, v in result.metrics.items() if k not in line}))
+        else:
+            extras = "".join(f"  {name} {value:.4g}" for name, value in result.metrics.items())
+            print(f"row {number}: {'unscored' if result.reward is None else f'{result.reward:.4g}'}{extras}")
+    if rewards := [result.reward for result in scores if result.reward is not None]:
+        print(f"Mean reward {fmean(rewards):.4g} ({len(rewards)} scored).", file=sys.stderr)
+    if errors := [(number, result.error) for number, result in enumerate(scores, 1) if result.reward is None]:
+        print(f"{len(errors)} of {len(scores)} rows are unscored. Row {errors[0][0]}: {errors[0][1]}", file=sys.stderr)
+    if not rewards:
+        sys.exit(1)
