@@ -1,12 +1,15 @@
 """One sampled response, as it travels from the sampler to the trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rl_controller.arrays import PerToken, array_of
 from rl_controller.columns import join_rows, ragged
 from rl_controller.media import Media
 
@@ -16,10 +19,10 @@ class Trajectory:
     """The token ids of a prompt and its response, with what training needs to know about each response token."""
 
     prompt_ids: list[int]
-    response_ids: list[int]
-    loss_mask: list[bool]
+    response_ids: PerToken[int] = PerToken()
+    loss_mask: PerToken[bool] = PerToken()
     """Per response token: whether it is trained on."""
-    logprobs: list[float]
+    logprobs: PerToken[float] = PerToken()
     """Per response token: its log-probability under the sampler."""
     versions: list[tuple[int, int]]
     """Per span of the response: its start offset and the version of the policy that sampled it."""
@@ -36,8 +39,8 @@ class Trajectory:
     """The prompt's images and videos."""
 
     def __post_init__(self) -> None:
-        tokens = len(self.response_ids)
-        built_in: list[tuple[str, Sequence[Any]]] = [("loss_mask", self.loss_mask), ("logprobs", self.logprobs)]
+        tokens = len(self.id_array)
+        built_in: list[tuple[str, Sized]] = [("loss_mask", self.mask_array), ("logprobs", self.logprob_array)]
         for name, values in built_in + list(self.columns.items()):
             if len(values) != tokens:
                 raise ValueError(f"{name!r} has {len(values)} values for {tokens} response tokens")
@@ -49,6 +52,18 @@ class Trajectory:
             raise ValueError(f"'finish_reason' must be 'stop' or 'length', not {self.finish_reason!r}")
 
     @property
+    def id_array(self) -> NDArray[np.int64]:
+        return array_of(self, "response_ids", np.int64)
+
+    @property
+    def mask_array(self) -> NDArray[np.bool_]:
+        return array_of(self, "loss_mask", np.bool_)
+
+    @property
+    def logprob_array(self) -> NDArray[np.float32]:
+        return array_of(self, "logprobs", np.float32)
+
+    @property
     def truncated(self) -> bool:
         """Whether the response was cut off by a token limit."""
         return self.finish_reason == "length"
@@ -58,7 +73,7 @@ def columns_of(rows: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str,
     """Their tensors and objects by row, and their values by response token."""
     tensors = {
         "prompt_ids": ragged("prompt_ids", [t.prompt_ids for t in rows], torch.int64),
-        "response_ids": ragged("response_ids", [t.response_ids for t in rows], torch.int64),
+        "response_ids": ragged("response_ids", [t.id_array for t in rows], torch.int64),
         "group_id": torch.tensor([t.group_id for t in rows], dtype=torch.int64),
         "episode_id": torch.tensor([t.episode_id for t in rows], dtype=torch.int64),
         "truncated": torch.tensor([t.truncated for t in rows], dtype=torch.bool),
@@ -67,8 +82,8 @@ def columns_of(rows: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str,
     if any(t.media for t in rows):
         objects["media"] = [t.media for t in rows]
     tokens = {
-        "loss_mask": join_rows("loss_mask", [t.loss_mask for t in rows], torch.bool),
-        "sampler_logprobs": join_rows("logprobs", [t.logprobs for t in rows], torch.float32),
+        "loss_mask": join_rows("loss_mask", [t.mask_array for t in rows], torch.bool),
+        "sampler_logprobs": join_rows("logprobs", [t.logprob_array for t in rows], torch.float32),
     }
     for name in dict.fromkeys(name for t in rows for name in t.columns):
         if name in tensors or name in objects or name in tokens:

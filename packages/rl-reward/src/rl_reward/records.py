@@ -26,6 +26,14 @@ class Sample:
     metrics: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
     """Why the episode failed. No reward source sees such a sample."""
+    outage: bool = False
+    """Whether `error` is no fault of the policy's, so that the sample is unscored instead of failed."""
+    thinking: str = ""
+    """The policy's reasoning, without its markers."""
+    reply: str | None = None
+    """What follows the reasoning; empty if that never ended. None: it is found in `completion`."""
+    opening: str | list[dict[str, Any]] | None = None
+    """What the model was given before its first turn, system prompt and environment's opening included."""
     environment: Any = None
     tool_rewards: Sequence[float] = ()
     """What tools gave for each call. Only a function turns them into reward."""
@@ -52,3 +60,5 @@ class Score:
     reward: float | None
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    failed: bool = False
+    """Whether it has no reward because a reward or agent raised or timed out, or its episode was cut off."""

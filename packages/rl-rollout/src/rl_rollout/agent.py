@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from rl_controller import Trajectory
@@ -47,6 +48,14 @@ class Rollout:
     environment: Any = None
     tool_rewards: list[float] = field(default_factory=list)
     """What verl's tools gave for each call. As in verl, only a reward function turns them into reward."""
+    outage: bool = False
+    """Whether `error` is no fault of the policy's, so that the sample is unscored instead of failed."""
+    thinking: str = ""
+    """The policy's reasoning, without its markers."""
+    reply: str | None = None
+    """What follows the reasoning; empty if that never ended. None: the rewards split `completion` themselves."""
+    opening: str | Messages | None = None
+    """What the model was given before its first turn, system prompt and environment's opening included."""
 
 
 class AgentLoop:
@@ -94,9 +103,9 @@ async def single_turn(
     generation = await sampler.generate(request)
     return Trajectory(
         prompt_ids=list(request.prompt_ids),
-        response_ids=generation.ids,
-        loss_mask=[True] * len(generation.ids),
-        logprobs=generation.logprobs,
+        response_ids=generation.id_array,
+        loss_mask=np.ones(len(generation.id_array), dtype=bool),
+        logprobs=generation.logprob_array,
         versions=generation.versions,
         finish_reason="stop" if generation.finish_reason == "stop" else "length",
         group_id=group_id,

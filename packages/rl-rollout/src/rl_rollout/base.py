@@ -5,7 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rl_config import RolloutConfig
+from rl_controller.arrays import PerToken, array_of
 from rl_controller.media import Media
 
 
@@ -20,11 +24,18 @@ class SamplingParams:
     top_k: int = 0
     stop_ids: tuple[int, ...] = ()
     """Ids that end a sample, besides those that the model declares."""
+    min_p: float = 0.0
+    """Tokens less likely than this share of the likeliest one are left out."""
+    stop: tuple[str, ...] = ()
+    """Strings that end a sample, with the token that completes one. Those of special tokens count too."""
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1 or self.temperature < 0 or not 0 < self.top_p <= 1 or self.top_k < 0:
             raise ValueError(f"Need max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and top_k >= 0, not {self}.")
+        if not 0 <= self.min_p <= 1 or isinstance(self.stop, str) or "" in self.stop:
+            raise ValueError(f"Need 0 <= min_p <= 1, and as stop a list of strings that aren't empty, not {self}.")
         object.__setattr__(self, "stop_ids", tuple(self.stop_ids))
+        object.__setattr__(self, "stop", tuple(self.stop))
 
     @classmethod
     def of(cls, config: RolloutConfig, eos_token_id: int | None = None) -> "SamplingParams":
@@ -34,6 +45,8 @@ class SamplingParams:
             temperature=config.temperature,
             top_p=config.top_p,
             top_k=config.top_k,
+            min_p=config.min_p,
+            stop=tuple(config.stop),
             stop_ids=() if eos_token_id is None else (eos_token_id,),
         )
 
@@ -55,14 +68,22 @@ class Request:
 
 @dataclass(frozen=True)
 class Generation:
-    ids: list[int]
+    ids: PerToken[int] = PerToken()
     """As sampled, with the stop id if there was one."""
-    logprobs: list[float]
-    """At the request's temperature (1 if greedy), before top-p and top-k: what a trainer computes for these ids."""
-    finish_reason: Literal["stop", "length", "abort"]
+    logprobs: PerToken[float] = PerToken()
+    """At the request's temperature (1 if greedy), before top-p, top-k and min-p: what a trainer computes."""
+    finish_reason: Literal["stop", "length", "abort"]  # type: ignore[misc]  # PerToken() is no default.
     """`abort` comes only from a sampler whose `abort` was called, and may have no ids."""
-    versions: list[tuple[int, int]]
+    versions: list[tuple[int, int]]  # type: ignore[misc]
     """For each span of `ids`: where it starts, and the version of the weights that sampled it."""
+
+    @property
+    def id_array(self) -> NDArray[np.int64]:
+        return array_of(self, "ids", np.int64)
+
+    @property
+    def logprob_array(self) -> NDArray[np.float32]:
+        return array_of(self, "logprobs", np.float32)
 
 
 class Sampler(Protocol):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from rl_controller.media import prompt_key
 from rl_controller.replicas import ReplicaSet
 from rl_rollout.agent import derive_seed
@@ -25,18 +27,17 @@ class RoutedSampler:
         return self._replicas.router.staying(prompt_key(prompt_ids))
 
     async def generate(self, request: Request) -> Generation:
-        ids: list[int] = []
-        logprobs: list[float] = []
+        ids, logprobs = np.empty(0, np.int64), np.empty(0, np.float32)
         versions: list[tuple[int, int]] = []
         rest = request
         while True:
             part: Generation = await self._replicas.serve(prompt_key(request.prompt_ids, request.media), rest)
-            versions += [(len(ids) + start, version) for start, version in part.versions if part.ids]
-            ids, logprobs = ids + part.ids, logprobs + part.logprobs
+            versions += [(len(ids) + start, version) for start, version in part.versions if len(part.id_array)]
+            ids, logprobs = np.concatenate([ids, part.id_array]), np.concatenate([logprobs, part.logprob_array])
             if part.finish_reason != "abort":
                 return Generation(ids, logprobs, part.finish_reason, versions)
             if not (left := request.params.max_new_tokens - len(ids)):
                 return Generation(ids, logprobs, "length", versions)
-            if ids:
+            if len(ids):
                 params, seed = replace(request.params, max_new_tokens=left), derive_seed(request.seed, len(ids))
-                rest = replace(request, params=params, seed=seed, history=[*request.history, *ids])
+                rest = replace(request, params=params, seed=seed, history=[*request.history, *ids.tolist()])
