@@ -30,7 +30,9 @@ class Trl(Convention):
             "prompts": [sample.prompt for sample in batch],
             "completions": [s.completion if isinstance(s.prompt, str) else replied(s) for s in batch],
             "completion_ids": [list(sample.completion_ids) for sample in batch],
-            "trainer_state": SimpleNamespace(global_step=occasion.step, max_steps=occasion.total_steps),
+            "trainer_state": SimpleNamespace(
+                global_step=occasion.step, max_steps=occasion.total_steps, epoch=occasion.epoch
+            ),
         }
         environments = [sample.environment for sample in batch]
         if "environments" in self.required or (self.takes("environments") and any(e is not None for e in environments)):

@@ -18,6 +18,7 @@ class Occasion:
 
     step: int = 0
     total_steps: int = 0
+    epoch: float = 0.0
     columns: Set[str] = frozenset()
 
 

@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Protocol, Self
 
 from rl_config import ConfigError, RewardConfig
@@ -91,6 +92,11 @@ class RewardLoop:
         """End the workers. A `score` that is still waiting for them raises RuntimeError."""
         self._close()
 
+    @property
+    def group_rewards(self) -> list[str]:
+        """The names of the functions that compare the samples of a prompt, and so need several."""
+        return [self.names[index] for index, convention in self._conventions.items() if convention.scope == "group"]
+
     def attach(self, manager: Models) -> None:
         """Give the loop what serves `config.models`, or replace it."""
         self._models = manager
@@ -124,7 +130,7 @@ class RewardLoop:
                 raise self._lacking(index, name, f"no row has one, from {first} on", self._known_columns)
 
     async def score(
-        self, samples: Sequence[Sample | Awaitable[Sample]], *, step: int = 0, total_steps: int = 0
+        self, samples: Sequence[Sample | Awaitable[Sample]], *, step: int = 0, total_steps: int = 0, epoch: float = 0.0
     ) -> list[Score]:
         """A score for each sample, in order. Per-sample sources start on a sample as soon as it arrives."""
         models = range(self._first_model, self._first_service)
@@ -139,7 +145,7 @@ class RewardLoop:
                 for place, score in (await self._score(index, live, occasion)).items():
                     scores[index][place] = score
 
-        places, occasion = range(len(samples)), Occasion(step, total_steps)
+        places, occasion = range(len(samples)), Occasion(step, total_steps, epoch)
         arrivals = [asyncio.create_task(_arrival(item)) for item in samples]
         await together(
             *arrivals,
@@ -161,7 +167,7 @@ class RewardLoop:
             columns = self._known_columns.union(*(sample.row for sample in samples.values()))
             if any(sample.answer is not None for sample in samples.values()):
                 columns.add("answer")
-            occasion = Occasion(occasion.step, occasion.total_steps, columns)
+            occasion = replace(occasion, columns=columns)
 
         async def call(part: Mapping[int, Sample]) -> Outcome:
             return await self._pool.call(index, convention.arguments(part, occasion), len(part))

@@ -34,6 +34,8 @@ class Sample:
     """What follows the reasoning; empty if that never ended. None: it is found in `completion`."""
     opening: str | list[dict[str, Any]] | None = None
     """What the model was given before its first turn, system prompt and environment's opening included."""
+    transcript: str | None = None
+    """The whole response as text, with tool calls and results. None: it is `completion`."""
     environment: Any = None
     tool_rewards: Sequence[float] = ()
     """What tools gave for each call. Only a function turns them into reward."""
@@ -62,3 +64,5 @@ class Score:
     error: str | None = None
     failed: bool = False
     """Whether it has no reward because a reward or agent raised or timed out, or its episode was cut off."""
+    passed: bool = field(default=False, compare=False)
+    """Whether the source that grades the answer gave full marks. What other sources add makes no pass."""

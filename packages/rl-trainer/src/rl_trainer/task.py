@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rl_config import Config, ConfigError, require
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples
 from rl_trainer.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from rl_rollout import Rollout
+
 Rows = Iterable[Mapping[str, Any]]
 Reward = Callable[..., Any] | tuple[Callable[..., Any], float]
+
+_FROM_ROLLOUT = ("messages", "reward", "metrics", "error", "outage", "environment", "tool_rewards", "thinking", "reply")
 
 
 def require_model(config: Config) -> None:
@@ -51,6 +56,29 @@ def as_sample(
         completion_ids=ids,
         group=group,
         **more,
+    )
+
+
+def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: Any) -> Sample:
+    """An episode as the rewards see it."""
+    trajectories = rollout.trajectories
+    own_ids: list[int] = []
+    for trajectory in trajectories:
+        own_ids += trajectory.id_array[trajectory.mask_array].tolist()
+    transcript = None
+    if len(rollout.messages) > 1 or any(message.get("tool_calls") for message in rollout.messages):
+        texts = (tokenizer.decode(each.id_array.tolist(), skip_special_tokens=True) for each in trajectories)
+        transcript = "\n".join(texts)
+    return as_sample(
+        prompt.example,
+        rollout.completion,
+        own_ids,
+        group,
+        text=prompt.text,
+        opening=prompt.prompt if rollout.opening is None else rollout.opening,
+        transcript=transcript,
+        truncated=any(trajectory.truncated for trajectory in trajectories),
+        **{name: getattr(rollout, name) for name in _FROM_ROLLOUT},
     )
 
 
