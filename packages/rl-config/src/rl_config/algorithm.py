@@ -32,6 +32,8 @@ class AlgorithmConfig:
     overlong_penalty: float = setting(1.0, "That penalty at the full length.", at_least=0)
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
     updates_per_step: int = setting(1, "Optimizer updates in a step, each on its own share of the prompts.", at_least=1)
+    epochs_per_step: int = setting(1, "Passes over a step's batch, each with `updates_per_step` updates.", at_least=1)
+    mask_truncated: bool = setting(False, "Samples that were cut off count in their group's baseline, not in the loss.")
     kl_coef: float = setting(0.0, "Weight of the KL to the initial model. 0 loads no reference.", at_least=0)
     kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL enters: the loss, or each token's reward.")
     kl_estimator: Literal["auto", "k1", "k2", "k3"] = setting("auto", "`auto`: `k3` in the loss, `k1` in the reward.")
@@ -50,6 +52,7 @@ class AlgorithmConfig:
     correction_cap: float = setting(2.0, "Those weights are truncated here.", at_least=1)
     teacher: str | None = setting(None, "A model to distil from, with the policy's vocabulary: an id or a folder.")
     teacher_coef: float = setting(1.0, "Weight of the teacher's log-ratio in each token's advantage.", above=0)
+    teacher_trust_remote_code: bool = setting(False, "Allow the Python code that comes with the teacher to run.")
     routing_replay: bool = setting(False, "Updates use the experts that were chosen for the old log-probs.")
 
 

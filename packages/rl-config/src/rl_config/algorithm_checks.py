@@ -63,6 +63,7 @@ def check_algorithm(config: Config) -> None:
         "algorithm.overlong_penalty": (parts.overlong_buffer, "needs an algorithm.overlong_buffer above 0"),
         "algorithm.correction_cap": (parts.correction != "none", "needs algorithm.correction=token or sequence"),
         "algorithm.teacher_coef": (parts.teacher, "needs an algorithm.teacher"),
+        "algorithm.teacher_trust_remote_code": (parts.teacher, "needs an algorithm.teacher"),
     }
     for key, setting in walk():
         used, problem = uses.get("critic." if key.startswith("critic.") else key, (True, ""))

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import logging
 import math
 import sys
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from statistics import fmean
 from typing import Any, Self
@@ -13,13 +15,40 @@ import rich.progress
 from rich.console import Console
 
 from rl_config import Config
+from rl_config.terminal import printable
 from rl_trainer.metrics import Metrics
 
 
 def say(text: str) -> None:
-    """Losing the terminal, or the reader of a pipe, must not cost a run."""
+    """Prints progress, without escape codes. Losing the terminal, or the reader of a pipe, must not cost a run."""
     with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    """Prints a result, without escape codes."""
+    print(printable(text))
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextlib.contextmanager
+def printable_errors() -> Iterator[None]:
+    """Keeps escape codes out of a command's log lines, and out of the traceback that ends it."""
+    handler = logging.lastResort
+    assert handler
+    earlier = handler.formatter
+    handler.setFormatter(_PrintableFormatter())
+    try:
+        yield
+    except Exception:
+        sys.excepthook = lambda kind, error, trace: say("".join(traceback.format_exception(error)).rstrip())
+        raise
+    finally:
+        handler.setFormatter(earlier)
 
 
 def settings(config: Config, train_prompts: int, val_prompts: int, hardware: str, start: int) -> None:
