@@ -4,9 +4,14 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from rl_config.redaction import redacted
+
 
 class ConfigError(ValueError):
     """A mistake in settings or data. Its message is complete: the `rl` command prints it alone and exits with 2."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from rl_config.errors import ConfigError
 from rl_config.overrides import apply_override
 from rl_config.paths import make_absolute
 from rl_config.schema import Config
+from rl_config.stored import is_unresolved, note_secrets
 from rl_config.syntax import escape, interpolate, read_file
 from rl_config.trees import expand, to_tree
 from rl_config.values import parse_options
@@ -40,11 +41,28 @@ def load_config(
     tree = expand(Config, given, "")
     overrides = [overrides] if isinstance(overrides, str) else overrides
     overridden = [key for override in overrides for key in apply_override(tree, override)]
-    config = parse_options(Config, interpolate(tree), "")
+    resolved = interpolate(tree)
+    note_secrets(tree, resolved)
+    config = parse_options(Config, resolved, "")
     make_absolute(config, lambda key: Path.cwd() if _comes_from(overridden, key, tree) else folder)
     config.trainer.output_dir = config.trainer.output_dir or str(Path.cwd() / "runs" / name)
     check(config)
     return config
+
+
+def load_stored(file: Path) -> Config:
+    """Reads what `to_yaml` wrote, to look at and not to run. It needs no variable: each secret stays `${...}` text."""
+
+    def as_text(value: Any, name: object = None) -> Any:
+        if isinstance(value, dict):
+            return {inner: as_text(item, inner) for inner, item in value.items()}
+        if isinstance(value, list):
+            return [as_text(item) for item in value]
+        if not is_unresolved(value):
+            return value
+        return {"*": escape(value)} if name == "kwargs" else escape(value)
+
+    return parse_options(Config, interpolate(expand(Config, as_text(read_file(file)), "")), "")
 
 
 def _comes_from(overridden: list[str], key: str, tree: dict[str, Any]) -> bool:

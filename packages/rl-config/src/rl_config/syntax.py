@@ -12,6 +12,7 @@ from rl_config.errors import ConfigError
 from rl_config.keys import join
 from rl_config.limits import MAX_BYTES, check_interpolations, check_size, weight
 from rl_config.schema import Config
+from rl_config.stored import Unresolved, stored_tree
 from rl_config.text import decode
 from rl_config.trees import to_tree
 
@@ -90,8 +91,11 @@ def escape(tree: Any) -> Any:
 
 
 def to_yaml(config: Config) -> str:
-    """Every setting, as YAML that `load_config` reads back to an equal `Config`."""
-    return dump(to_tree(config))
+    """Every setting, as YAML that `load_config` reads back to an equal `Config`.
+
+    A secret is written as `${oc.env:NAME}`, so reading it back takes that variable.
+    """
+    return dump(stored_tree(config))
 
 
 def dump(tree: Any) -> str:
@@ -106,17 +110,21 @@ def _substitute(pattern: str, replacement: str, tree: Any) -> Any:
         return {name: _substitute(pattern, replacement, value) for name, value in tree.items()}
     if isinstance(tree, list):
         return [_substitute(pattern, replacement, value) for value in tree]
+    if isinstance(tree, Unresolved):
+        return tree
     return re.sub(pattern, replacement, tree) if isinstance(tree, str) else tree
 
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
+        data = str(data)
         # PyYAML would leave "1e-6" bare, which omegaconf reads as a number.
         bare = re.fullmatch(r"[A-Za-z/][\w./:-]*", data)
         return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if bare else '"')
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(Unresolved, _Dumper.represent_str)
 
 
 def _prepare(text: str, name: object) -> str:

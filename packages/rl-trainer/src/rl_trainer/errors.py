@@ -1,8 +1,13 @@
 """How a run that had started can end early. A mistake found before it starts is a `ConfigError`."""
 
+from rl_config.redaction import redacted
+
 
 class TrainingError(RuntimeError):
     """The run can't go on. The message is complete: the `rl` command prints it alone and exits with 1."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
 
 
 class WorkerLost(TrainingError):
