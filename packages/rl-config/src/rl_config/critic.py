@@ -20,7 +20,10 @@ def critic_settings(config: Config) -> tuple[ModelConfig, EngineConfig]:
     """`model` and `actor`, with what `critic` changes."""
     own = {name: value for name, value in to_tree(config.critic).items() if value is not None}
     del own["warmup_steps"]
-    model = parse_options(ModelConfig, _merged(to_tree(config.model), own.pop("model")), "critic.model")
+    policy, changes = to_tree(config.model), own.pop("model")
+    if changes.get("path", config.model.path) != config.model.path:
+        policy["revision"] = None  # It names a commit of the policy's repository.
+    model = parse_options(ModelConfig, _merged(policy, changes), "critic.model")
     inherited = to_tree(config.actor)
     if own.get("backend", config.actor.backend) != config.actor.backend:
         inherited |= {"parallel": {}, "options": {}}

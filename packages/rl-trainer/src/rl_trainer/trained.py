@@ -28,7 +28,7 @@ def trained_models(config: Config) -> list[TrainedModel]:
     if config.algorithm.kl_coef and not config.model.lora.rank:
         models.append(TrainedModel("reference", "language_model", config.model, config.actor, trainable=False))
     if config.algorithm.teacher:
-        teacher = replace(config.model, path=config.algorithm.teacher, lora=LoraConfig())
+        teacher = replace(config.model, path=config.algorithm.teacher, revision=None, lora=LoraConfig())
         models.append(TrainedModel("teacher", "language_model", teacher, config.actor, trainable=False))
     if has_critic(config):
         models.append(TrainedModel("critic", "value_model", *critic_settings(config)))

@@ -22,5 +22,7 @@ class ModelConfig:
     trust_remote_code: bool = setting(False, "Allow the Python code that comes with the model to run.")
     lora: LoraConfig = setting(LoraConfig(), "Low-rank adaptation.")
     processor: dict[str, Any] = setting({}, "Settings of the image processor, and under `video` of the video one.")
-    revision: str | None = setting(None, "For a hub model: a commit, tag or branch. Null: the main branch.")
+    revision: str | None = setting(
+        None, "For a hub model: a commit, tag or branch. Null: the main branch. A folder has none."
+    )
     chat_template: str | None = setting(None, "A file with a chat template to use instead of the model's.")

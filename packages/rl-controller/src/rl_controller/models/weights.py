@@ -2,11 +2,9 @@
 
 import copy
 import itertools
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +13,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils.hub import cached_file
 
 from rl_config import ConfigError, ModelConfig
-from rl_controller.models.loading import load_skeleton, loading, refuse_missing
+from rl_controller.models.loading import load_skeleton, refuse_missing
+from rl_controller.models.source import loading, weight_files
 
 
 def read_weights(model: ModelConfig, stored_names: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -34,8 +32,8 @@ def read_weights(model: ModelConfig, stored_names: bool = False) -> Iterator[tup
     wanted = module.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(wanted.items())}
     missing = set(first_names.values())
-    with loading(model, "weights") as (path, _):
-        for name, tensor in _converted(module, _files_by_key(path)):
+    with loading(model, "weights"):
+        for name, tensor in _converted(module, _files_by_key(model)):
             if name not in wanted:
                 continue
             if tensor.shape != wanted[name].shape:
@@ -76,20 +74,8 @@ def _converted(module: PreTrainedModel, files: dict[str, str]) -> Iterator[tuple
             yield target, value[0] if isinstance(value, list) else value
 
 
-def _files_by_key(path: str) -> dict[str, str]:
-    def find(name: str) -> str | None:
-        return cached_file(path, name, _raise_exceptions_for_missing_entries=False)
-
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        if find(whole):
-            names = {whole}
-        elif index := find(f"{whole}.index.json"):
-            names = set(json.loads(Path(index).read_text())["weight_map"].values())
-        else:
-            continue
-        files = [str(cached_file(path, name)) for name in sorted(names)]
-        return {key: file for file in files for key in _open(file).keys()}  # noqa: SIM118
-    raise OSError("It has no model.safetensors.")
+def _files_by_key(model: ModelConfig) -> dict[str, str]:
+    return {key: str(file) for file in weight_files(model) for key in _open(str(file)).keys()}  # noqa: SIM118
 
 
 class _TorchFile(dict[str, Tensor]):

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
-from rl_controller.models.loading import load_info, model_class
+from rl_controller.models.loading import load_info, loading, model_class
 from rl_engines import TokenOutputs
 from rl_engines.lora import install_adapter
 from rl_engines.value_head import initial_value_head
@@ -134,9 +134,9 @@ def _batch(plan: Plan, roles: Roles) -> Batch:
 
 def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
     """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
-    path, trusted = str(model.path), model.trust_remote_code
-    kind = model_class(AutoConfig.from_pretrained(path, trust_remote_code=trusted))
-    module = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trusted)
+    with loading(model, "weights") as (path, options):
+        kind = model_class(AutoConfig.from_pretrained(path, **options))
+        module = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **options)
     install_adapter(module.eval(), load_info(model).adapter)
     weights, head = dict(module.named_parameters()), module.get_output_embeddings()
     hidden: list[Tensor] = []
