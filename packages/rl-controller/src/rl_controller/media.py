@@ -8,7 +8,9 @@ from functools import cached_property
 from itertools import compress, count
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rl_controller.columns import bytes_of
@@ -88,9 +90,9 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(compress(count(), map(operator.ne, first, second)), min(len(first), len(second)))
 
 
-def position_ids(positions: Sequence[int], shown: Shown = ()) -> Tensor:
+def position_ids(positions: Sequence[int] | NDArray[np.int64], shown: Shown = ()) -> Tensor:
     """For one row. `positions` need to be right only after each prompt's pictures, and where it has none."""
-    ids = torch.tensor([positions])
+    ids = torch.tensor(positions)[None]
     for start, media in shown:
         if (own := media.tensors.get("positions")) is not None:
             ids = ids if ids.ndim == 3 else ids.repeat(len(own), 1, 1)

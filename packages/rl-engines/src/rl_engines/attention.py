@@ -1,70 +1,99 @@
 """Attention over packed tokens in which several runs continue the same earlier ones."""
 
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rl_controller.models.attention import fused_attention
+from rl_engines.transfer import send
 
 
 class Branch(NamedTuple):
     """Tokens, by their places in the packed row, that see all of `stem` and each other causally."""
 
-    stem: Tensor
+    stem: NDArray[np.int64]
     own: range
 
 
 class TreeAttention:
+    """A row's branches, which lie depth first. Calling it attends by gathered blocks, which needs no compiler.
+
+    Attributes:
+        depths: Each token's place in its sequences.
+    """
+
+    def __init__(self, branches: list[Branch]) -> None:
+        self._branches = [branch for branch in branches if branch.own]
+        shifts = [len(stem) - own.start for stem, own in self._branches]
+        self.depths = np.repeat(shifts, [len(own) for _, own in self._branches])
+        self.depths += np.arange(len(self.depths))
+        self._blocks: _Blocks | None = None
+
+    @functools.cached_property
+    def ends(self) -> NDArray[np.int32]:
+        """The tokens that see a token are those from it up to its end, which is the whole mask."""
+        ends = np.empty(len(self.depths), np.int32)
+        for stem, own in self._branches:
+            ends[stem] = ends[own.start : own.stop] = own.stop
+        return ends
+
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        blocks = self._blocks = self._blocks or _Blocks(self._branches, query.device)
+        # Each branch gets a copy of its stem's keys and values. Where those would dwarf the layer's other
+        # activations (long prompts, many short responses), the backward pass gathers them again.
+        if torch.is_grad_enabled() and len(blocks.keys) > 8 * len(key):
+            output: Tensor = checkpoint(blocks.attend, query, key, value, scale, window, use_reentrant=False)
+            return output
+        return blocks.attend(query, key, value, scale, window)
+
+
+class _Blocks:
     """Gathers branches into rectangular blocks and runs causal attention on each.
 
     A block holds branches with equally long stems, padded on the right to the longest, so it needs no mask beyond
     the causal one. One gather serves all blocks, because each gather costs a full-sized gradient.
     """
 
-    def __init__(self, branches: list[Branch], device: torch.device) -> None:
+    def __init__(self, branches: list[Branch], place: torch.device) -> None:
         self._shapes: list[tuple[int, int, int]] = []
-        queries, keys = [], []
-        results = torch.empty(sum(len(branch.own) for branch in branches), dtype=torch.long)
-        done = 0
+        queries, keys, done = [], [], 0
+        results = np.empty(branches[-1].own.stop, np.int64)
         for block in _blocks(branches):
             stem, width = len(block[0].stem), len(block[0].own)
             for branch in block:
-                own = torch.arange(branch.own.start, branch.own.start + width).clamp_(max=branch.own[-1])
+                own = np.arange(branch.own.start, branch.own.start + width).clip(max=branch.own[-1])
                 queries.append(own)
                 keys += [branch.stem, own]
-                results[branch.own.start : branch.own.stop] = torch.arange(done, done + len(branch.own))
+                results[branch.own.start : branch.own.stop] = np.arange(done, done + len(branch.own))
                 done += width
             self._shapes.append((len(block), width, stem + width))
-        self._queries, self._keys = torch.cat(queries).to(device), torch.cat(keys).to(device)
-        self._results = results.to(device)
+        indices = np.concatenate(queries), np.concatenate(keys), results
+        self._queries, self.keys, self._results = (send(torch.from_numpy(index), place) for index in indices)
 
-    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # Each branch gets a copy of its stem's keys and values. Where those would dwarf the layer's other
-        # activations (long prompts, many short responses), the backward pass gathers them again.
-        if torch.is_grad_enabled() and len(self._keys) > 8 * len(key):
-            output: Tensor = checkpoint(self._attend, query, key, value, scale, use_reentrant=False)
-            return output
-        return self._attend(query, key, value, scale)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         query_sizes = [rows * width for rows, width, _ in self._shapes]
         key_sizes = [rows * length for rows, _, length in self._shapes]
         queries = query.index_select(0, self._queries).split(query_sizes)
-        keys, values = (x.index_select(0, self._keys).split(key_sizes) for x in (key, value))
+        keys, values = (x.index_select(0, self.keys).split(key_sizes) for x in (key, value))
         outputs = []
         for (rows, _, _), *block in zip(self._shapes, queries, keys, values, strict=True):
             q, k, v = (x.unflatten(0, (rows, -1)) for x in block)
-            outputs.append(fused_attention(q, k, v, scale).flatten(0, 1))
+            outputs.append(fused_attention(q, k, v, scale, window).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._results)
 
 
 def _blocks(branches: list[Branch]) -> list[list[Branch]]:
     """Each block starts with its longest branch, and at most a quarter of any row in it is padding."""
     by_stem: dict[int, list[list[Branch]]] = defaultdict(list)
-    for branch in sorted((branch for branch in branches if branch.own), key=lambda branch: -len(branch.own)):
+    for branch in sorted(branches, key=lambda branch: -len(branch.own)):
         blocks = by_stem[len(branch.stem)]
         if not blocks or 4 * len(branch.own) < 3 * len(blocks[-1][0].own):
             blocks.append([])

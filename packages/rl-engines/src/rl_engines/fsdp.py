@@ -265,10 +265,10 @@ class FsdpEngine(PassEngine):
     def _lay_out(self, sequences: list[Sequence]) -> inputs.Inputs:
         place, footprint = self._device.place, self._footprint
         if self._weights.model.declined:
-            return inputs.padded(sequences, place)
-        whole = inputs.packed(sequences, place, multiple=footprint.sequence)
+            return inputs.padded(sequences).to(place)
+        whole = inputs.packed(sequences, multiple=footprint.sequence)
         group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"
-        return whole if group is None else sliced(whole, group, self._attend, positions)
+        return (whole if group is None else sliced(whole, group, self._attend, positions)).to(place)
 
     def _score(self, own: inputs.Inputs, head: Head, last: bool) -> Tensor:
         model, footprint = self._weights.model, self._footprint

@@ -1,49 +1,69 @@
 """Cuts a batch into micro-batches, equally many on every rank."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from rl_controller import Batch
-from rl_controller.media import WORTH_SHARING, common_length, media_of, prompt_key
+from rl_controller.media import WORTH_SHARING, Media
 from rl_engines.world import World
 
 ROUTES = ("prompt_routes", "response_routes")
+_ID = np.dtype(">u4")
+"""With the high byte first, rows sort as bytes in the order of their ids."""
 
 
 @dataclass(frozen=True)
 class Sequence:
-    """One row's tokens. Equal rows are computed once, and so is a prefix that rows have in common."""
+    """One row's tokens. Equal rows are computed once, and so is a prefix that rows have in common.
 
-    prompt: tuple[int, ...]
-    """A `prompt_key`, so it has the prompt's media."""
-    response: tuple[int, ...]
-    scored: tuple[bool, ...]
+    Its values for each token are bytes, which compare and hash with no Python object for a token.
+    """
+
+    tokens: bytes
+    """The prompt's ids, then the response's."""
+    mask: bytes
+    """For each response token, whether it is scored."""
+    media: Media | None = None
     prompt_routes: bytes = b""
     response_routes: bytes = b""
 
-    @cached_property
-    def root(self) -> tuple[str, bytes, tuple[int, ...]]:
-        """What rows must have in common to share any token. With pictures or routes, that is the whole prompt."""
-        digest = media.digest if (media := media_of(self.prompt)) else ""
-        return digest, self.prompt_routes, tuple(self.prompt) if digest or self.prompt_routes else ()
-
-    @cached_property
-    def inputs(self) -> tuple[int, ...]:
-        return (*self.prompt, *self.response_inputs)
+    @property
+    def ids(self) -> NDArray[np.uint32]:
+        return np.frombuffer(self.tokens, _ID)
 
     @property
-    def response_inputs(self) -> tuple[int, ...]:
-        """The last token is only predicted, so the model never reads it."""
-        return self.response[:-1]
+    def scored(self) -> NDArray[np.bool_]:
+        return np.frombuffer(self.mask, np.bool_)
 
-    @property
+    @cached_property
+    def prompt_length(self) -> int:
+        return len(self.tokens) // _ID.itemsize - len(self.mask)
+
+    @cached_property
     def length(self) -> int:
-        return len(self.prompt) + len(self.response_inputs)
+        """The tokens that the model reads. A response's last is only predicted."""
+        return self.prompt_length + max(len(self.mask) - 1, 0)
+
+    @cached_property
+    def root(self) -> tuple[str, bytes, bytes]:
+        """What rows must have in common to share any token. With pictures or routes, that is the whole prompt."""
+        digest = self.media.digest if self.media else ""
+        whole = self.prompt_length if digest or self.prompt_routes else 0
+        return digest, self.prompt_routes, self.tokens[: whole * _ID.itemsize]
+
+    @cached_property
+    def order(self) -> tuple[tuple[str, bytes, bytes], bytes]:
+        """Sorted by this, rows with a common prefix are neighbours."""
+        return self.root, self.tokens[: self.length * _ID.itemsize]
 
 
-FILLER = Sequence((0,), (0,), (True,))
+FILLER = Sequence(bytes(2 * _ID.itemsize), b"\1")
 """What a rank runs in a pass for which it has no rows."""
 
 
@@ -52,37 +72,50 @@ def sequences_of(batch: Batch, vocab_size: int) -> list[Sequence]:
         return []
     for name in ("prompt_ids", "response_ids"):
         # Another model may have written them, whose embedding is padded to more rows.
-        if (beyond := batch.flat(name) >= vocab_size).any():
+        if (beyond := (batch.flat(name) >= vocab_size) | (batch.flat(name) < 0)).any():
             raise ValueError(f"{name} has the id {batch.flat(name)[beyond][0]}, but the model has only {vocab_size}.")
-    prompts, responses = ([tuple(row.tolist()) for row in batch.rows(name)] for name in ("prompt_ids", "response_ids"))
-    if "media" in batch:
-        prompts = list(map(prompt_key, prompts, batch["media"]))
-    if "loss_mask" in batch:
-        masks = [tuple(row.bool().tolist()) for row in batch.rows("loss_mask")]
-    else:
-        masks = [(True,) * len(response) for response in responses]
+    prompts, responses = _row_bytes(batch, "prompt_ids", _ID), _row_bytes(batch, "response_ids", _ID)
     if not all(prompts):
-        raise ValueError(f"Row {prompts.index(())} has an empty prompt, so nothing predicts its first response token.")
+        raise ValueError(f"Row {prompts.index(b'')} has an empty prompt, so nothing predicts its first response token.")
+    lengths = batch.lengths("response_ids")
+    if "loss_mask" in batch and batch.lengths("loss_mask") != lengths:
+        raise ValueError("loss_mask must have one value for each token of response_ids.")
+    masks = _row_bytes(batch, "loss_mask", np.bool_) if "loss_mask" in batch else [b"\1" * n for n in lengths]
+    media = batch["media"] if "media" in batch else [None] * len(batch)
     if len(present := [name for name in ROUTES if name in batch]) == 1:
         raise ValueError(f"A replay needs the columns {' and '.join(ROUTES)}, but the batch has only {present[0]}.")
-    routes = ([row.cpu().numpy().tobytes() for row in batch.rows(name)] for name in present)
-    return [Sequence(*row) for row in zip(prompts, responses, masks, *routes, strict=True)]
+    routes = (_row_bytes(batch, name) for name in present)
+    rows = zip(prompts, responses, masks, media, *routes, strict=True)
+    return [Sequence(prompt + response, *rest) for prompt, response, *rest in rows]
+
+
+def _row_bytes(batch: Batch, name: str, dtype: DTypeLike | None = None) -> list[bytes]:
+    values = np.asarray(batch.flat(name).cpu().numpy(), dtype)
+    ends = itertools.accumulate(batch.lengths(name), initial=0)
+    return [values[start:end].tobytes() for start, end in itertools.pairwise(ends)]
 
 
 def as_tree(sequences: Iterable[Sequence]) -> Iterator[tuple[Sequence, int]]:
     """Each distinct sequence, with the number of leading tokens that it takes from the one before it.
 
-    They are sorted, so that is any prefix that several have: a system prompt, a group's prompt, earlier turns.
+    They are sorted, so that is any prefix that several have: a system prompt, a group's prompt, earlier turns. The
+    order is depth first.
     """
     before = None
-    for sequence in sorted(dict.fromkeys(sequences), key=lambda sequence: (sequence.root, sequence.inputs)):
-        common, prompt = 0, len(sequence.prompt)
+    for sequence in sorted(dict.fromkeys(sequences), key=lambda sequence: sequence.order):
+        common, prompt = 0, sequence.prompt_length
         if before and before.root == sequence.root:
             # Rounding can have routed the same tokens differently in two responses.
-            common = prompt if sequence.prompt_routes else common_length(before.inputs, sequence.inputs)
+            common = prompt if sequence.prompt_routes else _common_length(before, sequence)
         surely = prompt if common >= prompt else 0
         yield sequence, common if common - surely >= WORTH_SHARING else surely
         before = sequence
+
+
+def _common_length(first: Sequence, second: Sequence) -> int:
+    length = min(first.length, second.length)
+    differs = first.ids[:length] != second.ids[:length]
+    return place if differs[place := int(differs.argmax())] else length
 
 
 def packed_tokens(sequences: Iterable[Sequence]) -> int:
@@ -103,7 +136,7 @@ def cut_packed(sequences: list[Sequence], budget: int, enough: int) -> list[list
     parts: list[tuple[int, list[int]]] = []
     for sequence, shared in as_tree(copies):
         tokens, rows = parts[-1] if parts else (0, [])
-        joins = shared >= len(sequence.prompt) or tokens < 4 * shared
+        joins = shared >= sequence.prompt_length or tokens < 4 * shared
         if joins and (tokens := tokens + sequence.length - shared) <= budget:
             rows += copies[sequence]
             parts[-1] = tokens, rows
@@ -134,7 +167,7 @@ def cut_padded(sequences: list[Sequence], budget: int) -> list[list[int]]:
 
 def cut_rows(sequences: list[Sequence], size: int) -> list[list[int]]:
     """Passes of `size` rows, in which those with one prompt are neighbours."""
-    rows = sorted(range(len(sequences)), key=lambda row: (sequences[row].root, sequences[row].inputs))
+    rows = sorted(range(len(sequences)), key=lambda row: sequences[row].order)
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 

@@ -21,6 +21,7 @@ from rl_engines.micro_batches import FILLER, ROUTES, Sequence, sequences_of
 from rl_engines.offload import Stash
 from rl_engines.routers import Routers
 from rl_engines.routing import Routing
+from rl_engines.transfer import send_batch
 from rl_engines.world import World
 
 
@@ -93,7 +94,7 @@ class PassEngine(Engine):
         totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
 
         def add(rows: list[int], scores: Tensor) -> Tensor:
-            loss, metrics = loss_function(head.outputs(scores), batch[rows].to(self._device.place))
+            loss, metrics = loss_function(head.outputs(scores), send_batch(batch[rows], self._device.place))
             for name, value in {**metrics, "loss": loss}.items():
                 totals[name] += value.detach() if isinstance(value, Tensor) else value
             return loss

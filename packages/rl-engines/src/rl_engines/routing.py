@@ -12,6 +12,7 @@ from rl_controller import Batch, columns
 from rl_engines.inputs import Inputs
 from rl_engines.micro_batches import ROUTES, Sequence
 from rl_engines.routers import Routers
+from rl_engines.transfer import send
 
 
 class Routing:
@@ -21,7 +22,7 @@ class Routing:
         self.routers, self._sequences, self._place = routers, sequences, place
         self._shape = len(routers.forms), routers.chosen
         self._dtype = torch.uint8 if routers.experts <= 256 else torch.int16
-        self._lengths = [len(s.prompt) for s in sequences], [len(s.response_inputs) for s in sequences]
+        self._lengths = [s.prompt_length for s in sequences], [s.length - s.prompt_length for s in sequences]
         self._given = {name: batch[name] for name in ROUTES if name in batch and sequences}
         self.replays = bool(self._given)
         for name, lengths in zip(ROUTES, self._lengths, strict=True) if self.replays else ():
@@ -42,7 +43,7 @@ class Routing:
         if not self.replays:
             yield (routes := torch.zeros(tokens, *self._shape, dtype=self._dtype, device=self._place))
             for row in rows:
-                self._by_row[row].add_(routes[inputs.places[self._sequences[row]]])
+                self._by_row[row].add_(routes[send(inputs.places[self._sequences[row]], self._place)])
             return
         # Padding goes to all experts in turn.
         spread = torch.arange(tokens * self.routers.chosen).view(tokens, 1, -1) % self.routers.experts
@@ -50,7 +51,7 @@ class Routing:
         for sequence in {self._sequences[row] for row in rows}:
             own = torch.frombuffer(bytearray(sequence.prompt_routes + sequence.response_routes), dtype=self._dtype)
             routes[inputs.places[sequence]] = own.view(-1, *self._shape)
-        yield routes.to(self._place)
+        yield send(routes, self._place)
 
     def columns(self, groups: Iterable[dist.ProcessGroup]) -> dict[str, Tensor]:
         """Collective over `groups`, whose ranks each recorded other tokens or layers of this share."""

@@ -33,14 +33,14 @@ class SlicedInputs(Inputs):
 
 
 def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor], positions: bool) -> SlicedInputs:
-    """This rank's part of a packed row, whose length must be a multiple of the group's size.
+    """This rank's part of a packed row that is still on the host. Its length must be a multiple of the group's size.
 
     `attend` has the job of `attend_across_ranks`. Without `positions` the position ids stay whole.
     """
     rank, size = group.rank(), group.size()
     width, each = whole.ids.shape[1] // size, -(-len(whole.labels) // size)
     # The last label is repeated to fill the parts. No slot points to the repeats.
-    filled = torch.arange(each * size, device=whole.ids.device).clamp_(max=len(whole.labels) - 1)
+    filled = torch.arange(each * size).clamp_(max=len(whole.labels) - 1)
     sources, labels = whole.sources[filled], whole.labels[filled]
     holders = (sources // width).view(size, each)
     own = slice(rank * width, (rank + 1) * width)

@@ -30,8 +30,13 @@ class Declined(RuntimeError):
     """The model asked for something that the fast path doesn't implement."""
 
 
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Causal attention on [sequences, tokens, heads, size]. Where there are more keys, the queries are the last."""
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
+    """Causal attention on [sequences, tokens, heads, size]. Where there are more keys, the queries are the last.
+
+    With a `window`, a query sees only that many keys, of which its own is the last.
+    """
+    if window and window < key.shape[1]:
+        return _attend_in_window(query, key, value, scale, window)
     follows = key.shape[1] > query.shape[1]
     if query.is_cpu and (follows or query.dtype != torch.float32):
         return attend_by_products(query, key, value, scale)
@@ -54,9 +59,18 @@ def attend_by_kernel(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     return output.transpose(1, 2)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attend_in_window(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    queries = query.shape[1]
+    key, value = (x[:, 1 - window - queries :].repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    before = key.shape[1] - queries
+    mask = query.new_ones(queries, key.shape[1], dtype=torch.bool).tril_(before).triu_(before + 1 - window)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(1, 2)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
     """Attention within one sequence, on [tokens, heads, size]."""
-    return fused_attention(query[None], key[None], value[None], scale)[0]
+    return fused_attention(query[None], key[None], value[None], scale, window)[0]
 
 
 def _delegate(

@@ -27,6 +27,7 @@ from rl_engines.megatron.planning import stage_layers
 from rl_engines.megatron.routers import steering
 from rl_engines.megatron.tokens import Pass, TokenLayout
 from rl_engines.passes import Call
+from rl_engines.transfer import send
 
 
 @dataclass
@@ -175,7 +176,7 @@ class Model:
             attending = None if self.layout.ring else _Attending(attention=own.inputs.keywords["attention"])
             return own.grid(own.inputs.keywords["position_ids"])[:, 0], attending
         longest = max(end - start for start, end in itertools.pairwise(own.bounds))
-        bounds = torch.tensor(own.bounds, dtype=torch.int32, device=self.layout.place)
+        bounds = send(torch.tensor(own.bounds, dtype=torch.int32), self.layout.place)
         return torch.arange(longest, device=self.layout.place), PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=bounds,

@@ -54,16 +54,15 @@ class TokenLayout:
     def lay_out(self, sequences: list[Sequence]) -> Pass:
         size = self.context.size()
         if self.packed and not self.ring:
-            whole = Pass(inputs.packed(sequences, self.place, multiple=self.tensor * size))
+            whole = Pass(inputs.packed(sequences, multiple=self.tensor * size))
         else:
             whole = self._unshared(sequences)
-        if size == 1:
-            return whole
-        return Pass(sliced(whole.inputs, self.context, attend_across_ranks, positions=True), whole.rows, whole.bounds)
+        own = whole.inputs if size == 1 else sliced(whole.inputs, self.context, attend_across_ranks, positions=True)
+        return replace(whole, inputs=own.to(self.place))
 
     def _unshared(self, sequences: list[Sequence]) -> Pass:
         """Each context rank's tokens follow the previous rank's. Padding comes last in its sequence, unmasked."""
-        size, grid = self.context.size(), inputs.padded(sequences, torch.device("cpu"))
+        size, grid = self.context.size(), inputs.padded(sequences)
         # In a ring each rank holds an early and a late run of every sequence, which evens out causal attention.
         runs = 2 * size if self.ring and size > 1 else size
         lengths = [s.length + -s.length % (runs * self.tensor) for s in dict.fromkeys(sequences)]
@@ -79,9 +78,7 @@ class TokenLayout:
         sources, ranking = moved[grid.sources].sort(stable=True)
         slots = F.pad(ranking.argsort() + 1, (1, 0))[grid.slots]
         ids = F.pad(grid.ids, (0, wide - width)).flatten()[order]
-        laid_out = ids, order % wide, sources, grid.labels[ranking], slots
-        ids, positions, sources, labels, slots = (x.to(self.place) for x in laid_out)
-        keywords = {"position_ids": positions[None], "attention": _causal}
+        keywords, labels = {"position_ids": (order % wide)[None], "attention": _causal}, grid.labels[ranking]
         whole = Inputs(ids[None], keywords, sources, labels, slots, {s: moved[at] for s, at in grid.places.items()})
         return Pass(whole, bounds=[0, *itertools.accumulate(lengths)]) if self.packed else Pass(whole, rows)
 
