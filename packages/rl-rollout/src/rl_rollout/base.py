@@ -64,6 +64,8 @@ class Request:
     """Whether a request that extends this one may follow, so that its cache is worth keeping."""
     media: Media | None = None
     """The prompt's images and videos."""
+    resumed: int = 0
+    """How many of the last ids of `history` begin this sample, which an abort cut. A stop string may start there."""
 
 
 @dataclass(frozen=True)
