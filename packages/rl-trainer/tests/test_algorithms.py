@@ -192,3 +192,42 @@ def test_the_value_loss_matches_the_reference_whatever_is_masked():
     assert_matches(loss.detach(), wanted["loss"])
     assert_matches(values.grad, wanted["grad"])
     assert metrics["clipped"] == ((values.grad == 0) & MASK).sum() > 0
+
+
+def masked_batch(aggregation="token-mean"):
+    batch = Batch.from_dict({"response_ids": list(MASK.long()), "loss_mask": list(MASK)})
+    sources = {"advantages": "loss_advantages", "ref_logprobs": "ref_log_probs", "teacher_logprobs": "ref_log_probs"}
+    sources |= {"old_logprobs": "old_log_probs", "sampler_logprobs": "log_probs"}
+    sources |= {"old_values": "old_values", "returns": "loss_returns"}
+    columns = {name: INPUTS[source].flatten() for name, source in sources.items()}
+    return batch.with_tokens(weights=token_weights(batch, aggregation, 7), **columns)
+
+
+@pytest.mark.parametrize("aggregation", get_args(Aggregation))
+def test_the_kl_metric_is_the_sum_over_tokens_under_every_aggregation(aggregation):
+    _, _, metrics = loss_and_gradient(AlgorithmConfig(kl_coef=0.1, aggregation=aggregation))
+    assert float(metrics["kl"]) == pytest.approx(sum(map(sum, REFERENCE["kl"]["k3"])), abs=1e-4)
+    assert metrics["tokens"] == MASK.sum()
+
+
+@pytest.mark.parametrize("name", ["ppo", "gspo", "cispo", "value"])
+def test_a_loss_reads_nothing_from_the_device_and_traces_whole(name):
+    config = AlgorithmConfig(loss=name, kl_coef=0.1, entropy_coef=0.1, teacher="t", correction="sequence")
+    loss = ValueLoss() if name == "value" else PolicyLoss(config)
+    scores, batch = INPUTS["log_probs"].flatten(), masked_batch()
+    # A meta tensor has no values, so any read raises.
+    blank = scores.to("meta")
+    assert loss(TokenOutputs(blank, blank, blank), batch.to("meta"))[0].shape == ()
+
+    outputs = TokenOutputs(scores, scores.abs(), scores)
+    traced = torch.compile(loss.compute, fullgraph=True, dynamic=True, backend="eager")
+    torch.testing.assert_close(traced(outputs, loss.inputs(batch)), loss(outputs, batch))
+
+
+def test_a_users_loss_gets_only_the_policys_tokens(tmp_path):
+    (tmp_path / "own.py").write_text("def loss(logprobs, sequences):\n    return logprobs * sequences, logprobs < -1\n")
+    loss, batch = PolicyLoss(AlgorithmConfig(loss=f"{tmp_path}/own.py:loss")), masked_batch()
+    total, metrics = loss(TokenOutputs(INPUTS["log_probs"].flatten()), batch)
+    assert float(total) == pytest.approx(float((INPUTS["log_probs"] * torch.arange(len(MASK))[:, None])[MASK].mean()))
+    assert metrics["clipped"] == (INPUTS["log_probs"][MASK] < -1).sum()
+    assert not loss.traceable

@@ -57,7 +57,7 @@ def test_eval_prints_the_metrics_of_step_0(rl, run):
 
 
 def test_eval_draws_several_samples_for_each_prompt_and_source(rl, project):
-    rows = [{"prompt": "a", "data_source": source} for source in ("always", "half", "half")]
+    rows = [{"prompt": "abc"[n], "data_source": source} for n, source in enumerate(("always", "half", "half"))]
     (project / "val.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     code = "def score(completion, data_source):\n    return 5 if data_source == 'always' else 4 + len(completion) % 2\n"
     (project / "own.py").write_text(code)

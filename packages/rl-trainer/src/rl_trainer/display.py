@@ -18,6 +18,9 @@ from rl_config import Config
 from rl_config.terminal import printable
 from rl_trainer.metrics import Metrics
 
+_TROUBLES = {"reward/failed": "failed", "reward/unscored": "unscored", "rollout/tool_errors": "tool errors"}
+_TROUBLE_COUNTS = ("failed", "unscored", "dropped")
+
 
 def say(text: str) -> None:
     """Prints progress, without escape codes. Losing the terminal, or the reader of a pipe, must not cost a run."""
@@ -59,7 +62,9 @@ def settings(config: Config, train_prompts: int, val_prompts: int, hardware: str
         say(f"Sampling from {config.model.path}, without training.\n{size}.")
     else:
         say(f"Training {config.model.path} with {config.algorithm.name} on {hardware}.")
-        say(f"{size}, in {updates} update{'s' * (updates > 1)}.")
+        epochs = config.algorithm.epochs_per_step
+        repeats = f", {epochs} times over" if epochs > 1 else ""
+        say(f"{size}, in {updates} update{'s' * (updates > 1)}{repeats}.")
     if (warmup := config.critic.warmup_steps) >= trainer.steps and trainer.mode != "rollout_only":
         say(f"The policy won't change: critic.warmup_steps={warmup} takes all of trainer.steps={trainer.steps}.")
     elif warmup and trainer.mode != "rollout_only":
@@ -102,15 +107,30 @@ class Progress:
         status = f"reward {metrics['reward/mean']:.3f}  length {metrics['response/length']:.0f}  "
         if "actor/teacher_kl" in metrics:
             status += f"teacher_kl {metrics['actor/teacher_kl']:.3f}  "
-        if metrics["reward/unscored"]:
-            status += f"unscored {metrics['reward/unscored']}  "
+        for name, label in _TROUBLES.items():
+            if metrics.get(name):
+                status += f"{label} {metrics[name]:.0f}  "
         status += f"{metrics['time/step']:.1f} s/step  {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=step, description=status)
         if self._bar.disable:
             say(f"step {step}/{self._steps}  {status}")
 
     def validated(self, step: int, metrics: Metrics) -> None:
-        say(f"validation at step {step}: {'  '.join(f'{k} {v:.3g}' for k, v in metrics.items())}")
+        shown = (f"{name} {_number(value, 3)}" for name, value in metrics.items() if _is_news(name, value))
+        say(f"validation at step {step}: {'  '.join(shown)}")
+
+
+def _is_news(name: str, *values: float | None) -> bool:
+    """False for a count that only says that nothing went wrong."""
+    kind = name.rpartition("/")[2]
+    return kind != "scored" and (kind not in _TROUBLE_COUNTS or any(values))
+
+
+def _number(value: float | None, digits: int) -> str:
+    """A count in full. `metrics.jsonl` has null for a number that isn't finite."""
+    if value is None:
+        return "nan"
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
 def summary(
@@ -126,9 +146,10 @@ def summary(
         lines += [f"after:  {excerpt(new['completion'])}", ""]
     first, last = history[0], history[-1]
     names = [name for name in last if name.startswith("val/") and name in first] or ["reward/mean"]
-    return "\n".join(
-        lines + [f"{name}: {first[name]:.3g} -> {last[name]:.3g}" for name in names if name in first and name in last]
-    )
+    for name in names:
+        if name in first and name in last and _is_news(name, first[name], last[name]):
+            lines.append(f"{name}: {_number(first[name], 3)} -> {_number(last[name], 3)}")
+    return printable("\n".join(lines))
 
 
 def evaluation(metrics: Metrics) -> str:
@@ -136,9 +157,11 @@ def evaluation(metrics: Metrics) -> str:
     lines = []
     for name, value in metrics.items():
         low, high = (metrics.get(f"{name}/{end}", math.nan) for end in ("low", "high"))
-        if not name.endswith(("/low", "/high")) or name.rpartition("/")[0] not in metrics:
-            lines.append(f"{name}: {value:.4g}" + f"  (95% interval {low:.3g} to {high:.3g})" * (low <= high))
-    return "\n".join(lines) + "\n"
+        is_end = name.endswith(("/low", "/high")) and name.rpartition("/")[0] in metrics
+        if not is_end and _is_news(name, value):
+            interval = f"  (95% interval {low:.3g} to {high:.3g})" if low <= high else ""
+            lines.append(f"{name}: {_number(value, 4)}{interval}")
+    return "\n".join(lines)
 
 
 def differences(result: Mapping[str, Any]) -> str:

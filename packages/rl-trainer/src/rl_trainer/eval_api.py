@@ -1,18 +1,48 @@
 """`evaluate`, the Python side of `rl eval`."""
 
+import contextlib
+import copy
+import itertools
+import logging
 import math
+import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pathlib import Path
 
-from rl_config import ConfigError, load_config
+from rl_config import Config, ConfigError, load_config
+from rl_config.errors import renaming
+from rl_config.redaction import without_keys
+from rl_reward import RewardLoop
+from rl_trainer import display
 from rl_trainer.api import Settings, check_runnable
-from rl_trainer.evaluation import Repeated, evaluation_metrics
+from rl_trainer.data import Prompt
+from rl_trainer.episodes import Episode
+from rl_trainer.errors import TrainingError
+from rl_trainer.evaluation import Scoring
+from rl_trainer.failures import FirstErrors, settle, stop_cause
 from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
+from rl_trainer.run.files import json_line, write_text
 from rl_trainer.task import Reward, Rows, read_examples
+from rl_trainer.validation import warn_of_groups, with_room_for
 from rl_trainer.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    pass
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Contestant:
+    """A model that is scored, and what is known of it so far."""
+
+    config: Config
+    key: str
+    """The setting or flag that names it."""
+    prefix: str
+    file_name: str
+
+    def __post_init__(self) -> None:
+        self.given_path = self.config.model.path
+        self.episodes: list[Episode] = []
 
 
 def evaluate(
@@ -21,27 +51,132 @@ def evaluate(
     val_rows: Rows | None = None,
     rewards: Reward | Sequence[Reward] = (),
     samples: int = 1,
-    pass_reward: float = 1.0,
+    pass_reward: float | None = None,
+    against: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
 ) -> dict[str, float]:
-    """Does what `rl eval` does: scores `model.path` on the validation data, and returns the `val/...` metrics.
+    """Does what `rl eval` does: scores `model.path` on the validation data, and returns the metrics.
 
-    It draws `samples` for each prompt. For pass@k, one passes if its reward is at least `pass_reward`.
+    Args:
+        config: A YAML file, a mapping of the same shape, or a `Config`.
+        val_rows: Mappings that take the place of `data.val`.
+        rewards: Functions, each alone or as `(function, weight)`, that are added to `reward.functions`.
+        samples: How many to draw for each prompt.
+        pass_reward: A sample passes if its reward is at least this. None: if its answer gets full marks.
+        against: A second model. It adds the `against/...` metrics, and the paired `difference/...`.
+        output: The folder for the samples and metrics. None: a new one in `eval/` of `trainer.output_dir`.
     """
-    config = load_config(config)
-    if samples < 1 or not math.isfinite(pass_reward):
-        raise ConfigError(f"--samples must be at least 1 and --pass-reward finite, not {samples} and {pass_reward}.")
-    if samples > 1 and not config.trainer.eval_temperature:
-        raise ConfigError(f"{samples} greedy samples would all be the same. Add trainer.eval_temperature=1, say.")
-    config.trainer.mode, config.algorithm.teacher = "rollout_only", None
-    check_runnable(config)
-    examples = read_examples(config, "val", val_rows)
-    with reward_loop(config, listed(rewards), examples) as scorer:
-        vocabulary = Vocabulary.load(config)
-        prompts = Repeated(vocabulary.prompts(examples, "val"), samples)
+    config, scoring = load_config(config), Scoring(samples, pass_reward)
+    _check_arguments(config, scoring, output)
+    models = [_Contestant(config, "model.path", "val", "samples.jsonl")]
+    if against is not None:
+        models.append(_Contestant(_with_model(config, against), "--against", "against", "against.jsonl"))
+    with contextlib.ExitStack() as stack:
+        for model in models:
+            model.config.trainer.mode, model.config.algorithm.teacher = "rollout_only", None
+            with renaming(model.key):
+                check_runnable(model.config)
+        examples = read_examples(config, "val", val_rows)
+        if not examples:
+            raise ConfigError("val_rows is empty, so there is nothing to score.")
+        scorer = stack.enter_context(reward_loop(config, listed(rewards), examples))
+        warn_of_groups(scorer, samples)
+        prepared = []
+        for model in models:
+            with renaming(model.key):
+                vocabulary = Vocabulary.load(model.config)
+                prepared.append((model, vocabulary, vocabulary.prompts(examples, "val")))
         check_reward_models(config)
+        for model, vocabulary, prompts in prepared:
+            with renaming(model.key):
+                model.episodes = _sample(model.config, vocabulary, prompts, scorer, samples)
+            if not any(episode.scored for episode in model.episodes):
+                break
+    return _results(models, scoring, len(examples), output)
 
-        from rl_trainer.launch import start_roles
-        from rl_trainer.planning.plan import Plan
 
-        with start_roles(Plan.of(config)) as roles, collecting(config, vocabulary, roles, scorer) as collector:
-            return evaluation_metrics(roles.wait(collector.for_validation(prompts, 0)), samples, pass_reward)
+def _check_arguments(config: Config, scoring: Scoring, output: str | os.PathLike[str] | None) -> None:
+    if scoring.samples < 1 or not math.isfinite(scoring.pass_reward or 0):
+        raise ConfigError(
+            f"--samples must be at least 1 and --pass-reward finite, not {scoring.samples} and {scoring.pass_reward}."
+        )
+    if scoring.samples > 1 and not config.trainer.eval_temperature:
+        raise ConfigError(
+            f"{scoring.samples} greedy samples would all be the same. Add trainer.eval_temperature=1, say."
+        )
+    if output is not None and (folder := Path(output)).exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"--output: {folder} exists and is not an empty folder.")
+
+
+def _with_model(config: Config, path: str | os.PathLike[str]) -> Config:
+    """The same settings for another model. `model.revision` belongs to `model.path`, unless that is a folder."""
+    other = copy.deepcopy(config)
+    other.model.path = os.fspath(path)
+    if not Path(str(config.model.path)).is_absolute():
+        other.model.revision = None
+    with renaming("--against"):
+        return load_config(other)
+
+
+def _sample(
+    config: Config, vocabulary: Vocabulary, prompts: Sequence[Prompt], scorer: RewardLoop, samples: int
+) -> list[Episode]:
+    from rl_trainer.launch import start_roles
+    from rl_trainer.planning.plan import Plan
+
+    plan = Plan.of(with_room_for(config, prompts))
+    with start_roles(plan) as roles, collecting(config, vocabulary, roles, scorer) as collector:
+        return roles.wait(collector.for_evaluation(prompts, samples))
+
+
+def _results(
+    models: list[_Contestant], scoring: Scoring, rows: int, output: str | os.PathLike[str] | None
+) -> dict[str, float]:
+    """Writes the samples and the metrics, and returns the metrics. It raises if a model has no scored sample."""
+    # A failure earns the same in both models, or it could pay in their difference.
+    settled = iter(settle([episode for model in models for episode in model.episodes], by_group=False))
+    for model in models:
+        model.episodes = list(itertools.islice(settled, len(model.episodes)))
+
+    files: dict[str, str] = {}
+    for model in models:
+        records = (e.record() | {"passed": scoring.passes(e), "row": e.prompt.example.origin} for e in model.episodes)
+        files[model.file_name] = "".join(json_line(without_keys(record)) for record in records)
+    metrics: dict[str, float] = {}
+    try:
+        for model in models:
+            occasion = "validation" if len(models) == 1 else str(model.given_path)
+            if cause := stop_cause(model.episodes, occasion, needs_most=False):
+                raise TrainingError(cause)
+            FirstErrors().show(model.episodes, occasion)
+            metrics |= scoring.metrics(model.episodes, rows - len(model.episodes) // scoring.samples, model.prefix)
+        if len(models) == 2:
+            metrics |= scoring.differences(models[0].episodes, models[1].episodes)
+        files["metrics.json"] = json_line(metrics)
+        files["models.json"] = json_line({model.prefix: model.given_path for model in models})
+    finally:
+        _write(files, models[0].config, output)
+    return metrics
+
+
+def _write(files: dict[str, str], config: Config, output: str | os.PathLike[str] | None) -> None:
+    """A folder that can't be written to must not cost the scores."""
+    try:
+        folder = _new_folder(Path(str(config.trainer.output_dir), "eval")) if output is None else Path(output)
+        for name, text in files.items():
+            write_text(folder / name, text)
+    except OSError as error:
+        log.warning("The samples were not written, so choose another --output. %s", error)
+    else:
+        display.say(f"The samples are in {folder}")
+
+
+def _new_folder(parent: Path) -> Path:
+    """`001`, `002` and so on. Two evaluations at once get different ones."""
+    parent.mkdir(parents=True, exist_ok=True)
+    number = max((int(entry.name) for entry in parent.iterdir() if entry.name.isdecimal()), default=0)
+    while True:
+        number += 1
+        with contextlib.suppress(FileExistsError):
+            (folder := parent / f"{number:03d}").mkdir()
+            return folder

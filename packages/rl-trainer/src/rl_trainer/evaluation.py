@@ -1,79 +1,118 @@
-"""What `rl eval` adds to a validation: several samples for each prompt, pass@k, and 95% intervals over prompts."""
-
-from __future__ import annotations
+"""What `rl eval` adds to a validation: pass@k, intervals, and the paired difference between two models."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import batched
-from statistics import NormalDist, fmean
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import Any
 
-from rl_trainer.data import Prompt
-from rl_trainer.metrics import Metrics, by_source, validation_metrics
+from rl_trainer.data import Example
+from rl_trainer.episodes import Episode
+from rl_trainer.intervals import mean_interval, rate_difference_interval, rate_interval
+from rl_trainer.metrics import VALIDATION_NAMES, Metrics, by_source, further_values, validation_metrics
+from rl_trainer.rounding import differ
 
-if TYPE_CHECKING:
-    from rl_trainer.collect import Episode
+_ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid"}
 
-_Z = NormalDist().inv_cdf(0.975)
-_RESAMPLES = 2000
-_ROUNDING = 1e-9  # Weights such as 0.7, 0.2 and 0.1 add up to just under 1.
-
-Groups = Sequence[Sequence[float | None]]
-
-
-class Repeated(Sequence[Prompt]):
-    """Each prompt several times in a row. No list, since a prompt's pictures are loaded when it is taken."""
-
-    def __init__(self, prompts: Sequence[Prompt], times: int) -> None:
-        self._prompts, self._times = prompts, times
-
-    def __len__(self) -> int:
-        return len(self._prompts) * self._times
-
-    def __getitem__(self, index: int | slice) -> Any:
-        at = range(len(self))[index]
-        return [self[each] for each in at] if isinstance(at, range) else self._prompts[at // self._times]
+Column = list[list[float]]
+"""For each row, the values of its samples."""
 
 
-def evaluation_metrics(episodes: Sequence[Episode], samples: int, pass_reward: float) -> Metrics:
-    """`episodes` holds each prompt's `samples` in a row."""
-    metrics = validation_metrics(episodes)
-    for prefix, members in by_source(episodes).items():
-        groups = list(batched((episode.score.reward for episode in members), samples))
-        for name, value in estimates(groups, pass_reward).items():
-            metrics.setdefault(f"{prefix}/{name}", value)
-    return metrics
+@dataclass(frozen=True)
+class Scoring:
+    """How episodes become scores. Each method takes each row's `samples` episodes one after another."""
+
+    samples: int = 1
+    pass_reward: float | None = None
+    """None: the rewards say what passes."""
+
+    def passes(self, episode: Episode) -> bool:
+        reward = episode.score.reward
+        if reward is None or episode.score.failed:
+            return False
+        if self.pass_reward is None:
+            return episode.score.passed
+        return reward >= self.pass_reward or not differ([reward, self.pass_reward])
+
+    def metrics(self, episodes: Sequence[Episode], dropped: int = 0, prefix: str = "val") -> Metrics:
+        """Validation's metrics, with pass@k, the number of different problems, and the intervals."""
+        metrics = validation_metrics(episodes, dropped, prefix)
+        for source, members in by_source(episodes, prefix).items():
+            keys = self._problem_keys(members)
+            metrics[f"{source}/problems"] = len(set(keys))
+            for name, column in self._columns(members).items():
+                problems = _by_problem(keys, column)
+                values = [value for row in column for value in row]
+                # A bootstrap of values that are all 0, or all 1, would claim certainty.
+                is_rate = name.startswith("pass@") or set(values) in ({0}, {1})
+                low, high = rate_interval(problems) if is_rate else mean_interval(problems)
+                metrics |= _estimate(f"{source}/{name}", fmean(values or [math.nan]), low, high)
+        return metrics
+
+    def differences(self, episodes: Sequence[Episode], others: Sequence[Episode]) -> Metrics:
+        """The mean over rows of the first model's score minus the other's, on the rows that both have a value for."""
+        shared = {id(e.prompt.example) for e in episodes} & {id(e.prompt.example) for e in others}
+        first, second = (
+            by_source([e for e in side if id(e.prompt.example) in shared], "difference") for side in (episodes, others)
+        )
+        metrics: Metrics = {}
+        for source, members in first.items():
+            keys = self._problem_keys(members)
+            metrics[f"{source}/problems"] = len(set(keys))
+            ours, theirs = self._columns(members), self._columns(second[source])
+            for name in [name for name in ours if name in theirs]:
+                pairs = list(zip(ours[name], theirs[name], strict=True))
+                column = [[fmean(a) - fmean(b)] if a and b else [] for a, b in pairs]
+                if not (problems := _by_problem(keys, column)):
+                    continue
+                is_rate = name.startswith("pass@") or all(value in (0, 1) for a, b in pairs for value in a + b)
+                low, high = rate_difference_interval(problems) if is_rate else mean_interval(problems)
+                metrics |= _estimate(f"{source}/{name}", fmean(row[0] for row in column if row), low, high)
+        return metrics
+
+    def _columns(self, episodes: Sequence[Episode]) -> dict[str, Column]:
+        """The reward, the rewards' further numbers, and pass@k: for k the powers of 2 below `samples`, and that."""
+        samples = self.samples
+        values = {"reward": [e.score.reward for e in episodes], **further_values(episodes, VALIDATION_NAMES)}
+        columns = {
+            name: [[value for value in row if value is not None] for row in batched(column, samples)]
+            for name, column in values.items()
+        }
+        misses = [samples - sum(map(self.passes, row)) for row in batched(episodes, samples)]
+        for k in sorted({*(2**power for power in range(samples.bit_length())), samples}):
+            # The unbiased estimator of Chen et al. (2021): the share of all choices of k samples that hold a pass.
+            columns[f"pass@{k}"] = [[1 - math.comb(missed, k) / math.comb(samples, k)] for missed in misses]
+        return columns
+
+    def _problem_keys(self, episodes: Sequence[Episode]) -> list[str]:
+        return [problem_key(episode.prompt.example) for episode in episodes[:: self.samples]]
 
 
-def estimates(groups: Groups, pass_reward: float) -> Metrics:
-    """From each prompt's rewards. k is each power of 2 below the number of samples, and that number."""
-    samples = len(groups[0])
-    metrics = dict(zip(("reward/low", "reward/high"), _bootstrap(groups), strict=True))
-    failures = [sum(reward is None or reward < pass_reward - _ROUNDING for reward in group) for group in groups]
-    for k in sorted({*(2**power for power in range(samples.bit_length())), samples}):
-        # The unbiased estimator of Chen et al. (2021): the share of all choices of k samples that hold a pass.
-        share = fmean(1 - math.comb(failed, k) / math.comb(samples, k) for failed in failures)
-        low, high = _wilson(share, len(groups))
-        metrics |= {f"pass@{k}": share, f"pass@{k}/low": low, f"pass@{k}/high": high}
-    return metrics
+def problem_key(example: Example) -> str:
+    """Equal for rows that are one problem. Without a prompt and an answer, any column may set the problem."""
+    if example.prompt and example.answer is not None:
+        return repr([example.prompt, example.answer, example.row.get("pictures_checksum")])
+    return repr(_without_row_numbers(example.row) if example.prompt else _by_name(example.row))
 
 
-def _wilson(share: float, count: int) -> tuple[float, float]:
-    """Unlike a bootstrap's, it has a width where no prompt passes, or all do."""
-    pull = _Z**2 / count
-    middle, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return max(min((middle - half) / (1 + pull), share), 0.0), min(max((middle + half) / (1 + pull), share), 1.0)
+def _by_name(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+    return sorted(((str(name), value) for name, value in row.items()), key=lambda item: item[0])
 
 
-def _bootstrap(groups: Groups) -> list[float]:
-    """Of the scored samples' mean. Whole prompts are drawn, since one prompt's samples are alike."""
-    import numpy
+def _without_row_numbers(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return [(name, _without_row_numbers(item)) for name, item in _by_name(value) if name.lower() not in _ROW_NUMBERS]
 
-    scored = [own for group in groups if (own := [reward for reward in group if reward is not None])]
-    if len(scored) < 2:
-        return [math.nan, math.nan]
-    sums, counts = numpy.array(list(map(sum, scored))), numpy.array(list(map(len, scored)))
-    random = numpy.random.default_rng(0)
-    draws = (random.integers(len(scored), size=len(scored)) for _ in range(_RESAMPLES))
-    means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
-    return list(map(float, numpy.quantile(means, [0.025, 0.975])))
+
+def _by_problem(keys: Iterable[str], column: Column) -> list[list[float]]:
+    problems = defaultdict(list)
+    for key, row in zip(keys, column, strict=True):
+        problems[key] += row
+    return [values for values in problems.values() if values]
+
+
+def _estimate(name: str, value: float, low: float, high: float) -> Metrics:
+    return {name: value, f"{name}/low": low, f"{name}/high": high}

@@ -13,7 +13,7 @@ import torch
 from rl_config import ConfigError
 from rl_controller import Batch
 from rl_controller.media import Media
-from rl_trainer.collect import Episode
+from rl_trainer.episodes import Episode
 from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics, training_metrics
 from rl_trainer.run.files import json_line, write_bytes
@@ -25,7 +25,7 @@ _LENGTHS = "/lengths"
 @dataclass(frozen=True)
 class Experience:
     batch: Batch
-    """The scored episodes, with their `reward`. The others count in no baseline and in no denominator."""
+    """The scored and failed episodes, with their `reward`. The others count in no baseline and in no denominator."""
     metrics: Metrics
     records: list[dict[str, Any]]
     """The lines of the step's samples file."""
@@ -37,10 +37,11 @@ class Experience:
         if not rows:
             raise TrainingError(f"None of the {len(episodes)} episodes has both a reward and a turn of the model.")
         columns = {"reward": [episode.score.reward for episode, _ in rows]}
-        if rows[0][0].greedy_reward is not None:
-            columns["greedy_reward"] = [episode.greedy_reward for episode, _ in rows]
+        if greedy := [episode.greedy.reward for episode, _ in rows if episode.greedy]:
+            columns["greedy_reward"] = greedy
         batch = Batch.from_trajectories([trajectory for _, trajectory in rows])
         batch = batch.with_columns(**{name: torch.tensor(own, dtype=torch.float64) for name, own in columns.items()})
+        batch = batch.with_columns(failed=torch.tensor([episode.score.failed for episode, _ in rows]))
         # Rows are for rewards. They may be large, and need not be fit to leave this process.
         batch = batch.select(non_tensor_batch_keys=batch.non_tensor_batch.keys() - {"row"})
         return cls(batch, training_metrics(episodes), [episode.record() for episode in episodes])

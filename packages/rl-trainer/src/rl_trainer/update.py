@@ -18,14 +18,14 @@ from rl_engines import LossFunction, learning_rate
 from rl_trainer.algorithms import PolicyLoss, ValueLoss, advantages, gae, token_weights
 from rl_trainer.algorithms.estimators import overlong_penalties
 from rl_trainer.algorithms.losses import kl_estimate
-from rl_trainer.algorithms.parts import episodes_of
+from rl_trainer.algorithms.parts import episodes_of, row_counts
 from rl_trainer.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 _STATE = "algorithm.json"
 _INPUTS = ["prompt_ids", "response_ids", "loss_mask", "group_id"]
-_FOR_VALUES = {"episode_id", "reward", "penalties", "old_values"}
+_FOR_VALUES = {"episode_id", "reward", "truncated", "penalties", "old_values"}
 
 
 class Updater:
@@ -50,7 +50,9 @@ class Updater:
             batch = self._with_scores("critic", batch, "old_values")
             metrics |= self._update_critic(batch.select([*_INPUTS, *_FOR_VALUES & {*batch.batch.keys()}]), step)
         batch = batch.with_tokens(advantages=advantages(batch, self._algorithm))
-        return metrics | self._update_actor(batch, actor_step) if actor_step > 0 else metrics
+        if actor_step > 0:
+            metrics |= self._update_actor(batch, actor_step)
+        return metrics
 
     def teacher_kl(self, batch: Batch) -> float:
         """The mean over the policy's tokens of its log-prob minus the teacher's."""
@@ -67,7 +69,13 @@ class Updater:
         (episode, first_rows), lengths = episodes_of(batch), torch.tensor(batch.lengths("response_ids"))
         longest = torch.zeros_like(first_rows).scatter_reduce(0, episode, lengths, "amax")[episode]
         penalties = overlong_penalties(longest, self._config.rollout.max_new_tokens, self._algorithm)
-        return batch.with_columns(reward=batch["reward"] - penalties)
+        rewards = batch["reward"] - penalties
+        if "failed" in batch:
+            # A penalty on the others must not lift a failure above them.
+            groups = batch["group_id"].unique(return_inverse=True)[1]
+            lowest = torch.full_like(rewards, math.inf).scatter_reduce(0, groups, rewards, "amin")[groups]
+            rewards = torch.where(batch["failed"], lowest, rewards)
+        return batch.with_columns(reward=rewards)
 
     def _with_kl_penalty(self, batch: Batch, metrics: Metrics) -> Batch:
         """Takes the KL off each token's reward. An adaptive weight then moves for the next step."""
@@ -91,18 +99,21 @@ class Updater:
         return metrics | {
             "critic/value": float(batch.flat("old_values")[mask].mean()),
             "critic/explained_variance": explained_variance(batch, algorithm.gamma),
-            "critic/clip_fraction": totals["clipped"] / max(int(mask.sum()), 1),
+            "critic/clip_fraction": totals["clipped"] / self._token_passes(parts),
         }
 
     def _update_actor(self, batch: Batch, step: int) -> Metrics:
         """`step` counts from the end of the critic's warm-up, as the actor's rate schedule does."""
         config, algorithm, parts = self._config, self._algorithm, self._mini_batches(batch)
         kl_in_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
+        token_passes = self._token_passes(parts)
         if algorithm.loss in LOSSES and not (kl_in_loss or algorithm.entropy_coef or algorithm.teacher):
-            parts = [part[[bool(row.any()) for row in part.rows("advantages")]] for part in parts]
-        # The first update that changes the weights sees the old ones, so its own pass gives the old log-probs.
+            parts = [part[row_counts(part, part.flat("advantages") != 0) > 0] for part in parts]
+        # The first update that changes the weights sees the old ones, so its own pass gives the old log-probs,
+        # unless a later epoch needs them again.
         unscored = [index for index, part in enumerate(parts) if len(part) and "old_logprobs" not in part]
-        for index in unscored[0 if algorithm.routing_replay else 1 :]:
+        first_needs_none = algorithm.epochs_per_step == 1 and not algorithm.routing_replay
+        for index in unscored[1:] if first_needs_none else unscored:
             parts[index] = self._with_scores("actor", parts[index], "old_logprobs")
 
         steps = config.trainer.steps - config.critic.warmup_steps
@@ -112,27 +123,32 @@ class Updater:
             **({"capped": "rollout/capped_fraction"} if algorithm.correction != "none" else {}),
             **({"entropy": "actor/entropy"} if algorithm.entropy_coef else {}),
             **({"teacher_kl": "actor/teacher_kl"} if algorithm.teacher else {}),
+            **({"kl": "actor/kl"} if kl_in_loss else {}),
         }
         metrics |= {name: totals[key] / max(totals["tokens"], 1) for key, name in means.items()}
-        metrics["actor/clip_fraction"] = totals["clipped"] / max(int(batch.flat("loss_mask").sum()), 1)
+        metrics["actor/clip_fraction"] = totals["clipped"] / token_passes
         metrics["actor/trained_samples"] = sum(map(len, parts))
-        return metrics | {"actor/kl": totals["kl"] / len(parts)} if kl_in_loss else metrics
+        return metrics
+
+    def _token_passes(self, parts: list[Batch]) -> int:
+        """The policy tokens of all of a step's updates, and at least 1."""
+        return max(sum(int(part.flat("loss_mask").sum()) for part in parts) * self._algorithm.epochs_per_step, 1)
 
     def _optimize(
         self, role: str, parts: list[Batch], loss: LossFunction, optimizer: OptimizerConfig, step: int, steps: int
     ) -> tuple[Metrics, Counter[str]]:
-        """One update for each part. Returns the role's metrics, and the sums of the loss function's."""
+        """One update for each part in each epoch. Returns the role's metrics, and the sums of the loss function's."""
         engine, lr = self._engines[role], learning_rate(optimizer, step, steps)
         totals: Counter[str] = Counter()
         norms, entropy = [], role == "actor" and bool(self._algorithm.entropy_coef)
-        for part in parts:
+        for part in parts * self._algorithm.epochs_per_step:
             for share in engine.forward_backward(part, loss, entropy) if len(part) else []:
                 totals.update(share)
             norms.append(engine.optimizer_step(lr)[0])
         if not all(map(math.isfinite, norms)):
             log.warning("In the %s's step %d a gradient was not finite, and was not applied.", role, step)
         return {
-            f"{role}/loss": totals["loss"] / len(parts),
+            f"{role}/loss": totals["loss"] / len(norms),
             f"{role}/grad_norm": fmean(norms),
             f"{role}/lr": lr,
         }, totals
@@ -151,11 +167,17 @@ class Updater:
         return batch.with_columns(**{key: scored[key] for key in map(str, scored.batch.keys())})
 
     def _mini_batches(self, batch: Batch) -> list[Batch]:
-        """One batch of whole groups for each update, with token weights. Rows left out later still count in those."""
+        """One batch of whole groups for each update, with token weights.
+
+        Episodes that `mask_truncated` leaves out count in no weight. Rows left out later still do.
+        """
         config, updates = self._config, self._algorithm.updates_per_step
         groups, place = batch["group_id"].unique(return_inverse=True)
         update_of_row = place * updates // len(groups)
-        parts = [batch[update_of_row == update] for update in range(updates)]
+        trained = torch.ones(len(batch), dtype=torch.bool)
+        if self._algorithm.mask_truncated:
+            trained = ~torch.isin(batch["episode_id"], batch["episode_id"][batch["truncated"]])
+        parts = [batch[(update_of_row == update) & trained] for update in range(updates)]
         aggregation, new_tokens = self._algorithm.aggregation, config.rollout.max_new_tokens
         return [part.with_tokens(weights=token_weights(part, aggregation, new_tokens)) for part in parts]
 

@@ -10,17 +10,19 @@ from rl_config import AlgorithmConfig
 from rl_config.algorithm import algorithm_parts
 from rl_controller import Batch
 from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
+from rl_trainer.rounding import differ, levelled
 
 
 def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
     """For each response token, by `config`'s estimator. Leave unscored rows out of the batch.
 
     It reads each row's `reward`, and the per-token column `penalties` if there is one. `gae` also reads `old_values`,
-    and `remax` each row's `greedy_reward`. An episode counts once, however many rows it has.
+    and `remax` each row's `greedy_reward`. An episode counts once, however many rows it has. Rewards that
+    differ only by rounding count as equal.
     """
     if not batch["reward"].isfinite().all():
         raise ValueError("A reward is not finite. Leave unscored rows out of the batch.")
-    config, mask = algorithm_parts(config), batch.flat("loss_mask")
+    config, mask, batch = algorithm_parts(config), batch.flat("loss_mask"), _with_level_rewards(batch)
     lengths = torch.tensor(batch.lengths("loss_mask"), dtype=torch.long)
     episode, first_rows = episodes_of(batch)
     rewards = batch["reward"].double()[first_rows]
@@ -45,6 +47,13 @@ def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
     always = config.advantage in ("reinforce_pp", "reinforce_pp_baseline")
     whitens = always or (config.advantage == "gae" and config.whiten_advantages)
     return whiten(result, mask) if whitens else torch.where(mask, result.double(), 0)
+
+
+def _with_level_rewards(batch: Batch) -> Batch:
+    names = [name for name in ("reward", "greedy_reward") if name in batch]
+    level = levelled([reward for name in names for reward in batch[name].tolist()])
+    columns = torch.tensor(level, dtype=torch.float64).view(len(names), len(batch))
+    return batch.with_columns(**dict(zip(names, columns, strict=True)))
 
 
 def _within_groups(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -110,8 +119,8 @@ def gae(batch: Batch, gamma: float, gae_lambda: float) -> tuple[Tensor, Tensor]:
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and variance 1 where `mask` is true, and 0 elsewhere. A single value becomes 0."""
+    """Mean 0 and variance 1 where `mask` is true, and 0 elsewhere. Values that are all equal become 0."""
     chosen = values[mask]
-    if len(chosen) < 2:
+    if len(chosen) < 2 or (chosen.isfinite().all() and not differ([chosen.min().item(), chosen.max().item()])):
         return torch.zeros_like(values)
     return torch.where(mask, (values - chosen.mean()) * (chosen.var() + 1e-8).rsqrt(), 0)

@@ -1,7 +1,12 @@
-"""The losses. Every token carries its own weight, so the sum is the same for any micro-batch cut."""
+"""The losses. Every token carries its own weight, so the sum is the same for any micro-batch cut.
+
+A loss has two halves. `inputs` takes its flat tensors from a micro-batch, and `compute` does the arithmetic. Neither
+has the host read from the device, and torch.compile traces `compute` whole. So masked tokens are not picked out, which
+would give a shape that depends on the data: every value of theirs is replaced by 0, a NaN too.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rl_config import AlgorithmConfig
-from rl_config.algorithm import algorithm_parts
+from rl_config.algorithm import LOSSES, algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
 from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
@@ -49,11 +54,11 @@ def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, con
 
 
 def _gspo(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, sequences: Tensor, config: Any
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, starts: Tensor, mask: Tensor, config: Any
 ) -> tuple[Tensor, Tensor]:
     """Every token has its sequence's mean log-ratio as its value, and its own gradient."""
     log_ratio = (logprobs - old_logprobs).detach()
-    mean = _sequence_sums(log_ratio, sequences) / _sequence_sums(torch.ones_like(log_ratio), sequences)
+    mean = _sequence_sums(log_ratio, starts) / _sequence_sums(mask.to(log_ratio.dtype), starts).clamp(min=1)
     return clipped_loss(logprobs - logprobs.detach(), -mean, advantages, config)
 
 
@@ -62,9 +67,6 @@ def _cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: A
     ratio = _exp(logprobs - old_logprobs).detach()
     limited = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return -limited * advantages * logprobs, limited != ratio
-
-
-_LOSSES: dict[str, Callable[..., Any]] = {"ppo": clipped_loss, "gspo": _gspo, "cispo": _cispo}
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: str = "k3") -> Tensor:
@@ -80,9 +82,15 @@ def _exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
 
-def _sequence_sums(values: Tensor, sequences: Tensor) -> Tensor:
-    """For each token, the sum over its sequence."""
-    return torch.zeros_like(values).index_add(0, sequences, values)[sequences]
+def _sequence_sums(values: Tensor, starts: Tensor) -> Tensor:
+    """For each token, the sum over its sequence. `starts` holds where each token's sequence starts."""
+    return torch.zeros_like(values).index_add(0, starts, values)[starts]
+
+
+def _sequence_starts(batch: Batch) -> Tensor:
+    offsets: Tensor = batch["loss_mask"].offsets()
+    places = torch.arange(len(batch.flat("loss_mask")), device=offsets.device)
+    return offsets[torch.searchsorted(offsets, places, right=True) - 1]
 
 
 @dataclass(frozen=True)
@@ -91,49 +99,81 @@ class PolicyLoss:
 
     It reads the per-token columns `loss_mask`, `advantages`, `weights` and `sampler_logprobs`, and as `config` needs
     them `ref_logprobs` and `teacher_logprobs`. Without `old_logprobs`, the weights haven't changed in this step, so
-    the ratio is 1. Its metrics are sums over the tokens, apart from `kl`, which is weighted like the loss.
+    the ratio is 1. Its metrics are sums over the tokens.
     """
 
     config: AlgorithmConfig = field(default_factory=AlgorithmConfig)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", algorithm_parts(self.config))
+
     def __call__(self, outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor | float]]:
-        # Selecting comes first, since a NaN at a masked place would survive being multiplied by 0.
-        config, mask = algorithm_parts(self.config), batch.flat("loss_mask")
-        logprobs = outputs.logprobs[mask]
-        rows = torch.repeat_interleave(torch.tensor(batch.lengths("loss_mask"), device=mask.device))[mask]
-        sequences = rows.unique_consecutive(return_inverse=True)[1]
+        return self.compute(outputs, self.inputs(batch))
+
+    @property
+    def traceable(self) -> bool:
+        """False with a user's `algorithm.loss`, which is given only the policy's tokens."""
+        return self.config.loss in LOSSES
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        names = ["loss_mask", "advantages", "weights", "sampler_logprobs"]
+        names += [name for name in ("old_logprobs", "ref_logprobs", "teacher_logprobs") if name in batch]
+        return {name: batch.flat(name) for name in names} | {"starts": _sequence_starts(batch)}
+
+    def compute(self, outputs: TokenOutputs, inputs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor | float]]:
+        config, mask, starts = self.config, inputs["loss_mask"], inputs["starts"]
+        logprobs = torch.where(mask, outputs.logprobs, 0)
 
         def column(name: str) -> Tensor:
-            return batch.flat(name)[mask].to(logprobs.dtype)
+            return torch.where(mask, inputs[name].to(logprobs.dtype), 0)
 
-        old = column("old_logprobs") if "old_logprobs" in batch else logprobs.detach()
+        old = column("old_logprobs") if "old_logprobs" in inputs else logprobs.detach()
         weights, advantages, drift = column("weights"), column("advantages"), old - column("sampler_logprobs")
-        metrics: dict[str, Tensor | float] = {"tokens": len(logprobs), "logprob_gap": drift.abs().sum()}
+        metrics: dict[str, Tensor | float] = {"tokens": mask.sum(), "logprob_gap": drift.abs().sum()}
         if config.teacher:
             excess = old - column("teacher_logprobs")
             advantages, metrics["teacher_kl"] = advantages - config.teacher_coef * excess, excess.sum()
 
-        offered = {"logprobs": logprobs, "old_logprobs": old, "advantages": advantages, "sequences": sequences}
-        losses = call_part(config.loss, "loss", _LOSSES, offered | {"config": config})
-        if isinstance(losses, tuple):
-            losses, metrics["clipped"] = losses[0], losses[1].sum()
-        if getattr(losses, "shape", None) != logprobs.shape:
-            raise ValueError(f"algorithm.loss must return a loss for each of the {len(logprobs)} tokens, not {losses}.")
+        losses, clipped = self._token_losses(logprobs, old, advantages, starts, mask)
+        metrics["clipped"] = (clipped & mask).sum()
         if config.correction != "none":
             # The clip holds the policy near the step's first weights. This accounts for the sampler's being others.
-            importance = _exp(drift if config.correction == "token" else _sequence_sums(drift, sequences))
+            importance = _exp(drift if config.correction == "token" else _sequence_sums(drift, starts))
             losses = losses * importance.clamp(max=config.correction_cap)
-            metrics["capped"] = (importance > config.correction_cap).sum()
+            metrics["capped"] = ((importance > config.correction_cap) & mask).sum()
 
         loss = (losses * weights).sum()
         if config.kl_coef and config.kl_in == "loss":
-            kl = metrics["kl"] = (kl_estimate(logprobs, column("ref_logprobs"), config.kl_estimator) * weights).sum()
-            loss = loss + config.kl_coef * kl
+            kl = kl_estimate(logprobs, column("ref_logprobs"), config.kl_estimator)
+            loss, metrics["kl"] = loss + config.kl_coef * (kl * weights).sum(), kl.detach().sum()
         if config.entropy_coef:
             assert outputs.entropy is not None, "An entropy bonus needs forward_backward(..., entropy=True)."
-            loss = loss - config.entropy_coef * (outputs.entropy[mask] * weights).sum()
-            metrics["entropy"] = outputs.entropy[mask].sum()
+            entropy = torch.where(mask, outputs.entropy, 0)
+            loss, metrics["entropy"] = loss - config.entropy_coef * (entropy * weights).sum(), entropy.detach().sum()
         return loss, metrics
+
+    def _token_losses(
+        self, logprobs: Tensor, old: Tensor, advantages: Tensor, starts: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and whether it was clipped."""
+        config = self.config
+        if config.loss == "ppo":
+            return clipped_loss(logprobs, old, advantages, config)
+        if config.loss == "gspo":
+            return _gspo(logprobs, old, advantages, starts, mask, config)
+        if config.loss == "cispo":
+            return _cispo(logprobs, old, advantages, config)
+
+        offered = {"logprobs": logprobs[mask], "old_logprobs": old[mask], "advantages": advantages[mask]}
+        sequences = starts[mask].unique_consecutive(return_inverse=True)[1]
+        result = call_part(config.loss, "loss", {}, offered | {"sequences": sequences, "config": config})
+        losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(sequences))
+        if getattr(losses, "shape", None) != sequences.shape:
+            raise ValueError(
+                f"algorithm.loss must return a loss for each of the {len(sequences)} tokens, not {losses}."
+            )
+        spread = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
+        return spread, torch.zeros_like(mask).masked_scatter(mask, clipped.bool())
 
 
 @dataclass(frozen=True)
@@ -144,12 +184,19 @@ class ValueLoss:
     """
 
     config: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    traceable = True
 
     def __call__(self, outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor | float]]:
-        mask, clip = batch.flat("loss_mask"), self.config.value_clip or math.inf
-        values = outputs.values[mask]
+        return self.compute(outputs, self.inputs(batch))
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: batch.flat(name) for name in ("loss_mask", "old_values", "returns", "weights")}
+
+    def compute(self, outputs: TokenOutputs, inputs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor | float]]:
+        mask, clip = inputs["loss_mask"], self.config.value_clip or math.inf
+        values = torch.where(mask, outputs.values, 0)
         old, returns, weights = (
-            batch.flat(name)[mask].to(values.dtype) for name in ("old_values", "returns", "weights")
+            torch.where(mask, inputs[name].to(values.dtype), 0) for name in ("old_values", "returns", "weights")
         )
         free, limited = (values - returns).square(), (values.clamp(old - clip, old + clip) - returns).square()
         clipped = limited > free

@@ -42,7 +42,14 @@ def episodes_of(batch: Batch) -> tuple[Tensor, Tensor]:
 
 def policy_tokens(batch: Batch) -> Tensor:
     """How many of each row's tokens are trained on."""
-    return torch.tensor([int(row.sum()) for row in batch.rows("loss_mask")], dtype=torch.long)
+    return row_counts(batch, batch.flat("loss_mask"))
+
+
+def row_counts(batch: Batch, flags: Tensor) -> Tensor:
+    """For each row, how many of its response tokens have their flag set."""
+    running = torch.nn.functional.pad(flags.cumsum(0), (1, 0))
+    counts: Tensor = running[batch["loss_mask"].offsets()].diff()
+    return counts
 
 
 @functools.cache

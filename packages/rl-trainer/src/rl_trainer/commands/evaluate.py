@@ -1,6 +1,7 @@
 """`rl eval`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,8 +17,24 @@ def evaluate(
     overrides: Overrides = None,
     json: Json = False,
     samples: Annotated[int, typer.Option(help="For each prompt. Several need trainer.eval_temperature.")] = 1,
-    pass_reward: Annotated[float, typer.Option(help="A sample passes if its reward is at least this.")] = 1.0,
+    pass_reward: Annotated[
+        float | None,
+        typer.Option(help="A sample passes if its reward is at least this. Default: if its answer gets full marks."),
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also score this model, and give the paired difference.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The folder for the samples. Default: a new one in the run folder's eval/.")
+    ] = None,
 ) -> None:
-    """Score model.path on data.val, with pass@k and 95% intervals."""
-    metrics = eval_api.evaluate(load_config(config_file, overrides or []), samples=samples, pass_reward=pass_reward)
-    sys.stdout.write(json_line(metrics) if json else display.evaluation(metrics))
+    """Score model.path on data.val, with pass@k and 95% intervals.
+
+    A model may be a hub id, a model folder, a run folder, a checkpoint or an adapter.
+    """
+    config = load_config(config_file, overrides or [])
+    metrics = eval_api.evaluate(config, samples=samples, pass_reward=pass_reward, against=against, output=output)
+    if json:
+        sys.stdout.write(json_line(metrics))
+    else:
+        display.show(display.evaluation(metrics))
