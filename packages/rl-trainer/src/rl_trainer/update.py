@@ -34,6 +34,8 @@ class Updater:
     def __init__(self, config: Config, engines: Mapping[str, WorkerGroup]) -> None:
         self._config, self._algorithm, self._engines = config, algorithm_parts(config.algorithm), engines
         self._kl_coef = config.algorithm.kl_coef
+        self.updates = 0
+        """The optimizer steps that were begun in this process."""
 
     def update(self, batch: Batch, step: int) -> Metrics:
         metrics: Metrics = {"rollout/staleness": max(step - 1 - v for spans in batch["versions"] for _, v in spans)}
@@ -144,6 +146,7 @@ class Updater:
         for part in parts * self._algorithm.epochs_per_step:
             for share in engine.forward_backward(part, loss, entropy) if len(part) else []:
                 totals.update(share)
+            self.updates += 1
             norms.append(engine.optimizer_step(lr)[0])
         if not all(map(math.isfinite, norms)):
             log.warning("In the %s's step %d a gradient was not finite, and was not applied.", role, step)
