@@ -18,7 +18,7 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_encodings_and_line_ends(load, tmp_path, encoding, line_end):
     config = load(TEXT.replace("\n", line_end).encode(encoding))
@@ -27,7 +27,7 @@ def test_encodings_and_line_ends(load, tmp_path, encoding, line_end):
 
 
 def test_overrides_from_a_windows_script(load):
-    prompt = os.fsdecode("data.system_prompt=brève\r".encode("cp1252"))
+    prompt = os.fsdecode("data.system_prompt=brève\r".encode())
     config = load("", "\ufeffdata.prompt_key=q\r", prompt, "trainer.steps=3\r")
     assert (config.data.prompt_key, config.data.system_prompt, config.trainer.steps) == ("q", "brève", 3)
 
@@ -55,7 +55,8 @@ REFUSED = {
     "absolute": (doubling("'${reward.functions[0].kwargs.@}${oc.select:.@}'"), "more than 10,000 values"),
     "lists": (doubling("['${..@}', '${..@}']"), "10,000 values"),
     "space": ("model:\n  path:\xa0a", "line 2: a no-break space"),
-    "mixed": ("# café\n".encode() + "# café".encode("cp1252"), "line 2: not UTF-8, .* or a mix"),
+    "mixed": ("# café\n".encode() + "# café".encode("cp1252"), "line 2: not UTF-8 text. Save it as UTF-8"),
+    "legacy": ("data: {system_prompt: Łódka}".encode("cp1250"), "line 1: not UTF-8"),
     "quoted": ("trainer: {steps: '5'}", "without quotes"),
 }
 

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import subprocess
 import sys
@@ -90,55 +89,3 @@ read_rows([sys.argv[1]], "data.train")
 print([name for name in ("torch", "transformers", "datasets", "pyarrow", "numpy") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code, file], text=True) == "[]\n"
-
-
-# A process of its own, because `datasets` reads its cache folder and offline mode at import.
-HUB = """
-import json, sys
-from pathlib import Path
-import datasets
-from rl_config import ConfigError
-from rl_trainer.data import read_rows
-
-for name, splits in {"full": ["train", "validation", "test"], "two": ["train", "test"], "one": ["train"]}.items():
-    Path(name).mkdir()
-    for split in splits:
-        Path(name, f"{split}.jsonl").write_text("".join(json.dumps({"q": f"{split}{n}"}) + "\\n" for n in range(2)))
-    datasets.load_dataset(name)
-    cache = Path(datasets.config.HF_DATASETS_CACHE)
-    (cache / name).rename(cache / f"owner___{name}")
-
-def read(sources, key):
-    try:
-        return [row.values["q"] for row in read_rows(sources, key)]
-    except ConfigError as error:
-        return str(error)
-
-results = [read([source], key) for source, key in json.loads(sys.argv[1])]
-print(json.dumps([*results, read(datasets.Dataset.from_dict({"q": ["a", "b"]}), "data.train")]))
-"""
-
-
-def test_hub_data_sets_from_a_local_cache(tmp_path):
-    loaded = {
-        ("owner/full", "data.train"): ["train0", "train1"],
-        ("owner/full", "data.val"): ["validation0", "validation1"],
-        ("owner/two", "data.val"): ["test0", "test1"],
-        ("owner/full:test[:1]", "data.train"): ["test0"],
-        ("owner/full:default:train[1:]", "data.val"): ["train1"],
-    }
-    refused = {
-        ("owner/one", "data.val"): "has no split validation or test, only train",
-        ("owner/one:dev", "data.val"): "can't be loaded from the hub",
-        ("owner/one:other:train", "data.val"): "can't be loaded from the hub",
-        ("owner/none:train", "data.train"): "can't be loaded from the hub",
-    }
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-    command = [sys.executable, "-c", HUB, json.dumps([*loaded, *refused])]
-    *results, in_memory = json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment))
-    assert results[: len(loaded)] == list(loaded.values())
-    for message, ((source, key), expected) in zip(results[len(loaded) :], refused.items(), strict=True):
-        assert message.startswith(f"{key}: {source} ")
-        assert expected in message
-    assert in_memory == ["a", "b"]

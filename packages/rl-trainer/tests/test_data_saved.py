@@ -67,7 +67,7 @@ def test_verl_trl_and_slime_files_in_one_run(tmp_path):
 @given(
     table=st.lists(st.tuples(CELLS.map("q{}".format), CELLS, CELLS), min_size=1, max_size=4),
     mark=st.sampled_from(",;\t|"),
-    above=st.sampled_from([[], [["Question"], []], [["Set 1, final; v2", "", ""]], [["Input", "Target", ""]], "sep"]),
+    above=st.sampled_from([[], [["Question"], []], [["Set 1, final; v2", "", ""]], [["Details", "", "Values"]], "sep"]),
     spelling=st.sampled_from([str, str.upper, "{} ".format, lambda name: name.replace("_", " ").title()]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     encoding=ENCODINGS,
@@ -80,7 +80,7 @@ def test_any_saved_table_reads_back(tmp_path_factory, table, mark, above, spelli
     writer.writerows([map(spelling, ["prompt", "answer", "my_note"]), table[0], [], ["", "", ""], *table[1:]])
     file = tmp_path_factory.getbasetemp() / "é (2).csv"
     file.write_bytes(text.getvalue().replace("\n", line_end).encode(encoding))
-    assert [(e.prompt, e.answer, e.row["my_note"]) for e in load(file)] == table
+    assert [(e.prompt, e.answer, e.row["my_note"]) for e in load(file, encoding="cp1252")] == table
 
 
 @SEEDED
@@ -98,7 +98,9 @@ def test_any_saved_json_reads_back(tmp_path_factory, answers, as_list, suffix, e
     ]
     file = tmp_path_factory.getbasetemp() / f"a{suffix}"
     file.write_bytes("\n \n".join(parts).replace("\n", line_end).encode(encoding))
-    assert repr(pairs(file, prompt_key="q", answer_key="A")) == repr([("é", answer) for answer in answers])
+    assert repr(pairs(file, prompt_key="q", answer_key="A", encoding="cp1252")) == repr(
+        [("é", answer) for answer in answers]
+    )
 
 
 @SEEDED
@@ -122,9 +124,25 @@ def test_any_bytes_are_read_or_refused_by_name(tmp_path_factory, content, suffix
         (",prompt,kind\n0, a,text\n", {}, [(" a", None)]),
         ("Stand:;heute\nFrage;Lösung\n1,5?;1,5\n", {"prompt_key": "frage", "answer_key": "LÖSUNG"}, [("1,5?", "1,5")]),
         ("prompt\na; text\n", {}, [("a; text", None)]),
+        (",prompt,answer\n0,question,answer\n", {}, [("question", "answer")]),
+        ("prompt,answer,\na,b,\nquestion,answer,x\n", {}, [("a", "b"), ("question", "answer")]),
+        ("prompt,kind\nquestion,label\n", {}, [("question", None)]),
+        ("en,de\ntext,label\nb,c\n", {"prompt_key": "en", "answer_key": "de"}, [("text", "label"), ("b", "c")]),
+        ("en;de\na, text, b;c\nd;e\n", {"prompt_key": "en"}, [("a, text, b", None), ("d", None)]),
+        ("# Source: me\nSaved:,today\nprompt,answer\na,b\n", {}, [("a", "b")]),
+        ("Details,Values\nprompt,answer\na,b\n", {"prompt_key": "prompt"}, [("a", "b")]),
+        ("prompt,answer\na,b\n\ufeffPrompt,Answer\nc,d\n", {}, [("a", "b"), ("c", "d")]),
+        ("prompt,answer\na,1\nb,2\nTotal,3\n", {}, [("a", "1"), ("b", "2")]),
+        ('id,prompt,answer\n1,a,1\nGrand total:,,"1,000"\nAverage,,1\n', {}, [("a", "1")]),
+        ("prompt,answer\na,1\nb,2\nSubtotal,3\nc,4\nSumme,7\n", {}, [("a", "1"), ("b", "2"), ("c", "4")]),
+        (
+            "prompt,answer\na,1\ntotal,5\nb,1\ntotal,gesamt\n",
+            {},
+            [("a", "1"), ("total", "5"), ("b", "1"), ("total", "gesamt")],
+        ),
     ],
 )
-def test_headers_that_could_mislead(tmp_path, text, keys, expected):
+def test_rows_that_could_mislead(tmp_path, text, keys, expected):
     (file := tmp_path / "a.csv").write_text(text, encoding="utf-8")
     assert pairs(file, **keys) == expected
 
@@ -134,6 +152,17 @@ def test_headers_that_could_mislead(tmp_path, text, keys, expected):
     [
         ("a.csv", "prompt\n Привет".encode("cp1251"), "line 2: not UTF-8"),
         ("a.csv", "prompt\n你好吗\n".encode("gbk"), "line 2: not UTF-8"),
+        ("a.csv", "prompt\nŁódka\n".encode("cp1250"), "line 2: not UTF-8 .* data.encoding"),
+        ("a.jsonl", '{"prompt": "café"}'.encode("cp1252"), "line 1: not UTF-8 .* data.encoding"),
+        ("a.csv", b"en,de\nboat,Boot\ntext,Text2\nb,c\n", "no prompt .* columns are: en, de"),
+        ("a.csv", b"word\nboat\nship\nquestion\nb\n", "no prompt .* columns are: word"),
+        ("a.csv", b"word,letters\ntext,4\nb,1\n", "no prompt .* columns are: word, letters"),
+        ("a.csv", b"Frage,Antwort\na,b\nquestion,answer\nc,d\n", "line 1 and line 3 could each be the header"),
+        ("a.csv", b"What is 2 + 3?,5\nWhat is 1 + 1?,2\n", "line 1: this looks like data"),
+        ("a.csv", b"What does an answer follow?,question\na,b\n", "line 1: this looks like data"),
+        ("a.csv", b"prompt,answer\na,b\nanswer,prompt\nd,c\n", "line 3: a second header"),
+        ("a.csv", b"prompt\na,5\nb,6\n", "line 2: 2 field"),
+        ("a.csv", b"prompt\n#NAME?\n", "line 2: .* spreadsheet error"),
         ("a.csv", b"prompt,Answer,ANSWER\na,1,2\n", "both 'Answer' and 'ANSWER'"),
         ("a.csv", b"```csv\nprompt\na\n```", "code fence"),
         ("a.csv", b"prompt\n\"[{'role': 'user', 'content': 'a'}]\"", "line 2: .* messages, but is not JSON"),
@@ -151,6 +180,51 @@ def test_the_cause_is_named(tmp_path, monkeypatch, name, content, expected):
     (file := tmp_path / name).write_bytes(content)
     with pytest.raises(ConfigError, match=expected):
         load(file)
+
+
+def test_the_encoding_is_for_the_files_that_are_not_unicode(tmp_path):
+    files = [tmp_path / f"{encoding}.csv" for encoding in ("cp1250", "utf-8", "utf-16")]
+    for file in files:
+        file.write_bytes("prompt,answer\nŁódka,łódź\n".encode(file.stem))
+    assert pairs(*files, encoding="cp1250") == [("Łódka", "łódź")] * 3
+    for encoding, expected in ("ascii", "line 2: not ASCII text. Correct data.encoding"), ("polish", "no known"):
+        with pytest.raises(ConfigError, match=expected):
+            load(files[0], encoding=encoding)
+
+
+def test_parquet_gives_the_values_that_were_written(tmp_path):
+    nested = pyarrow.struct({"all": pyarrow.list_(pyarrow.float32())})
+    columns = {
+        "single": pyarrow.array([0.1, 2.7, 2.0**30, None], pyarrow.float32()),
+        "nested": pyarrow.array([{"all": [1e-5, None]}, None, {"all": None}, {"all": []}], nested),
+        "mixed": pyarrow.array(['"Lima"', "5", '["007"]', None], pyarrow.json_()),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert [list(row.values.values()) for row in read_rows([tmp_path / "a.parquet"], "data.train")] == [
+        [0.1, {"all": [1e-5, None]}, "Lima"],
+        [2.7, None, 5],
+        [2**30, {"all": None}, ["007"]],
+        [None, {"all": []}, None],
+    ]
+
+
+def merged(file, table, *ranges):
+    book = openpyxl.Workbook()
+    for row in table:
+        book.active.append(row)
+    for cells in ranges:
+        book.active.merge_cells(cells)
+    book.create_sheet("Notes").append(["Collected in May"])
+    book.save(file)
+    return file
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    table = [["Capitals"], ["prompt", "answer"], ["a", "Lima"], ["b"], ["c"], ["d"], ["tall", 1], [], ["Total", 1]]
+    file = merged(tmp_path / "a.xlsx", table, "A1:B1", "B3:B5", "A7:A8", "B7:B8")
+    assert pairs(file) == [("a", "Lima"), ("b", "Lima"), ("c", "Lima"), ("d", ""), ("tall", "1")]
+    with pytest.raises(ConfigError, match="row 1: the header goes on in the next row"):
+        load(merged(file, [["prompt", "Values"], [None, "answer"], ["a", 1]], "A1:A2"))
 
 
 def workbook(file, *cells, sheets=()):

@@ -10,6 +10,7 @@ from rl_config.fields import setting
 class DataConfig:
     train: list[str] = setting([], "Training data: JSONL, JSON, Parquet, CSV or Excel files, or hub data sets.")
     val: list[str] = setting([], "Validation data, in the same forms as `data.train`.")
+    encoding: str | None = setting(None, "The encoding of text files that aren't Unicode, such as `cp1250`.")
     prompt_key: str | None = setting(None, "The column that holds the prompt, as text or messages. Null: detected.")
     answer_key: str | None = setting(None, "The answer's column, or `column.field`. Null: detected.")
     image_key: str | None = setting(None, "The column of a row's images. Null: `images` or `image`. Empty: none.")

@@ -3,8 +3,6 @@
 import re
 import unicodedata
 
-from rl_config import DataConfig
-
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "input", "query", "text")
 # verl's comes first: such rows often keep the worked solution in another of these.
 ANSWER_COLUMNS = (
@@ -16,9 +14,3 @@ ANSWER_COLUMNS = (
 def fold(name: object) -> str:
     """A column's name as a parameter would spell it: `Final Answer` is `final_answer`."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().lower()) or str(name)
-
-
-def header_names(config: DataConfig) -> set[str]:
-    """Folded names that tell a table's header from a title above it."""
-    own = [fold(key) for key in (config.prompt_key, config.answer_key) if key]
-    return {*PROMPT_COLUMNS, *ANSWER_COLUMNS, "completion", *own}

@@ -19,6 +19,7 @@ Column = tuple[str, ...]
 
 _ABSENT = object()
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -49,7 +50,7 @@ def to_examples(rows: Iterable[Row], config: DataConfig, *, prompt_required: boo
     for row in rows:
         sources.setdefault(row.source, []).append(row)
     columns = {source: _choose_columns(group, config, prompt_required) for source, group in sources.items()}
-    examples = [_example(row, *columns[row.source]) for row in rows]
+    examples = [_example(row, config, *columns[row.source]) for row in rows]
     pool, places = ThreadPoolExecutor(usable_cpus()), [at for at, example in enumerate(examples) if example.pictures]
     try:
         for at, example in zip(places, pool.map(_examined, [examples[at] for at in places]), strict=True):
@@ -128,6 +129,7 @@ def _value(row: Row, column: Column) -> Any:
 
 def _example(
     row: Row,
+    config: DataConfig,
     prompt_column: Column | None,
     answer_column: Column | None,
     media: list[Column | None],
@@ -147,7 +149,7 @@ def _example(
         prompt, pictures = with_pictures(prompt, images, videos, row.source)
     except ValueError as error:
         raise ConfigError(f"{row.origin}: {error}.") from None
-    if prompt_column and (fault := _fault(prompt)):
+    if prompt_column and (fault := _fault(prompt, config)):
         raise ConfigError(f"{row.origin}: the prompt in column {'.'.join(prompt_column)!r} {fault}.")
     if isinstance(prompt, list) and any(value is None for message in prompt for value in message.values()):
         # Parquet gives each message the fields of all, and templates ask whether a field is there.
@@ -156,12 +158,14 @@ def _example(
     return Example(prompt, answer, values, row.origin, pictures)
 
 
-def _fault(prompt: Any) -> str | None:
+def _fault(prompt: Any, config: DataConfig) -> str | None:
     """What is wrong with a prompt, as the end of a sentence."""
     if prompt is None:
         return "is empty"
     if not isinstance(prompt, str | list):
         return f"must be text or a list of messages, not {reprlib.repr(prompt)}"
+    if isinstance(prompt, str) and _SPREADSHEET_ERROR.fullmatch(prompt):
+        return f"is the spreadsheet error {prompt}"
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     for number, message in enumerate(messages, 1):
         if not (isinstance(message, dict) and isinstance(message.get("role"), str) and _has_content(message)):
@@ -172,10 +176,11 @@ def _fault(prompt: Any) -> str | None:
             return "holds half of a Unicode surrogate pair, which no tokenizer accepts"
     if not any(_text(message).strip() for message in messages):
         return "is empty"
-    if messages[-1]["role"].lower() == "assistant":
+    if messages[-1]["role"].lower() == "assistant" and not config.continue_final_message:
         return (
             "ends with an assistant message, which would show the model the answer. "
-            "Remove that message, or move its content to an `answer` column"
+            "Remove that message, move its content to an `answer` column, "
+            "or set data.continue_final_message=true if the model is to continue it"
         )
     return None
 

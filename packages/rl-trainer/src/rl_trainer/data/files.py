@@ -1,13 +1,15 @@
 """Readers of data files. Each yields a record with its place in the file, such as "line 3"."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_config import ConfigError
+from rl_config import ConfigError, DataConfig
 from rl_config.text import decode
+from rl_trainer.data.arrow import table_rows
 from rl_trainer.data.tables import csv_lines, named_rows
 from rl_trainer.data.workbooks import sheet_lines
 
@@ -17,22 +19,20 @@ MAX_ROW_DEPTH = 64
 TOO_DEEP = f"a row is nested more than {MAX_ROW_DEPTH} levels deep, which is the limit."
 
 
-def read_file(path: Path, key: str, known: Set[str], sheet: str | None = None) -> Records:
-    """`known` holds the names by which a table's header is found."""
+def read_file(path: Path, key: str, config: DataConfig, sheet: str | None = None) -> Records:
+    """The records of a local file. `key` is the setting that names it."""
     try:
         if not path.exists():
             raise ConfigError(f"{key}: the file {path} does not exist.")
         if path.is_dir():
             raise ConfigError(f"{key}: {path} is a folder. List the data files themselves.")
-        match path.suffix.lower():
-            case ".jsonl" | ".ndjson" | ".json":
-                yield from _json(_text(path), path)
+        match suffix := path.suffix.lower():
+            case ".jsonl" | ".ndjson" | ".json" | ".csv" | ".tsv":
+                yield from text_records(read_text(path, path, config), path, suffix, config)
             case ".parquet":
                 yield from numbered(_parquet(path))
-            case ".csv" | ".tsv":
-                yield from named_rows(csv_lines(_text(path), path, known), path, "line", known)
             case ".xlsx":
-                yield from named_rows(sheet_lines(path, sheet), path, "row", known)
+                yield from named_rows(sheet_lines(path, sheet, config), path, "row", config)
             case _:
                 suffixes = ".jsonl, .ndjson, .json, .parquet, .csv, .tsv, .xlsx"
                 raise ConfigError(f"{key}: the name of {path} must end in one of {suffixes}.")
@@ -44,28 +44,44 @@ def numbered(records: Iterable[Any]) -> Records:
     return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 
-def _text(path: Path) -> str:
-    text = decode(path.read_bytes(), path)
+def read_text(path: Path, name: object, config: DataConfig) -> str:
+    """A data file's text. `data.encoding` is for the files that aren't Unicode, so one run can have both kinds."""
+    data = path.read_bytes()
+    try:
+        return decode(data, name, advice="Save it as UTF-8, or name its encoding, as in data.encoding=cp1252.")
+    except ConfigError:
+        if not config.encoding or data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise
+    try:
+        return decode(data, name, config.encoding, "Correct data.encoding, or save the file as UTF-8.")
+    except LookupError:
+        raise ConfigError(f"data.encoding={config.encoding} is no known encoding, such as cp1252 or gbk.") from None
+
+
+def text_records(text: str, name: object, suffix: str, config: DataConfig) -> Records:
+    """The records in the text of a JSON or CSV file."""
     if text.startswith("```"):
-        raise ConfigError(f"{path}, line 1: a Markdown code fence. Remove the ``` lines around the data.")
-    return text
+        raise ConfigError(f"{name}, line 1: a Markdown code fence. Remove the ``` lines around the data.")
+    if suffix in (".csv", ".tsv"):
+        return named_rows(csv_lines(text, name, config, tabs=suffix == ".tsv"), name, "line", config)
+    return _json(text, name, suffix)
 
 
-def _json(text: str, path: Path) -> Records:
+def _json(text: str, name: object, suffix: str) -> Records:
     """A list or JSON Lines under any suffix: `datasets` and pandas write the latter as .json."""
     if re.match(r"\s*\[", text):
-        yield from numbered(_parse(text, path, 1))
+        yield from numbered(_parse(text, name, 1))
         return
-    if path.suffix.lower() == ".json" and re.match(r"\s*\{", text) and not re.match(r"\s*\{.*\}\s*\n\s*\{", text):
-        _parse(text, path, 1)
-        raise ConfigError(f'{path} must hold a list of rows, as in [{{"prompt": "..."}}].')
+    if suffix == ".json" and re.match(r"\s*\{", text) and not re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+        _parse(text, name, 1)
+        raise ConfigError(f'{name} must hold a list of rows, as in [{{"prompt": "..."}}].')
     # str.splitlines would also split at U+2028, which JSON allows inside a string.
     for number, match in enumerate(re.finditer(r"(.*)\n?", text), 1):
         if line := match[1].lstrip("\ufeff").rstrip():  # Joined files have a byte order mark each.
-            yield f"line {number}", _parse(line, path, number)
+            yield f"line {number}", _parse(line, name, number)
 
 
-def _parse(text: str, path: Path, line: int) -> Any:
+def _parse(text: str, name: object, line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -74,11 +90,11 @@ def _parse(text: str, path: Path, line: int) -> Any:
             problem += ". JSON has no comments"
         elif re.fullmatch(r".*,\s*[\]}]?", text[max(error.pos - 80, 0) : error.pos + 1], re.DOTALL):
             problem += ". Remove the comma after the last item"
-        raise ConfigError(f"{path}, line {line + error.lineno - 1}: not valid JSON: {problem}.") from None
+        raise ConfigError(f"{name}, line {line + error.lineno - 1}: not valid JSON: {problem}.") from None
     except RecursionError:
-        raise ConfigError(f"{path}, line {line}: {TOO_DEEP}") from None
+        raise ConfigError(f"{name}, line {line}: {TOO_DEEP}") from None
     except ValueError:
-        raise ConfigError(f"{path}, line {line}: a number has more digits than Python reads. Quote it.") from None
+        raise ConfigError(f"{name}, line {line}: a number has more digits than Python reads. Quote it.") from None
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:
@@ -88,6 +104,6 @@ def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             for group in range(file.num_row_groups):
-                yield from file.read_row_group(group).to_pylist()
+                yield from table_rows(file.read_row_group(group))
     except (pyarrow.ArrowException, ValueError) as error:
         raise ConfigError(f"{path} is not a readable Parquet file: {error}") from None

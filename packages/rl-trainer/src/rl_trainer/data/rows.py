@@ -4,15 +4,16 @@ import os
 import re
 import reprlib
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rl_config import ConfigError, DataConfig
-from rl_config.paths import HubDataset, hub_dataset
-from rl_trainer.data.columns import header_names
-from rl_trainer.data.files import MAX_ROW_DEPTH, TOO_DEEP, Records, numbered, read_file
+from rl_config.paths import hub_dataset
+from rl_trainer.data.arrow import dataset_rows, is_dataset
+from rl_trainer.data.files import MAX_ROW_DEPTH, TOO_DEEP, numbered, read_file
+from rl_trainer.data.hub import read_hub
 
 MAX_ROW_BYTES = 256 << 20
 
@@ -34,28 +35,32 @@ def read_rows(
     """The rows of all sources in order. A source is a file, a hub id or one row; `key` names them in messages."""
     if isinstance(sources, str | os.PathLike):
         sources = [sources]
+    elif is_dataset(sources):
+        sources = dataset_rows(sources)
+    config = config or DataConfig()
     rows = []
     for place, source in numbered(sources):
         if not isinstance(source, str | os.PathLike):
             rows.append(_row(source, key, place))
             continue
         if isinstance(source, str) and (dataset := hub_dataset(source, Path.cwd())):
-            name, found = source, [_row(record, source, where) for where, record in _read_hub(dataset, source, key)]
+            name = source
+            found = [_row(record, source, where) for where, record in read_hub(dataset, source, key, config)]
         else:
             name = os.path.abspath(os.path.expanduser(source))
-            found = _read_part(name, key, header_names(config or DataConfig()))
+            found = _read_part(name, key, config)
         if not found:
             raise ConfigError(f"{key}: {name} is empty: it has no rows.")
         rows += found
     return rows
 
 
-def _read_part(name: str, key: str, known: Set[str]) -> list[Row]:
+def _read_part(name: str, key: str, config: DataConfig) -> list[Row]:
     """A file's rows. Its name may go on with `@sheet` and `@[start:end]`."""
     parts = None if os.path.exists(name) else _PARTS.fullmatch(name)
     path, sheet, start, end = parts.groups() if parts else (name, None, None, None)
     source = f"{path}@{sheet}" if sheet else path
-    rows = [_row(record, source, place) for place, record in read_file(Path(path), key, known, sheet)]
+    rows = [_row(record, source, place) for place, record in read_file(Path(path), key, config, sheet)]
     return rows[int(start) if start else None : int(end) if end else None]
 
 
@@ -83,32 +88,3 @@ def _check_size(level: Iterable[Any], origin: str) -> None:
         if not (level := below):
             return
     raise ConfigError(f"{origin}: {TOO_DEEP}")
-
-
-def _undecoded(split: Any) -> Records:
-    """Images stay the bytes of their files. `datasets` would turn each into pixels."""
-    if "Image(" not in repr(split.features):
-        return numbered(split)
-    return numbered(row for table in split.with_format("arrow").iter(256) for row in table.to_pylist())
-
-
-def _read_hub(dataset: HubDataset, source: str, key: str) -> Records:
-    import datasets
-
-    try:
-        loaded = datasets.load_dataset(dataset.name, dataset.subset, split=dataset.split)
-    except Exception as error:  # Its errors for network, access, subset and split share no narrower base.
-        reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        raise ConfigError(
-            f"{key}: {source} is not a local file, and can't be loaded from the hub: {reason}. "
-            "A hub data set is written owner/name:split or owner/name:subset:split."
-        ) from None
-    if dataset.split:
-        return _undecoded(loaded)
-    wanted = ["train"] if key == "data.train" else ["validation", "test"]
-    for split in wanted:
-        if split in loaded:
-            return _undecoded(loaded[split])
-    raise ConfigError(
-        f"{key}: {source} has no split {' or '.join(wanted)}, only {', '.join(loaded)}. Name one as {source}:SPLIT."
-    )
