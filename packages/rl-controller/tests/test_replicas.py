@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from line_counts import counting_lines
 from rl_controller import ClassWithInitArgs, WorkerGroup
 from rl_controller.replicas import ReplicaDown, ReplicaSet, Router
 from rl_controller.served import ReplicaWorker, ServedReplica
@@ -68,3 +69,58 @@ def test_requests_wait_for_a_restart_of_which_there_are_only_so_many(faults):
             asyncio.run(main())
     else:
         assert asyncio.run(main()) == 8
+
+
+class InTurn(ReplicaWorker):
+    """A request ends only when the driver has the result of the one before."""
+
+    def __init__(self, turns, cancelled):
+        self.turns, self.cancelled = turns, cancelled
+
+    async def serve(self, request):
+        try:
+            await self.turns[request].wait()
+        except asyncio.CancelledError:
+            self.cancelled.put_nowait(request)
+            raise
+        return request
+
+
+def in_turn(count):
+    turns, cancelled = [asyncio.Event() for _ in range(count + 1)], asyncio.Queue()
+    served = ServedReplica(WorkerGroup(cls_with_init=ClassWithInitArgs(InTurn, turns, cancelled)))
+
+    async def one(number):
+        result = await served.serve(number)
+        turns[number + 1].set()
+        return result
+
+    return [asyncio.ensure_future(one(number)) for number in range(count)], turns, cancelled
+
+
+def test_results_that_arrive_one_at_a_time_cost_the_same_however_many_wait():
+    async def collect(count):
+        requests, turns, _ = in_turn(count)
+        turns[0].set()
+        assert await asyncio.gather(*requests) == list(range(count))
+
+    def lines(count):
+        with counting_lines() as events:
+            asyncio.run(collect(count))
+        return events() / count
+
+    assert lines(400) < 1.2 * lines(50)
+
+
+def test_a_cancelled_request_is_dropped_on_the_replica_and_the_others_go_on():
+    async def main():
+        requests, turns, cancelled = in_turn(4)
+        turns[0].set()
+        await requests[0]
+        requests[2].cancel()
+        assert await cancelled.get() == 2
+        assert await requests[1] == 1
+        requests[3].cancel()
+        assert await cancelled.get() == 3
+
+    asyncio.run(main())

@@ -5,10 +5,12 @@ batches them the same way in every run, which keeps its rounding the same. Resul
 """
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 from rl_controller.dispatch import Execute
@@ -18,6 +20,38 @@ from rl_controller.worker import Worker, register
 
 # How long a replica may go on with a request that was cancelled.
 _POLL_SECONDS = 0.25
+
+
+class _Running:
+    """An order's requests on the replica. Each reports its own end, so a wait costs nothing for those that go on."""
+
+    def __init__(self, requests: Iterable[Coroutine[Any, Any, Any]]) -> None:
+        self.tasks = dict(enumerate(map(asyncio.create_task, requests)))
+        self._ended: set[int] = set()
+        self._any_ended = asyncio.Event()
+        for place, task in self.tasks.items():
+            task.add_done_callback(partial(self._note_end, place))
+
+    def drop(self, places: Iterable[int]) -> None:
+        for place in places:
+            self._ended.discard(place)
+            if task := self.tasks.pop(place, None):
+                task.cancel()
+
+    async def results(self) -> dict[int, Any]:
+        if self.tasks and not self._ended:
+            self._any_ended.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._any_ended.wait()
+        ended = {place: self.tasks.pop(place) for place in sorted(self._ended)}
+        self._ended.clear()
+        return {place: task.exception() or task.result() for place, task in ended.items()}
+
+    def _note_end(self, place: int, task: asyncio.Task[Any]) -> None:
+        if place in self.tasks:
+            self._ended.add(place)
+            self._any_ended.set()
 
 
 class ReplicaWorker(Worker):
@@ -44,30 +78,35 @@ class ReplicaWorker(Worker):
         """Raises if the replica can't serve."""
 
     @register(execute_mode=Execute.RANK_ZERO)
-    async def exchange(self, order: int, new: Sequence[Any], wanted: Sequence[int]) -> tuple[dict[int, Any], int]:
-        """Starts `new`, drops what is no longer `wanted`, and waits briefly for results, by place in the order.
+    async def exchange(self, order: int, new: Sequence[Any], dropped: Sequence[int]) -> tuple[dict[int, Any], int]:
+        """Starts `new`, cancels those at the places `dropped`, and waits briefly for results, by place in the order.
 
         A request's error is a result.
         """
-        tasks = self._orders.pop(order, {})
-        tasks |= {place: asyncio.create_task(self.serve(request)) for place, request in enumerate(new)}
-        for place in tasks.keys() - wanted:
-            tasks.pop(place).cancel()
+        running = self._orders.pop(order, None) or _Running(map(self.serve, new))
+        running.drop(dropped)
         try:
-            if tasks:
-                await asyncio.wait(tasks.values(), timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            results = await running.results()
         except asyncio.CancelledError:
-            for task in tasks.values():
-                task.cancel()
+            running.drop(list(running.tasks))
             raise
-        if running := {place: task for place, task in tasks.items() if not task.done()}:
+        if running.tasks:
             self._orders[order] = running
-        results = {place: task.exception() or task.result() for place, task in tasks.items() if task.done()}
         return results, self.progress()
 
     @cached_property
-    def _orders(self) -> dict[int, dict[int, asyncio.Task[Any]]]:
+    def _orders(self) -> dict[int, _Running]:
         return {}
+
+
+@dataclass
+class _Order:
+    """The requests that go to a replica in one call, as the driver follows them."""
+
+    requests: list[Any] = field(default_factory=list)
+    waiting: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+    dropped: list[int] = field(default_factory=list)
+    """The places of cancelled requests that the replica has yet to hear of."""
 
 
 class ServedReplica:
@@ -76,16 +115,23 @@ class ServedReplica:
     def __init__(self, group: WorkerGroup, timeout_seconds: float | None = None) -> None:
         self.group, self._timeout = group, timeout_seconds
         self._numbers, self._progress, self._moved_at = itertools.count(), 0, 0.0
-        self._unsent: list[tuple[Any, asyncio.Future[Any]]] = []
+        self._unsent = _Order()
         # The event loop holds its tasks only weakly.
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, request: Any) -> Any:
-        loop = asyncio.get_running_loop()
-        if not self._unsent:
+        loop, order = asyncio.get_running_loop(), self._unsent
+        if not order.requests:
             loop.call_soon(self._send)
-        self._unsent.append((request, result := loop.create_future()))
-        return await result
+        place = len(order.requests)
+        order.requests.append(request)
+        result = order.waiting[place] = loop.create_future()
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if order.waiting.pop(place, None):
+                order.dropped.append(place)
+            raise
 
     async def abort(self) -> None:
         await self.call("abort")
@@ -109,28 +155,29 @@ class ServedReplica:
             self.group.shutdown()
 
     def _send(self) -> None:
-        (requests, results), self._unsent = zip(*self._unsent, strict=True), []
+        order, self._unsent = self._unsent, _Order()
         if not self._tasks:
             self._moved_at = time.monotonic()
-        task = asyncio.create_task(self._follow(requests, dict(enumerate(results))))
+        task = asyncio.create_task(self._follow(order))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _follow(self, new: Sequence[Any], waiting: dict[int, asyncio.Future[Any]]) -> None:
-        order = next(self._numbers)
+    async def _follow(self, order: _Order) -> None:
+        number, new = next(self._numbers), order.requests
         try:
-            while waiting:
-                waiting = {place: future for place, future in waiting.items() if not future.cancelled()}
-                results, progress = await self.call("exchange", order, new, list(waiting))
+            while order.waiting or order.dropped:
+                dropped, order.dropped = order.dropped, []
+                results, progress = await self.call("exchange", number, new, dropped)
                 for place, result in results.items():
-                    _settle(waiting.pop(place), result)
+                    if future := order.waiting.pop(place, None):
+                        _settle(future, result)
                 if results or progress != self._progress:
                     self._progress, self._moved_at = progress, time.monotonic()
                 elif self._timeout and time.monotonic() - self._moved_at > self._timeout:
                     raise self._stuck()
                 new = []
         except Exception as error:
-            for future in waiting.values():
+            for future in order.waiting.values():
                 _settle(future, error)
 
     def _stuck(self) -> ReplicaDown:
@@ -138,5 +185,9 @@ class ServedReplica:
 
 
 def _settle(future: asyncio.Future[Any], result: Any) -> None:
-    if not future.cancelled():
-        future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
+    if future.cancelled():
+        return
+    if isinstance(result, BaseException):
+        future.set_exception(result)
+    else:
+        future.set_result(result)
