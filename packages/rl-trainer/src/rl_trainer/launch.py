@@ -12,8 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from rl_config import Config, ConfigError
 from rl_config.serving import Serving
+from rl_config.threads import sharing_cores
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
 from rl_controller.models import Device, load_tokenizer
 from rl_controller.replicas import ReplicaDown, ReplicaSet
@@ -50,7 +53,9 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     config, placement = plan.config, plan.placement
     servers = _external(plan)
     if placement.inline:
-        plan.check(Device.select(config.cluster).kind)
+        plan.check(kind := Device.select(config.cluster).kind)
+        if kind == "cpu":
+            stack.enter_context(sharing_cores(torch.get_num_threads()))
         launcher = _Launcher(plan, stack, None, Neighbours())
     else:
         # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.

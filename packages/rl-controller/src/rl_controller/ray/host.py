@@ -24,6 +24,7 @@ from ray._private import worker as ray_worker
 from ray.exceptions import RayError
 
 from rl_config.host import usable_cpus
+from rl_config.threads import sharing_cores
 from rl_controller.ray import wire
 from rl_controller.remote import Remote, describe
 from rl_controller.worker import ClassWithInitArgs, Worker
@@ -151,6 +152,10 @@ class Host:
         if interface := interface_of(ray_worker.global_worker.node_ip_address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         torch.set_num_threads(threads)
+        if not gpus:
+            # For as long as this process lives.
+            self._sharing = sharing_cores(threads)
+            self._sharing.__enter__()
         if folder:
             os.chdir(folder)
         if gpus and torch.cuda.is_available():
