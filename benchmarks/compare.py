@@ -1,102 +1,154 @@
-"""Runs the workloads through `rl train` and through TRL, and prints step time, peak memory and their ratios.
+"""Runs workloads through `rl train` and through TRL, and prints step time, peak memory and their ratios.
 
-It also prints how near sampling and training come to this machine's rate for large matrix products.
+`short` and `long` run on a pretrained model. The others are those of `rl bench`, on a random model of `--shape`.
 """
 
 import argparse
 import json
 import os
 import subprocess
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 
-import runs
+import torch
 import workloads
 
-from rl_config import ModelConfig
+from rl_config import ConfigError, load_config
+from rl_controller.models import Device, load_info, load_tokenizer
+from rl_trainer import TrainingError
+from rl_trainer.bench.floors import Floors, Rates
+from rl_trainer.bench.timing import Timing, time_command, time_training
+from rl_trainer.bench.workloads import FOR_CPUS, FOR_GPUS, SHAPES, WORKLOADS, Workload, save_model
+
+SIDES = ["ours", "trl", "trl-vllm"]
+TRL_SIDE = Path(__file__).with_name("trl_side.py").resolve()
+# TRL's sequences in a pass. On `short`, 2 was slower than 8. On `long`, 4 already takes half of a 24 GiB machine.
+# Those for GPUs are estimates of what fits 80 GB at 1.5B.
+MICRO_BATCH = {"smoke": 4, "short": 8, "long": 4, "gsm8k": 16, "context": 4, "reasoning": 4}
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+QUIET |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-def trl(name, steps, folder, precision):
-    uv, script, metrics = os.environ.get("UV", "uv"), runs.HERE / "trl_side.py", folder / "trl.jsonl"
-    # Installed first and then run directly, so that none of uv's memory is counted.
-    subprocess.run([uv, "sync", "--quiet", "--script", script], check=True)
-    python = subprocess.check_output([uv, "python", "find", "--script", script], text=True).strip()
-    if workloads.ON_GPU and find_spec("vllm"):
+def trl_python(with_vllm):
+    """This one if it has TRL. Else TRL gets an environment of its own, which is run without uv and uv's memory."""
+    if find_spec("trl"):
+        return sys.executable
+    uv = os.environ.get("UV", "uv")
+    subprocess.run([uv, "sync", "--quiet", "--script", TRL_SIDE], check=True)
+    python = subprocess.check_output([uv, "python", "find", "--script", TRL_SIDE], text=True).strip()
+    if with_vllm:
         subprocess.run([uv, "pip", "install", "--quiet", "--python", python, f"vllm=={version('vllm')}"], check=True)
-    return runs.measure([python, script, name, str(steps), precision, metrics], metrics)
+    return python
 
 
-def machine():
-    """Whether we compute in bfloat16 here, and the best rate that a large product reaches in that type."""
-    import torch
-
-    from rl_controller.models import Device
-
-    device = Device.select()
-    size, seconds = 8192 if workloads.ON_GPU else 2048, []
-    square = torch.randn(size, size, device=device.place, dtype=device.compute_dtype("auto"))
-    for _ in range(50):
-        began = time.perf_counter()
-        (square @ square.T)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
-    return device.native_bfloat16, 2 * size**3 / min(seconds)
+def write_config(name, args, device, home):
+    folder = home / name
+    if name in workloads.CHATS:
+        return workloads.write_chats(workloads.CHATS[name], args.steps, folder)
+    if not (model := home / "model").exists():
+        save_model(SHAPES[args.shape], model, device.place)
+        torch.cuda.empty_cache()
+    folder.mkdir()
+    load, data, config = WORKLOADS[name], folder / "train.jsonl", folder / "config.yaml"
+    data.write_text("".join(json.dumps(row) + "\n" for row in load.rows(SHAPES[args.shape], args.steps + 1)))
+    config.write_text(json.dumps(load.settings(model, data, args.steps + 1)))
+    return config
 
 
-def forward_operations(load, steps, response_tokens):
-    """In the linear layers, for a counted step in which each prompt is computed once. Attention isn't counted."""
-    from rl_controller.models import load_info, load_tokenizer
-
-    info, tokenizer = (load_part(ModelConfig(path=workloads.MODEL)) for load_part in (load_info, load_tokenizer))
-    chats = [row["prompt"] for row in workloads.rows(load, steps * load.prompts)[load.prompts :]]
-    prompts = sum(map(len, tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])) / (steps - 1)
-    responses = load.prompts * load.samples * response_tokens
-    layers, head = info.layers * info.layer_parameters, info.vocab_size * info.hidden_size
-    return 2 * (layers * (prompts + responses) + head * responses)
+def time_side(side, name, config, args):
+    if side == "ours":
+        return time_training(config, args.set, args.steps, workloads.ON_GPU)
+    with_vllm, metrics = side == "trl-vllm", config.with_name(f"{side}.jsonl")
+    command = [trl_python(with_vllm), TRL_SIDE, config, metrics, args.trl_precision]
+    command += [args.trl_micro_batch or MICRO_BATCH[name], *(["--vllm"] if with_vllm else [])]
+    return time_command(list(map(str, command)), metrics, args.steps, workloads.ON_GPU)
 
 
-def apart(function, *arguments):
-    """In another process, so that this one holds no device."""
-    with ProcessPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
+def against_floors(timing, file, device, rates):
+    config = load_config(file)
+    size, tokenizer = config.trainer.prompts_per_step, load_tokenizer(config.model)
+    rows = Path(config.data.train[0]).read_text().splitlines()[size : size * (1 + len(timing.steps))]
+    prompts = [json.loads(row)["prompt"] for row in rows]
+    if isinstance(prompts[0], str):
+        ids = tokenizer(prompts)["input_ids"]
+    else:
+        ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    lengths = round(fmean(map(len, ids))), round(timing.mean("response/length"))
+    load = Workload(size, config.rollout.samples_per_prompt, *lengths)
+    floors = Floors(load_info(config.model), load, device.compute_dtype("auto").itemsize)
+    sampling, update = timing.mean("time/sample"), timing.mean("time/update")
+    yield f"the machine: {rates.operations / 1e12:.3g} TFLOP/s and {rates.bytes / 1e9:.0f} GB/s"
+    yield f"sampling: {sampling:.2f} s, {sampling / floors.sampling_seconds(rates):.1f}x the floor"
+    yield f"update: {update:.2f} s, {floors.update_seconds(rates) / update:.0%} of the multiply rate"
+    plan = subprocess.check_output([sys.executable, "-m", "rl_trainer", "plan", file, "--json"])
+    estimate = json.loads(plan)["memory"][0]["peak_gib"]
+    yield f"rl plan estimated {estimate:.2f} GiB, {estimate / timing.peak_gib - 1:+.0%}"
 
 
-def compare(name, steps, precision, folder):
-    load = workloads.WORKLOADS[name]
-    config, (_, rate) = runs.write_config(load, steps, folder), apart(machine)
-    sides = {"rl-stack": (own := runs.train(config))}
-    if precision:
-        sides[f"TRL {precision}"] = peer = trl(name, steps, folder, precision)
-    for side, result in sides.items():
-        yield f"{side:12}{result.seconds:9.1f}{result.gib:10.2f}{result.mean('response/length'):17.1f}"
-    if precision:
-        yield f"{peer.seconds / own.seconds:.2f}x as fast, in {own.gib / peer.gib:.0%} of the memory"
-    at_full_rate = apart(forward_operations, load, steps, own.mean("response/length")) / rate
-    for phase, key, passes in [("sampling", "time/sample", 1), ("training", "time/update", 3)]:
-        yield f"{phase}: {own.mean(key):.1f} s, {passes * at_full_rate / own.mean(key):.0%} of {rate / 1e9:.0f} GFLOP/s"
-    (usage,) = json.loads(subprocess.check_output([*runs.RL, "plan", config, "--json"]))["memory"]
-    if not workloads.ON_GPU:
-        yield f"rl plan estimated {usage['peak_gib']:.2f} GiB, {usage['peak_gib'] / own.gib - 1:+.0%}"
+def table(timings):
+    for side, own in timings.items():
+        yield (
+            f"{side:9}{own.seconds:8.2f} s a step over {len(own.steps)}, peak {own.peak_gib:.2f} GiB, "
+            f"start-up {own.startup_seconds:.0f} s, {own.mean('response/length'):.1f} response tokens"
+        )
+    for side, peer in timings.items():
+        if side != "ours" and (ours := timings.get("ours")):
+            speed, memory = peer.seconds / ours.seconds, ours.peak_gib / peer.peak_gib
+            yield f"{speed:.2f}x as fast as {side}, in {memory:.0%} of its memory"
+
+
+def arguments(device):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", choices=list(WORKLOADS), help="default: those for this device")
+    parser.add_argument("--side", action="append", choices=SIDES, help="may be repeated; default: all that can run")
+    parser.add_argument("--results", type=Path, help="a file that keeps each side's figures for later comparisons")
+    parser.add_argument("--shape", choices=list(SHAPES), default="1.5B" if workloads.ON_GPU else "tiny")
+    parser.add_argument("--steps", type=int, default=4, choices=range(2, 31), metavar="2..30", help="1 is a warm-up")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of our side")
+    parser.add_argument("--trl-micro-batch", type=int, help="sequences in one of TRL's passes")
+    # Where bfloat16 is only emulated, TRL's mixed precision is many times slower than its float32: no fair peer.
+    precision = "mixed" if device.native_bfloat16 else "fp32"
+    parser.add_argument("--trl-precision", choices=["mixed", "fp32"], default=precision)
+    args = parser.parse_args()
+    has_vllm = workloads.ON_GPU and find_spec("vllm")
+    if "trl-vllm" in (args.side or []) and not has_vllm:
+        parser.error("trl-vllm needs a GPU, and vLLM installed here.")
+    args.side = args.side or (SIDES if has_vllm else SIDES[:2])
+    args.workloads = args.workloads or (FOR_GPUS if workloads.ON_GPU else FOR_CPUS)
+    return args
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", choices=list(workloads.WORKLOADS), help="default: all")
-    parser.add_argument("--steps", type=int, default=4, choices=range(2, 31), metavar="2..30")
-    parser.add_argument("--ours-only", action="store_true", help="leave TRL out, which takes minutes a workload")
-    parser.add_argument("--trl-precision", choices=["mixed", "fp32"], help="default: the type that we compute in")
-    args = parser.parse_args()
-    # Where bfloat16 is only emulated, TRL's mixed precision is many times slower than its float32: no fair peer.
-    precision = None if args.ours_only else args.trl_precision or ("mixed" if apart(machine)[0] else "fp32")
-
-    lines = [f"{'workload':10}{'side':12}{'s/step':>9}{'peak GiB':>10}{'response tokens':>17}"]
-    for name in args.workloads or workloads.WORKLOADS:
-        with tempfile.TemporaryDirectory() as folder:
-            lines += [f"{name:10}{line}" for line in compare(name, args.steps, precision, Path(folder))]
-    print("\n".join(lines))
+    os.environ.update(QUIET)
+    device = Device.select()
+    args, failed = arguments(device), False
+    kept = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
+    with tempfile.TemporaryDirectory() as home:
+        for name in args.workloads:
+            label = name if name in workloads.CHATS else f"{args.shape} {name}"
+            config, own, lines = write_config(name, args, device, Path(home)), kept.setdefault(label, {}), []
+            for side in dict.fromkeys(args.side):
+                own.pop(side, None)
+                try:
+                    own[side] = asdict(time_side(side, name, config, args))
+                except (ConfigError, TrainingError) as error:
+                    failed = True
+                    lines.append(f"{side} failed. {error}")
+                if args.results:
+                    args.results.write_text(json.dumps(kept))
+            timings = {side: Timing(**own[side]) for side in SIDES if side in own}
+            lines += table(timings)
+            if "ours" in args.side and "ours" in timings and not args.set:
+                rates = Rates.measure(device.place, device.compute_dtype("auto"))
+                torch.cuda.empty_cache()
+                lines += against_floors(timings["ours"], config, device, rates)
+            print(*(f"{label}: {line}" for line in lines), sep="\n", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

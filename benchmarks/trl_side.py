@@ -6,23 +6,25 @@
 # exclude-newer = "2026-12-24T00:00:00Z"
 # compile-bytecode = true
 # ///
-"""Runs one workload through TRL's GRPOTrainer, in an environment of its own. compare.py starts it."""
+"""Runs the workload in one of our config files through TRL's GRPOTrainer. compare.py starts it."""
 
 import argparse
 import json
+import runpy
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import trl
-import workloads
 from datasets import Dataset
 from transformers import TrainerCallback
 
-# On `short`, 2 was slower than 8. On `long`, 4 already takes half of a 24 GiB machine.
-MICRO_BATCH = {"short": 8, "long": 4}
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class Recorder(TrainerCallback):
@@ -32,10 +34,10 @@ class Recorder(TrainerCallback):
         self.path = path
 
     def on_step_begin(self, *_, **__):
-        self.began = time.perf_counter()
+        self.began = now()
 
     def on_step_end(self, *_, **__):
-        self.seconds = time.perf_counter() - self.began
+        self.seconds = now() - self.began
 
     def on_log(self, *_, logs, **__):
         if "completions/mean_length" in logs:
@@ -46,12 +48,14 @@ class Recorder(TrainerCallback):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=workloads.WORKLOADS)
-    parser.add_argument("steps", type=int)
-    parser.add_argument("precision", choices=["mixed", "fp32"])
+    parser.add_argument("config", type=Path)
     parser.add_argument("metrics", type=Path)
+    parser.add_argument("precision", choices=["mixed", "fp32"])
+    parser.add_argument("micro_batch", type=int)
+    parser.add_argument("--vllm", action="store_true")
     args = parser.parse_args()
-    load, micro_batch = workloads.WORKLOADS[args.workload], MICRO_BATCH[args.workload]
+    ours = json.loads(args.config.read_text())
+    prompts, samples = ours["trainer"]["prompts_per_step"], ours["rollout"]["samples_per_prompt"]
     print(f"TRL {trl.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
@@ -60,23 +64,25 @@ def main():
             bf16=args.precision == "mixed",
             model_init_kwargs={"dtype": "float32"},
             gradient_checkpointing=False,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=load.prompts * load.samples // micro_batch,
-            num_generations=load.samples,
-            max_completion_length=load.new_tokens,
+            per_device_train_batch_size=args.micro_batch,
+            gradient_accumulation_steps=prompts * samples // args.micro_batch,
+            num_generations=samples,
+            max_completion_length=ours["rollout"]["max_new_tokens"],
             shuffle_dataset=False,
-            use_vllm=find_spec("vllm") is not None,
+            use_vllm=args.vllm,
             vllm_mode="colocate",
             beta=0.0,
             learning_rate=1e-6,
-            max_steps=args.steps,
+            max_steps=ours["trainer"]["steps"],
             logging_steps=1,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
-        rows = Dataset.from_list(workloads.rows(load, args.steps * load.prompts))
-        trl.GRPOTrainer(workloads.MODEL, workloads.variety, config, rows, callbacks=[Recorder(args.metrics)]).train()
+        rows = Dataset.from_list(list(map(json.loads, Path(ours["data"]["train"]).read_text().splitlines())))
+        file, _, name = ours["reward"]["functions"].rpartition(":")
+        reward = runpy.run_path(file)[name]
+        trl.GRPOTrainer(ours["model"]["path"], reward, config, rows, callbacks=[Recorder(args.metrics)]).train()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import sys
 import typer
 
 from rl_config import ConfigError
+from rl_trainer import display
+from rl_trainer.commands.bench import bench
 from rl_trainer.commands.check import check
 from rl_trainer.commands.common import exit_with
 from rl_trainer.commands.evaluate import evaluate
@@ -38,6 +40,7 @@ command("preview")(preview)
 command("score")(score)
 command("plan")(plan)
 command("check")(check)
+command("bench")(bench)
 app.command("export")(export)
 app.command("from-verl")(from_verl)
 
@@ -46,9 +49,10 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        app(prog_name="rl")
-    except ConfigError as error:
-        exit_with(f"error: {error}", 2)
-    except TrainingError as error:
-        exit_with(f"error: {error}", 1)
+    with display.printable_errors():
+        try:
+            app(prog_name="rl")
+        except ConfigError as error:
+            exit_with(f"error: {error}", 2)
+        except TrainingError as error:
+            exit_with(f"error: {error}", 1)
