@@ -8,21 +8,9 @@ import pytest
 
 import projects
 from rl_trainer.run.files import read_lines
+from run_fixtures import offline_loggers  # noqa: F401
 
-
-@pytest.fixture
-def project(tmp_path, monkeypatch):
-    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
-    stores = {f"WANDB_{kind}_DIR": str(tmp_path / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
-    stores |= {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
-    for name, value in (offline | stores).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delenv("WANDB_DIR", raising=False)
-    # W&B's description of the machine can ask a cloud's metadata service.
-    monkeypatch.setenv("WANDB_X_DISABLE_META", "true")
-    monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")
-    monkeypatch.setenv("WANDB_X_DISABLE_MACHINE_INFO", "true")
-    return projects.write_project(tmp_path)
+pytestmark = pytest.mark.usefixtures("offline_loggers")
 
 
 def wandb_rows(file):
@@ -46,7 +34,8 @@ def test_all_three_get_every_step_and_a_resume_continues_their_runs(project, cap
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     def reward(completion):
-        return {"score": len(completion), "odd (name)": 1}
+        odd = ("odd (name)", "a//b", "../up", "end/", "é" * 300)
+        return {"score": len(completion), **dict.fromkeys(odd, 1)}
 
     def train(*overrides):
         projects.run_project(project, "trainer.save_every=1", *overrides, rewards=reward)
@@ -63,7 +52,7 @@ def test_all_three_get_every_step_and_a_resume_continues_their_runs(project, cap
     client, board = MlflowClient(), EventAccumulator(str(run / "tensorboard")).Reload()
     (tracked,) = client.search_runs([client.get_experiment_by_name("rl-stack").experiment_id])
     assert (tracked.info.status, tracked.data.params["rollout.samples_per_prompt"]) == ("FINISHED", "4")
-    assert tracked.data.metrics["reward/odd _name_"] == 1
+    assert {"reward/odd _name_", "reward/a/_/b", "reward/_../up", "reward/end/_"} <= tracked.data.metrics.keys()
     files = sorted(run.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{ids['wandb']}.wandb"}
     rows = [row for file in files for row in wandb_rows(file)]

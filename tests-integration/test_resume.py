@@ -59,7 +59,9 @@ def finishes_like_an_unbroken_run(run, project, snapshot):
     def check(*overrides):
         assert run(*overrides) == run(*overrides, name="unbroken")
         resumed, unbroken = snapshot(project / "run"), snapshot(project / "unbroken")
-        compared = [name for name in unbroken if name not in ("config.yaml", "metrics.jsonl", "report.html")]
+        compared = [
+            name for name in unbroken if name not in ("config.yaml", "metrics.jsonl", "report.html", "warnings.jsonl")
+        ]
         assert {"model/model.safetensors", "samples/step-000002.jsonl"} <= set(compared)
         assert [name for name in compared if contents(name, resumed) != contents(name, unbroken)] == []
 

@@ -42,3 +42,18 @@ def snapshot():
         for file in Path(folder).rglob("*")
         if file.is_file() and file.name != ".lock"
     }
+
+
+@pytest.fixture
+def offline_loggers(tmp_path, monkeypatch):
+    """W&B and MLflow keep their stores in the test's folder, and send nothing."""
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    stores = {f"WANDB_{kind}_DIR": str(tmp_path / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
+    stores |= {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    for name, value in (offline | stores).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("WANDB_DIR", raising=False)
+    # W&B's description of the machine can ask a cloud's metadata service.
+    monkeypatch.setenv("WANDB_X_DISABLE_META", "true")
+    monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")
+    monkeypatch.setenv("WANDB_X_DISABLE_MACHINE_INFO", "true")

@@ -85,7 +85,8 @@ def test_the_gradient_is_plain_grpos_although_known_work_is_left_out(run, spy, a
     assert 0 < metrics["response/truncated"] < 1
     assert metrics["reward/unscored"] == sum(episode.score.reward is None for episode in episodes) > 0
     assert len(spy["forward_backward"][0]) == metrics["actor/trained_samples"] <= 36 - 6 - metrics["reward/unscored"]
-    assert (len(spy["forward"]), len(spy["__init__"])) == (0, 1)
+    # The one row is the trial of the weights before they are saved.
+    assert (list(map(len, spy["forward"])), len(spy["__init__"])) == ([1], 1)
 
 
 def test_with_no_signal_nothing_is_computed_or_changed(run, spy, project, caplog):
@@ -137,7 +138,7 @@ def test_several_updates_use_disjoint_groups_and_the_schedule_ends_at_its_floor(
     optimizer = "actor.optimizer={lr: 3e-2, schedule: linear, min_lr_ratio: 0.5}"
     history = run("trainer.prompts_per_step=6", "algorithm.updates_per_step=3", optimizer)
     assert [set(part["group_id"].tolist()) for part in spy["forward_backward"]] == [{0, 1}, {2, 3}, {4, 5}] * 2
-    assert len(spy["forward"]) == 2 * 2
+    assert len(spy["forward"][:-1]) == 2 * 2
     assert [line["actor/lr"] for line in history[1:]] == pytest.approx([3e-2, 1.5e-2])
     assert history[1]["actor/clip_fraction"] > 0
     assert history[1]["rollout/logprob_gap"] < 1e-4
@@ -193,12 +194,16 @@ def test_a_reward_that_breaks_stops_the_run_with_its_traceback_and_loses_no_step
     assert run("trainer.steps=4", rewards=fragile) == run("trainer.steps=4", rewards=fragile, name="unbroken")
 
 
-def test_a_gradient_that_is_not_finite_is_reported_as_null(run, monkeypatch, caplog):
+@pytest.mark.parametrize(("steps", "last"), [(2, 2), (9, 5)])
+def test_a_run_with_no_finite_gradient_fails_and_writes_no_model(run, project, monkeypatch, caplog, steps, last):
     monkeypatch.setattr("rl_trainer.update.PolicyLoss", lambda _: lambda out, _: (out.logprobs.sum() * torch.nan, {}))
-    history = run()
-    assert [line["actor/grad_norm"] for line in history[1:]] == [None, None]
-    assert history[2]["val/reward"] == history[0]["val/reward"]
+    with pytest.raises(TrainingError, match=f"no finite gradient in steps 1 to {last}"):
+        run(f"trainer.steps={steps}")
+    assert [line["actor/grad_norm"] for line in read_lines(project / "run/metrics.jsonl")[1:]] == [None] * last
     assert "not finite, and was not applied" in caplog.text
+    with pytest.raises(TrainingError, match="no finite gradient"):
+        run(f"trainer.steps={steps}")
+    assert not (project / "run/model").exists()
 
 
 def test_rows_and_weighted_callables_from_a_notebooks_event_loop(run):

@@ -59,7 +59,14 @@ def page(rl, project):
         file.write('{"step": 3, "reward/me')
     (project / "b" / "run").mkdir(parents=True)
     (project / "b" / "run" / "run.json").write_text("{}")
-    assert rl("report", "a/run", "b/run")[:2] == (0, f"{project / 'report.html'}\n")
+    (project / "a" / "run" / "warnings.jsonl").write_text(json_line({"step": 1, "level": "warning", "message": "<i>!"}))
+    status, out, _ = rl("report", "a/run", "b/run")
+    assert (status, out.splitlines()[-1]) == (0, str(project / "report.html"))
+    assert [re.split("  +", line) for line in out.splitlines()[:3]] == [
+        ["run", "step", "model.path", "reward/mean", "val/reward", "best", "notes"],
+        ["a/run", "2", "<i>model</i>", "0.25 -> 0.5", "-", "-", "1 warning"],
+        ["b/run", "0", "-", "-", "-", "-", "-"],
+    ]
     return project / "report.html"
 
 
@@ -87,7 +94,7 @@ def test_a_browser_draws_the_curves_and_shows_the_text_as_text(page, project):
     assert (drawn.tags.count("svg"), "img" in drawn.tags, "i" in drawn.tags) == (2, False, False)
     assert "0.25 → 0.5" in drawn.texts["b"]
     assert drawn.texts["pre"].count(HOSTILE) == 2
-    assert {"[image] is?", 'add({"a": 1})', "<b>broke</b>", "lone \ufffd"} <= set(drawn.texts["pre"])
+    assert {"<i>!", "[image] is?", 'add({"a": 1})', "<b>broke</b>", "lone \ufffd"} <= set(drawn.texts["pre"])
 
 
 def test_a_long_run_gives_a_small_page_that_keeps_its_ends_and_spikes(rl, project):

@@ -7,6 +7,8 @@ from rl_config import ConfigError, load_config
 from rl_engines import FsdpEngine
 from rl_rollout import LocalSampler
 from rl_trainer import TrainingError
+from rl_trainer.run.checkpoints import Checkpoints
+from rl_trainer.run.files import read_lines
 from rl_trainer.watch import Watch
 
 HEALTHY = {
@@ -52,6 +54,47 @@ def test_a_lack_of_memory_names_the_phase_and_the_keys(run, monkeypatch, owner, 
     monkeypatch.setattr(owner, method, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(TrainingError, match=f"^Out of memory {message}"):
         run()
+
+
+@pytest.mark.parametrize(("owner", "method"), [(LocalSampler, "_step"), (FsdpEngine, "forward_backward")])
+def test_a_lack_of_memory_loses_no_finished_step(run, project, monkeypatch, owner, method):
+    usual = getattr(owner, method)
+
+    def too_large(*arguments, **more):
+        if (project / "run/samples/step-000002.jsonl").exists():
+            torch.empty(2**60, dtype=torch.uint8)
+        return usual(*arguments, **more)
+
+    settings = "trainer.steps=4", "algorithm={kl_coef: 0.1, kl_in: reward, kl_target: 0.01, kl_horizon: 10}"
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, too_large)
+        with pytest.raises(TrainingError, match=r"^Out of memory"):
+            run(*settings)
+    assert [path.name for path in (project / "run/checkpoints").iterdir()] == ["step-000002"]
+    assert run(*settings) == run(*settings, name="unbroken")
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"), [("{steps: 4}", []), ("{steps: 2}", []), ("{steps: 4, save_every: 1}", [1])]
+)
+def test_divergence_exits_with_1_saves_nothing_and_is_in_the_report(rl, project, monkeypatch, settings, kept):
+    monkeypatch.setattr("rl_trainer.update.learning_rate", lambda _, step, steps: 1e38 if step == 2 else 1e-3)
+    status, out, err = rl("train", "config.yaml", f"trainer={settings}", "trainer.keep_checkpoints=1", "data.val=[]")
+    assert (status, out, "Traceback" in err) == (1, "", False)
+    assert err.splitlines()[-1].startswith("error: The run diverged: after step 2")
+    assert Checkpoints(project / "run/checkpoints").steps() == kept
+    assert not (project / "run/model").exists()
+    assert "The run diverged" in (project / "run/report.html").read_text()
+    assert "failed" in rl("report", "run")[1]
+
+
+def test_warnings_are_kept_once_and_outlast_a_resume(run, project):
+    for steps in (1, 2):
+        run(f"trainer.steps={steps}", "data.max_prompt_tokens=14", rewards=lambda completion: 0)
+    messages = [line["message"] for line in read_lines(project / "run/warnings.jsonl")]
+    for words in ("data.train: dropped 2 of 6", "Nothing was learnt in steps 1 to 1"):
+        assert sum(words in message for message in messages) == 1
+        assert words in (project / "run/report.html").read_text()
 
 
 def test_the_best_checkpoint_is_kept_and_validation_is_grouped_by_source(run, project):

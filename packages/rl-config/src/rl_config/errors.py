@@ -23,4 +23,6 @@ def renaming(key: str) -> Iterator[None]:
         message = re.sub(r"(?<![\w./])model\.path", key, str(error))
         if key.endswith(".path"):
             message = re.sub(r"(?<![\w./])model\.(?=trust_remote_code|lora)", key.removesuffix("path"), message)
+        if key == "algorithm.teacher":
+            message = message.replace("model.trust_remote_code", "algorithm.teacher_trust_remote_code")
         raise ConfigError(message) from error

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ def load_config(
     config = parse_options(Config, resolved, "")
     make_absolute(config, lambda key: Path.cwd() if _comes_from(overridden, key, tree) else folder)
     config.trainer.output_dir = config.trainer.output_dir or str(Path.cwd() / "runs" / name)
+    config.note_given([*(source.given if isinstance(source, Config) else _keys(given)), *overridden])
     check(config)
     return config
 
@@ -63,6 +64,12 @@ def load_stored(file: Path) -> Config:
         return {"*": escape(value)} if name == "kwargs" else escape(value)
 
     return parse_options(Config, interpolate(expand(Config, as_text(read_file(file)), "")), "")
+
+
+def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items() if isinstance(tree, dict) else ():
+        yield f"{prefix}{name}"
+        yield from _keys(value, f"{prefix}{name}.")
 
 
 def _comes_from(overridden: list[str], key: str, tree: dict[str, Any]) -> bool:

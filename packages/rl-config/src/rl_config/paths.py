@@ -50,6 +50,8 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
 
     trainer, critic, rollout, algorithm = config.trainer, config.critic.model, config.rollout, config.algorithm
     config.model.path = model_path(config.model.path, "model.path")
+    template = config.model.chat_template
+    config.model.chat_template = template and absolute(template, "model.chat_template")
     if "path" in critic:
         critic["path"] = model_path(critic["path"], "critic.model.path")
     for name, sources in (("train", config.data.train), ("val", config.data.val)):

@@ -1,5 +1,6 @@
 """The whole config, and the settings of the hardware and the run. The others are in `sections`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,12 +33,18 @@ class TrainerConfig:
     steps: int = setting(100, "Training steps in the whole run.", at_least=1)
     prompts_per_step: int = setting(8, "Prompts sampled in each step.", at_least=1)
     seed: int = setting(0, "Decides the order of the data and every sample.", at_least=0)
-    eval_every: int = setting(0, "Steps between validations. 0: only before the first and after the last.", at_least=0)
+    eval_every: int = setting(
+        0, "Steps between validations. 0: only first and last; with `keep_best`, ten times in the run.", at_least=0
+    )
     eval_temperature: float = setting(0.0, "Sampling temperature in validation. 0 is greedy.", at_least=0)
     save_every: int = setting(0, "Steps between checkpoints. 0: only by time, and after the last.", at_least=0)
     save_every_minutes: float = setting(20.0, "Also save when this long has passed without. 0: never.", at_least=0)
-    keep_checkpoints: int = setting(2, "How many of the newest checkpoints are kept.", at_least=1)
-    keep_best: str | None = setting(None, "A validation metric, such as `val/reward`. Its highest checkpoint is kept.")
+    keep_checkpoints: int = setting(
+        2, "How many of the newest checkpoints are kept. A resume keeps the number.", at_least=1
+    )
+    keep_best: str | None = setting(
+        None, "A validation metric, such as `val/reward`. Its highest checkpoint is kept, also after a resume."
+    )
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = setting(
         [], "Where metrics go besides the run folder: any of `tensorboard`, `wandb` and `mlflow`."
     )
@@ -48,8 +55,23 @@ class TrainerConfig:
     replay: str | None = setting(None, "For `train_only`: the folder of a `rollout_only` run.")
 
 
+class _Loaded:
+    """In a slot, so that it is no setting, and no part of a comparison."""
+
+    __slots__ = ("_given",)
+    _given: frozenset[str]
+
+    def note_given(self, keys: Iterable[str]) -> None:
+        self._given = frozenset(keys)
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The dotted keys that the file, the mapping or an override named, even if with their defaults."""
+        return getattr(self, "_given", frozenset())
+
+
 @dataclass(kw_only=True)
-class Config:
+class Config(_Loaded):
     model: ModelConfig = setting(ModelConfig(), "The policy.")
     data: DataConfig = setting(DataConfig(), "The prompts.")
     reward: RewardConfig = setting(RewardConfig(), "How samples are scored.")

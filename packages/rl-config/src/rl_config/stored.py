@@ -48,7 +48,11 @@ def note_secrets(written: dict[str, Any], resolved: dict[str, Any]) -> None:
 
 def stored_tree(config: Config) -> dict[str, Any]:
     """Every setting, with an `Unresolved` for each secret. This is what files and loggers get."""
-    tree: dict[str, Any] = _hide(to_tree(config), "")
+    return without_secrets(to_tree(config))
+
+
+def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = _hide(settings, "")
     return tree
 
 
@@ -97,6 +101,8 @@ def _hide(value: Any, key: str) -> Any:
 
 def _hide_text(text: str, key: str) -> str:
     """A secret that was given as it is, as by a shell's `$KEY` or from Python, gets a variable to be read from."""
+    if re.fullmatch(r"(Bearer )?\$\{oc\.env:\w+\}", text):
+        return text
     names = [name for name in key.split(".") if not name.isdecimal()]
     if any(name.endswith(("kwargs", "options")) for name in names[:-1]):
         for variable, held in environment_keys().items():

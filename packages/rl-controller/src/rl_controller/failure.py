@@ -33,6 +33,11 @@ class Health:
             for health in () if self.closed else self._linked:
                 health.failure = health.failure or (method, error)
 
+    def forget(self) -> None:
+        with _lock:
+            for health in self._linked:
+                health.failure = None
+
     def link(self, other: "Health") -> None:
         with _lock:
             linked = {health for health in self._linked | other._linked if not health.closed}

@@ -89,6 +89,15 @@ class WorkerGroup:
         """Raise if a worker has died or a call has failed, here or in a linked group. It never waits."""
         self._health.check()
 
+    def recover(self) -> bool:
+        """Take calls again after a failure that the caller knows to have left the worker whole.
+
+        Returns whether it can: only in the driver's process, where there is no other rank to be left waiting.
+        """
+        if not self._executor.remote:
+            self._health.forget()
+        return not self._executor.remote
+
     def link(self, *others: "WorkerGroup") -> None:
         """From now on, a failure of any of these groups is a failure of all, with the failing rank's error."""
         for other in others:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_config import Config, ConfigError, load_config, require
@@ -16,12 +17,16 @@ from rl_trainer.errors import WorkerLost
 from rl_trainer.planning.placement import place
 from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
 from rl_trainer.run import identity
+from rl_trainer.run.best import validation_interval
+from rl_trainer.run.code import code_pieces
 from rl_trainer.run.folder import RunFolder, open_run
 from rl_trainer.run.loggers import check_loggers
+from rl_trainer.run.logs import Warnings, redacted_logs
 from rl_trainer.run.replay import replay_files
 from rl_trainer.signals import deferred_signals
 from rl_trainer.task import Reward, Rows, read_examples, require_model
 from rl_trainer.trained import trained_models
+from rl_trainer.validation import warn_of_groups, with_room_for
 from rl_trainer.vocabulary import Vocabulary
 from rl_trainer.watch import phase
 
@@ -52,21 +57,33 @@ def train(
     config, callables = load_config(config), listed(rewards)
     check_runnable(config)
     check_loggers(config)
-    if config.trainer.mode == "train_only":
+    warnings = Warnings(Path(str(config.trainer.output_dir)))
+    with redacted_logs(warnings.add):
+        if config.trainer.mode != "train_only":
+            return _sample_and_train(config, train_rows, val_rows, callables, warnings)
         if train_rows is not None or val_rows is not None or callables:
             raise ConfigError("trainer.mode=train_only trains on trainer.replay, so it takes no rows or rewards.")
-        return _replay(config)
+        return _replay(config, warnings)
+
+
+def _sample_and_train(
+    config: Config, train_rows: Rows | None, val_rows: Rows | None, callables: Sequence[Reward], warnings: Warnings
+) -> list[dict[str, Any]]:
     train_examples = read_examples(config, "train", train_rows)
     val_examples = read_examples(config, "val", val_rows) if config.data.val or val_rows is not None else []
     if config.trainer.keep_best and not val_examples:
         raise ConfigError(f"trainer.keep_best={config.trainer.keep_best} needs data.val.")
+    contents = identity.contents(train_examples, val_examples, callables, config.model.chat_template)
     with (
         reward_loop(config, callables, train_examples + val_examples) as scorer,
-        open_run(config, identity.contents(train_examples, val_examples, callables)) as folder,
+        open_run(config, contents, code_pieces(config, callables), warnings) as folder,
     ):
         vocabulary = Vocabulary.load(config)
         prompts, val = vocabulary.prompts(train_examples, "train"), vocabulary.prompts(val_examples, "val")
+        if val:
+            warn_of_groups(scorer, 1)
 
+        from rl_trainer.episodes import Episode
         from rl_trainer.experience import Experience
         from rl_trainer.loop import Loop
 
@@ -76,15 +93,18 @@ def train(
                 def sample(step: int) -> Experience:
                     return Experience.of(roles.wait(collector.for_training(prompts, step)))
 
-                validate = (lambda step: roles.wait(collector.for_validation(val, step))) if val else None
-                Loop(config, sample, validate, vocabulary, roles, folder, progress).run()
+                def validate(step: int) -> list[Episode]:
+                    return roles.wait(collector.for_validation(val, step, len(prompts)))
+
+                dropped = len(val_examples) - len(val)
+                Loop(config, sample, validate if val else None, vocabulary, roles, folder, progress, dropped).run()
 
         return _run(run, config, vocabulary, folder, prompts, val)
 
 
-def _replay(config: Config) -> list[dict[str, Any]]:
+def _replay(config: Config, warnings: Warnings) -> list[dict[str, Any]]:
     files = replay_files(config)
-    with open_run(config, {}) as folder:
+    with open_run(config, identity.replay_contents(files[0]), code_pieces(config, ()), warnings) as folder:
         from rl_trainer.experience import Experience, check_file
         from rl_trainer.loop import Loop
 
@@ -116,10 +136,11 @@ def _run(
     from rl_trainer.planning.plan import Plan
 
     check_parts(config.algorithm)
-    plan, restarts = Plan.of(config), 0
+    plan, restarts = Plan.of(with_room_for(config, val)), 0
     if plan.engines:
         vocabulary.check_readers()
     check_reward_models(config)
+    folder.check_models(config)
     while True:
         try:
             with contextlib.ExitStack() as stack:
@@ -128,6 +149,8 @@ def _run(
                 roles.check_signals = stack.enter_context(deferred_signals())
                 hardware = _record_choices(plan, roles)
                 display.settings(config, len(prompts), len(val), hardware, folder.resume_step)
+                if (every := validation_interval(config.trainer)) != config.trainer.eval_every and val:
+                    display.say(f"For trainer.keep_best, it validates every {every} step(s) (trainer.eval_every).")
                 with phase("saving"):
                     run(roles, stack.enter_context(display.Progress(config.trainer.steps, folder.resume_step)))
             return folder.history()

@@ -1,26 +1,34 @@
 """The training loop."""
 
 import contextlib
+import copy
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rl_config import Config
+from rl_config import Config, ConfigError
 from rl_controller import Batch, WorkerError
-from rl_trainer.collect import Episode
 from rl_trainer.display import Progress
+from rl_trainer.episodes import Episode
+from rl_trainer.errors import TrainingError
 from rl_trainer.experience import Experience
+from rl_trainer.failures import UnusableSamples
 from rl_trainer.metrics import validation_metrics
 from rl_trainer.report import report_afterwards
 from rl_trainer.roles import Roles
+from rl_trainer.run.best import validation_interval
+from rl_trainer.run.files import safe_records
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.loggers import open_loggers
 from rl_trainer.run.replay import batch_file
 from rl_trainer.update import Updater
 from rl_trainer.vocabulary import Vocabulary
-from rl_trainer.watch import Watch, phase
+from rl_trainer.watch import Watch, divergence, lacks_memory, phase, shows_divergence
+
+_INPUTS = ["prompt_ids", "response_ids", "loss_mask", "group_id"]
 
 
 @dataclass
@@ -33,9 +41,12 @@ class Loop:
     roles: Roles
     folder: RunFolder
     progress: Progress
+    dropped: int = 0
+    """Validation rows that the model has no room for."""
 
     def __post_init__(self) -> None:
         self._updater, self._watch = Updater(self.config, self.roles.engines), Watch(self.config)
+        self._trial: Batch | None = None
 
     def run(self) -> None:
         if start := self.folder.resume_step:
@@ -43,7 +54,12 @@ class Loop:
             self._updater.load(self.folder.checkpoints.path(start))
         self.folder.begin(self.config)
         self._watch.resumed(self.folder.history())
-        with report_afterwards(self.folder.path), open_loggers(self.config, self.folder) as self._to_loggers:
+        with (
+            report_afterwards(self.folder.path),
+            self._noting_failure(),
+            open_loggers(self.config, self.folder) as self._to_loggers,
+            phase("saving"),
+        ):
             self._steps_after(start)
 
     def _steps_after(self, start: int) -> None:
@@ -54,9 +70,17 @@ class Loop:
             overdue = self.folder.minutes_since_save() >= (trainer.save_every_minutes or math.inf)
             # Without weights, a checkpoint is only a note of how far the run has come.
             if step == trainer.steps or _every(trainer.save_every, step) or overdue or not self._trains:
+                self._check_weights(step)
                 self._save(step)
+            try:
+                self._watch.check_gradients()
+            except TrainingError:
+                self._check_weights(step)
+                self._save(step)
+                raise
             self._validate_if_due(step)
         if self._trains:
+            self._watch.check_gradients(finished=True)
             with self.roles.training():
                 self.folder.save_model(self._export)
 
@@ -67,10 +91,12 @@ class Loop:
         metrics, sampled = dict(experience.metrics), time.perf_counter()
 
         if self._trains:
-            with phase("training"), self.roles.training(version=step):
+            with phase("training"), self._saving_on_lack_of_memory(step - 1), self.roles.training(version=step):
                 metrics |= self._updater.update(experience.batch, step)
             metrics["time/update"] = time.perf_counter() - sampled
+            self._trial = experience.batch[:1]
         else:
+            experience = replace(experience, records=safe_records(experience.records))
             experience.save(batch_file(self.folder.path, step), self.vocabulary.checksum)
 
         self.folder.write_samples("samples", step, experience.records)
@@ -82,23 +108,33 @@ class Loop:
 
     def _validate_if_due(self, step: int) -> None:
         trainer = self.config.trainer
-        due = step == 0 or (self._trains and (step == trainer.steps or _every(trainer.eval_every, step)))
+        due = step == 0 or (self._trains and (step == trainer.steps or _every(validation_interval(trainer), step)))
         if self.validate and due and not self.folder.has_validation(step):
             with self._saving_on_failure(step):
                 episodes = self.validate(step)
             records = [episode.record() for episode in episodes]
             self.folder.write_samples("validation", step, records)
-            metrics = validation_metrics(episodes)
+            metrics = validation_metrics(episodes, self.dropped)
             if "teacher" in self.roles.engines:
-                with phase("training"), self.roles.training():
+                with phase("training"), self._saving_on_lack_of_memory(step), self.roles.training():
                     batch = Batch.from_trajectories([own for episode in episodes for own in episode.trajectories])
                     metrics["val/teacher_kl"] = self._updater.teacher_kl(batch)
             self.folder.log(step, metrics)
             self._to_loggers(step, metrics)
             self.progress.validated(step, metrics)
             self._watch.validated(step, records)
-        if self.validate and due and self.folder.best_step() == step:
+        if self.validate and due and self.folder.is_best(step):
             self._save(step)
+
+    def _check_weights(self, step: int) -> None:
+        """One row through the actor, so that weights that have diverged displace no checkpoint and aren't exported."""
+        if self._trial is not None:
+            inputs = self._trial.select(_INPUTS, {"media"} & {*self._trial.non_tensor_batch}, [])
+            with phase("training"), self._saving_on_lack_of_memory(step), self.roles.training():
+                logprobs = self.roles.engines["actor"].score(inputs).flat("scores")
+            self._trial = None
+            if not logprobs[inputs.flat("loss_mask")].isfinite().all():
+                raise divergence(self.config, step, self.folder.checkpoints.steps())
 
     def _save(self, step: int) -> None:
         def write(checkpoint: Path) -> None:
@@ -118,11 +154,45 @@ class Loop:
         with phase("sampling"):
             try:
                 yield
-            except WorkerError:
-                raise  # The workers are gone, and their weights with them.
-            except BaseException:
-                self._save(step)
+            except BaseException as error:
+                if shows_divergence(error):
+                    raise divergence(self.config, step, self.folder.checkpoints.steps()) from error
+                if isinstance(error, UnusableSamples):
+                    self.folder.write_samples(error.kind, error.step, error.records)
+                # After a `WorkerError` the workers are gone, and their weights with them.
+                if not isinstance(error, WorkerError):
+                    self._recover_from(error)
+                    self._save(step)
                 raise
+
+    @contextlib.contextmanager
+    def _saving_on_lack_of_memory(self, step: int) -> Iterator[None]:
+        """Until an update's first optimizer step, the weights are still those of `step`."""
+        before = copy.copy(self._updater)
+        try:
+            yield
+        except Exception as error:
+            if self._updater.updates == before.updates and self._recover_from(error):
+                self._updater = before
+                self._save(step)
+            raise
+
+    def _recover_from(self, error: BaseException) -> bool:
+        """A pass that ran out of memory has changed no weight. Returns whether the engines can still save."""
+        if not lacks_memory(error):
+            return False
+        traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
+        return all(group.recover() for group in self.roles.engines.values())
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Keeps the error that ends the run, for its report."""
+        try:
+            yield
+        except Exception as error:
+            text = str(error) if isinstance(error, TrainingError | ConfigError) else f"{type(error).__name__}: {error}"
+            self.folder.warnings.add(text, "error")
+            raise
 
     @property
     def _trains(self) -> bool:

@@ -19,10 +19,11 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 5
 _ENOUGH_PROMPTS = 5
+_NOT_FINITE = "logits are not finite"  # What samplers say.
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory|running low on memory", re.I)
 _LOWER_MEMORY = {
     "start-up": "raise actor.devices, or set model.lora.rank, actor.offload_weights or cluster.colocate=false",
-    "sampling": "lower rollout.memory_fraction or rollout.max_new_tokens, or set actor.offload_optimizer",
+    "sampling": "lower rollout.memory_fraction, set actor.offload_optimizer, or raise rollout.devices",
     "training": "lower actor.max_tokens_per_micro_batch, set actor.options.gradient_checkpointing=true, "
     "or raise actor.devices",
     "saving": "set actor.offload_optimizer, or raise actor.devices",
@@ -36,14 +37,17 @@ class Watch:
         self._config, self._given = config, set[str]()
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
         self._highest_entropy = 0.0
+        # By role: the steps whose gradient wasn't finite since the last that was, and whether one ever was.
+        self._not_finite: dict[str, list[int]] = {"actor": [], "critic": []}
+        self._was_finite = set[str]()
 
     def resumed(self, history: Iterable[Mapping[str, Any]]) -> None:
         for line in history:
             if line["step"]:
-                self._remember({name: math.nan if value is None else value for name, value in line.items()})
+                self._remember(line["step"], {name: math.nan if own is None else own for name, own in line.items()})
 
     def stepped(self, step: int, metrics: Metrics) -> None:
-        self._remember(metrics)
+        self._remember(step, metrics)
         if len(self._recent) == _WINDOW or step == self._config.trainer.steps:
             for kind, text in self._faults(f"in steps {step - len(self._recent) + 1} to {step}").items():
                 self._warn(kind, text)
@@ -58,7 +62,26 @@ class Watch:
                 "The model ignores its prompt. Lower actor.optimizer.lr, or give less credit for a wrong answer.",
             )
 
-    def _remember(self, metrics: Metrics) -> None:
+    def check_gradients(self, *, finished: bool = False) -> None:
+        """Ends a run in which several gradients in a row weren't finite; and a `finished` one in which none was."""
+        for role, steps in self._not_finite.items():
+            if len(steps) >= _WINDOW or (finished and steps and role not in self._was_finite):
+                when = f"steps {steps[0]} to {steps[-1]}" if len(steps) > 1 else f"step {steps[0]}"
+                remedy = "Look for a division by 0 in a loss or an advantage of your own, or for huge rewards"
+                if role in self._was_finite:
+                    remedy = f"The run may have diverged. Lower {role}.optimizer.lr in another trainer.output_dir"
+                if self._config.model.dtype != "float32":
+                    remedy += ", or try model.dtype=float32"
+                raise TrainingError(f"The {role} had no finite gradient in {when}, so no model is written. {remedy}.")
+
+    def _remember(self, step: int, metrics: Metrics) -> None:
+        for role, steps in self._not_finite.items():
+            # A norm of 0 means that nothing was trained, which says nothing either way.
+            if not math.isfinite(norm := metrics.get(f"{role}/grad_norm", 0)):
+                steps.append(step)
+            elif norm:
+                steps.clear()
+                self._was_finite.add(role)
         self._recent.append(metrics)
         self._highest_entropy = max(self._highest_entropy, metrics["rollout/entropy"])
 
@@ -80,6 +103,11 @@ class Watch:
                 f"Nothing was learnt {when}: within each group, all samples got the same reward. If that goes on, give "
                 "partial credit, or raise rollout.samples_per_prompt, rollout.temperature or rollout.max_new_tokens."
             )
+        if "signal" in faults and config.algorithm.mask_truncated and mean("response/truncated") == 1:
+            faults["signal"] = (
+                f"Nothing was learnt {when}: all samples were truncated, and algorithm.mask_truncated leaves those "
+                "out. Raise rollout.max_new_tokens."
+            )
         if (share := mean("response/truncated")) > 0.5:
             turns = ", or rollout.max_turns" if rollout.tools or rollout.environment or rollout.agent else ""
             faults["truncated"] = (
@@ -98,6 +126,26 @@ class Watch:
         if (gap := mean("rollout/logprob_gap")) > limit:
             faults["drift"] = f"Sampler and trainer have drifted apart by {gap:.2g} in log-prob {when}. {remedy}"
         return faults
+
+
+def shows_divergence(error: BaseException) -> bool:
+    return _NOT_FINITE in str(error)
+
+
+def divergence(config: Config, step: int, saved: Sequence[int]) -> TrainingError:
+    """For weights that give no finite logits after `step`. `saved` are the steps with a checkpoint."""
+    if not step:
+        return TrainingError(f"model.path: the logits of {config.model.path} are not finite in {config.model.dtype}.")
+    earlier = [own for own in saved if own < step]
+    kept = f" The checkpoint of step {earlier[-1]} is kept." if earlier else ""
+    return TrainingError(
+        f"The run diverged: after step {step} the model's logits are not finite, so no model is written.{kept} Lower "
+        f"actor.optimizer.lr, which is {config.actor.optimizer.lr:g}, and start again in another trainer.output_dir."
+    )
+
+
+def lacks_memory(error: BaseException) -> bool:
+    return bool(_NO_MEMORY.search(f"{type(error).__name__}: {error}"))
 
 
 @contextlib.contextmanager

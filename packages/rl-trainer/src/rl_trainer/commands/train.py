@@ -6,8 +6,10 @@ from rl_config import load_config
 from rl_trainer import api, display
 from rl_trainer.commands.common import ConfigFile, Overrides, exit_with
 from rl_trainer.errors import Interrupted
+from rl_trainer.run.best import best_of, by_code
 from rl_trainer.run.files import read_lines
-from rl_trainer.run.folder import best_step, samples_file
+from rl_trainer.run.folder import samples_file, stored_config
+from rl_trainer.run.origin import read_origin
 
 
 def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
@@ -22,13 +24,24 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
         exit_with(str(stop), 128 + stop.signal)
     run = Path(str(config.trainer.output_dir))
     if config.trainer.mode == "rollout_only":
-        print(f"The batches are in {run / 'batches'}. Train on them with trainer.mode=train_only trainer.replay={run}")
+        display.show(
+            f"The batches are in {run / 'batches'}. Train on them with trainer.mode=train_only trainer.replay={run}"
+        )
         return
     before, after = (read_lines(samples_file(run, "validation", step)) for step in (0, config.trainer.steps))
-    # Replayed rewards are the sampling run's, and say nothing about this one.
+    # Replayed rewards are the sampling run's, and say nothing about this one. Nor do those from before an edit.
     if config.trainer.mode == "full":
-        print(display.summary(history, before, after))
-    print(f"The trained model is in {run / 'model'}")
-    best = best_step(history, metric) if (metric := config.trainer.keep_best) else None
-    if best not in (None, config.trainer.steps):
-        print(f"Step {best} had the highest {metric}. Get that model with: rl export {run} --step {best}")
+        display.show(display.summary(by_code(history, read_origin(run)["edits"])[-1] or history[-1:], before, after))
+    display.show(f"The trained model is in {run / 'model'}")
+    # A resume may have inherited the setting.
+    if not (stored_config(run).trainer.keep_best and (best := best_of(run))):
+        return
+    if best.base_wins:
+        display.show(
+            f"The base model was best: its {best.metric} was {best.base_value:.3g} at step 0, "
+            f"against {best.value:.3g} at step {best.step}, the best that is kept."
+        )
+    elif best.step != config.trainer.steps:
+        display.show(
+            f"Step {best.step} had the highest {best.metric}. Get that model with: rl export {run} --step {best.step}"
+        )

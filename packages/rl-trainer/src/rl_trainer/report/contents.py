@@ -1,6 +1,5 @@
 """What the page shows of a run: an excerpt of bounded size, from files that may be half written or gone."""
 
-import contextlib
 import json
 import math
 import re
@@ -10,11 +9,14 @@ from itertools import batched, groupby, islice
 from pathlib import Path
 from typing import Any
 
-from rl_config import Config, ConfigError
-from rl_config.syntax import read_file
-from rl_trainer.run.identity import flatten, flatten_config
+from rl_config import Config
+from rl_trainer.run.best import best_of
+from rl_trainer.run.files import flatten, read_objects, read_settings, safe_records
+from rl_trainer.run.identity import flatten_config
+from rl_trainer.run.logs import WARNINGS
+from rl_trainer.run.origin import read_origin
 
-_POINTS, _CURVES = 250, 100
+_POINTS, _CURVES, _WARNINGS = 250, 100, 50
 _FILES = {"samples": 8, "validation": 4}
 _GROUPS, _SAMPLES, _TURNS, _CHARACTERS = 12, 16, 24, 4000
 _BYTES_OF_A_FILE = 80_000
@@ -23,7 +25,7 @@ Json = dict[str, Any]
 
 
 def describe_runs(runs: Sequence[Path]) -> list[Json]:
-    settings, defaults = list(map(_settings, runs)), flatten_config(Config())
+    settings, defaults = [dict(flatten(read_settings(run))) for run in runs], flatten_config(Config())
     shown = dict.fromkeys(key for own in settings for key, value in own.items() if value != defaults.get(key))
     # As many folders of each path as tell the runs apart.
     depth = next(n for n in range(1, 4096) if len({run.parts[-n:] for run in runs}) == len(runs))
@@ -33,26 +35,28 @@ def describe_runs(runs: Sequence[Path]) -> list[Json]:
             **{key: own.get(key) for key in ("model.path", "algorithm.name", "trainer.steps", "trainer.mode")},
             "settings": {key: _text(own.get(key), 400) for key in shown if key != "trainer.output_dir"},
             **_curves(run),
+            "best": _best(run),
+            "edits": [edit["first_step"] for edit in read_origin(run)["edits"]],
+            "warnings": _warnings(run),
             "batches": [batch for kind in _FILES for batch in _batches(run, kind)],
         }
         for run, own in zip(runs, settings, strict=True)
     ]
 
 
-def _settings(run: Path) -> Json:
-    """Unchecked, since the run's backend or version may not be installed here."""
-    with contextlib.suppress(ConfigError):
-        if isinstance(tree := read_file(run / "config.yaml"), dict):
-            return dict(flatten(tree))
-    return {}
+def _best(run: Path) -> Json | None:
+    best = best_of(run, [line for line in read_objects(run / "metrics.jsonl") if _is_number(line.get("step"))])
+    return best._asdict() | {"base_wins": best.base_wins} if best else None
 
 
-def _lines(file: Path) -> Iterator[Json]:
-    with contextlib.suppress(OSError), file.open("rb") as lines:
-        for line in lines:
-            with contextlib.suppress(ValueError):
-                if isinstance(value := json.loads(line), dict):
-                    yield value
+def _warnings(run: Path) -> list[Json]:
+    """The first ones, and the last ones, where an error would be."""
+    lines = list(read_objects(run / WARNINGS))
+    del lines[_WARNINGS // 2 : -_WARNINGS // 2]
+    return [
+        {"step": line.get("step"), "level": line.get("level"), "message": _text(line.get("message"), _CHARACTERS // 2)}
+        for line in lines
+    ]
 
 
 def _is_number(value: Any) -> bool:
@@ -62,7 +66,7 @@ def _is_number(value: Any) -> bool:
 def _curves(run: Path) -> Json:
     found: dict[str, list[tuple[int, float]]] = defaultdict(list)
     last = 0
-    for line in _lines(run / "metrics.jsonl"):
+    for line in read_objects(run / "metrics.jsonl"):
         if _is_number(step := line.pop("step", None)):
             last = step
             for name in filter(lambda name: _is_number(line[name]), line):
@@ -96,8 +100,8 @@ def _batches(run: Path, kind: str) -> Iterator[Json]:
     files = {int(file.stem[5:]): file for file in (run / kind).glob("step-*.jsonl") if file.stem[5:].isdecimal()}
     for step in _spread(sorted(files), _FILES[kind]):
         groups, size = [], 0
-        for _, records in islice(groupby(_lines(files[step]), lambda record: record.get("group")), _GROUPS):
-            groups.append(_group(list(records)))
+        for _, records in islice(groupby(read_objects(files[step]), lambda record: record.get("group")), _GROUPS):
+            groups.append(_group(safe_records(records)))
             if (size := size + len(json.dumps(groups[-1]))) > _BYTES_OF_A_FILE:
                 break
         if groups:

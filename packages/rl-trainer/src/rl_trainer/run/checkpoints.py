@@ -1,16 +1,17 @@
 """A run's checkpoints. Each lists its files and their checksums, so that damage is known before anything loads."""
 
+import contextlib
+import fcntl
 import json
 import logging
 import re
-import shutil
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rl_config import ConfigError
-from rl_trainer.run.files import remove_folder, step_name, write_folder
+from rl_trainer.run.files import delete, remove_folder, step_name, write_folder
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,11 @@ class Checkpoints:
         """The step to resume after, or 0 if nothing was saved."""
         faults: list[str] = []
         for step in reversed(self.steps()):
-            if not (fault := self.fault(step)):
+            with _locked(self.path(step), fcntl.LOCK_SH):
+                fault = self.fault(step)
+            if fault and step not in self.steps():
+                return self.last_whole()  # A run has pruned it meanwhile, so there is a newer one.
+            if not fault:
                 for passed_over in faults:
                     log.warning("%s Resuming after step %d instead.", passed_over, step)
                 return step
@@ -41,6 +46,15 @@ class Checkpoints:
         if faults:
             raise ConfigError(f"{faults[0]} There is no whole one. Restore it, or choose another trainer.output_dir.")
         return 0
+
+    @contextlib.contextmanager
+    def held(self, step: int) -> Iterator[None]:
+        """Inside, no run prunes this checkpoint. A later save does."""
+        with _locked(self.path(step), fcntl.LOCK_SH):
+            if step not in (steps := self.steps()):
+                others = f", only of {', '.join(map(str, steps))}" if steps else ""
+                raise ConfigError(f"{self._folder.parent} has no checkpoint of step {step}{others}.")
+            yield
 
     def save(self, step: int, write: Callable[[Path], None]) -> None:
         def write_all(folder: Path) -> None:
@@ -50,14 +64,32 @@ class Checkpoints:
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True))
 
         for leftover in self._folder.glob(".step-*"):
-            shutil.rmtree(leftover)
+            if re.fullmatch(r"\.step-\d+\.(partial|removed)", leftover.name):
+                delete(leftover)
+        self._remove(step)
         write_folder(self.path(step), write_all)
 
-    def prune(self, step: int, keep: int, spare: int | None) -> None:
+    def prune(self, step: int, keep: int, spare: Collection[int]) -> None:
         """Steps after `step` go too: they are the damaged ones that a resume passed over."""
         steps = self.steps()
-        for other in set(steps) - {spare, *[other for other in steps if other <= step][-keep:]}:
-            remove_folder(self.path(other))
+        for other in set(steps) - {*spare, *[other for other in steps if other <= step][-keep:]}:
+            with contextlib.suppress(BlockingIOError), _locked(self.path(other), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                self._remove(other)
+
+    def _remove(self, step: int) -> None:
+        """What the user put into a checkpoint moves to a folder beside it."""
+        folder = self.path(step)
+        try:
+            ours = {_MANIFEST, *json.loads((folder / _MANIFEST).read_text())["files"]}
+        except (OSError, ValueError, KeyError, TypeError):
+            ours = set()
+        if ours and not folder.is_symlink():
+            for file in [file for file in folder.rglob("*") if file.is_symlink() or file.is_file()]:
+                name = str(file.relative_to(folder))
+                if not any(own == name or own.startswith(f"{name}/") for own in ours):
+                    (kept := self._folder / f"kept-from-{folder.name}" / name).parent.mkdir(parents=True, exist_ok=True)
+                    file.rename(kept)
+        remove_folder(folder)
 
     def fault(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything is."""
@@ -76,6 +108,21 @@ class Checkpoints:
             name for name, found in _crc32(folder, sizes).items() if manifest.get("crc32", {}).get(name, found) != found
         ]
         return f"{changed[0]} has changed since it was written" if changed else None
+
+
+@contextlib.contextmanager
+def _locked(checkpoint: Path, how: int) -> Iterator[None]:
+    """Holds the manifest's lock, if there is a manifest and the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        try:
+            # NFS gives an exclusive lock only on a file that is open for writing.
+            manifest = stack.enter_context((checkpoint / _MANIFEST).open("r+b" if how & fcntl.LOCK_EX else "rb"))
+            fcntl.flock(manifest, how)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
 
 
 def _crc32(folder: Path, names: Collection[str]) -> dict[str, int]:

@@ -1,12 +1,18 @@
-"""Writing so that a kill at any moment leaves the old contents or the new, never a part."""
+"""Reads and writes a run's files, so that a kill at any moment leaves the old contents or the new, never a part."""
 
+import contextlib
 import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from rl_config import ConfigError
+from rl_config.redaction import redacted, without_keys
+from rl_config.stored import without_secrets
+from rl_config.syntax import read_file
 
 
 def step_name(step: int) -> str:
@@ -31,6 +37,46 @@ def read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
+def read_objects(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects that can be read from a JSONL file, which may be half written or gone."""
+    with contextlib.suppress(OSError), path.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                if isinstance(value := json.loads(line), dict):
+                    yield value
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    """Those of `config.yaml`, if any. Unchecked, since the run's backend or version may not be installed here."""
+    with contextlib.suppress(ConfigError):
+        if isinstance(tree := read_file(run / "config.yaml"), dict):
+            return without_secrets(tree)
+    return {}
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "", without: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
+    """Each value below the mappings with its dotted key. A list of mappings is opened too, by number."""
+    for name, value in tree.items():
+        if (key := f"{prefix}{name}") in without:
+            continue
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        yield from flatten(value, f"{key}.", without) if isinstance(value, dict) else [(key, value)]
+
+
+def safe_records(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The lines of a samples file without secrets, which an error or a tool's result may quote."""
+    safe = without_keys([dict(record) for record in records])
+    for record in safe:
+        if record.get("error"):
+            record["error"] = redacted(str(record["error"]))
+    return safe
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(map(json_line, safe_records(records))))
+
+
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
@@ -44,28 +90,42 @@ def write_bytes(path: Path, contents: bytes) -> None:
 
 
 def write_folder(path: Path, write: Callable[[Path], None]) -> None:
-    """Has `write` fill a hidden folder, which then takes the place of `path`."""
-    draft = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
+    """Has `write` fill a hidden folder, which then takes the place of `path`, or of what `path` links to."""
+    path = path.resolve() if path.is_symlink() else path
+    draft, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "replaced"))
+    if old.exists() and not path.exists():
+        old.rename(path)  # A kill came between the two renames below.
+    delete(draft)
+    delete(old)
     draft.mkdir(parents=True)
     try:
         write(draft)
         for entry in [*draft.rglob("*"), draft]:
-            sync(entry)
+            if not entry.is_symlink() and (entry.is_file() or entry.is_dir()):
+                sync(entry)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
-    remove_folder(path)
+    if path.exists():
+        path.rename(old)
     draft.rename(path)
     sync(path.parent)
+    delete(old)
 
 
 def remove_folder(path: Path) -> None:
-    """Renames it first, so that no half-deleted folder keeps the name."""
-    if path.exists():
-        doomed = path.with_name(f".{path.name}.removed")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+    """Renames it first, so that no half-deleted folder keeps the name. Of a link, only the link goes."""
+    if os.path.lexists(path):
+        delete(doomed := path.with_name(f".{path.name}.removed"))
+        delete(path.rename(doomed))
+
+
+def delete(path: Path) -> None:
+    """A hidden leftover of ours. On NFS, a file that is open elsewhere holds its folder until a later try."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

@@ -1,28 +1,40 @@
 """What makes two runs the same run, so that one may resume the other."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePath
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
-from rl_config import Config
+from rl_config import Config, ConfigError
+from rl_config.keys import lookup
+from rl_config.stored import is_unresolved, stored_tree
 from rl_trainer.data import Example
 from rl_trainer.data.cache import checksum
+from rl_trainer.run.files import flatten
 from rl_trainer.task import Reward
 
-# These decide speed, memory, length and bookkeeping, not what a step learns. Data is compared by its content.
+# These decide speed, memory, length and bookkeeping, not what a step learns. Data and models are
+# compared by their content.
 _LAYOUT = (
     "backend devices max_tokens_per_micro_batch micro_batch_size offload_optimizer offload_weights options parallel"
 )
 MAY_CHANGE = (
     *(f"{role}.{name}" for role in ("actor", "critic") for name in _LAYOUT.split()),
     "algorithm.resample_rounds",
+    "algorithm.teacher_trust_remote_code",
+    "critic.model.chat_template",
     "critic.model.dtype",
+    "critic.model.path",
+    "critic.model.revision",
     "critic.model.trust_remote_code",
     "cluster",
+    "data.encoding",
     "data.train",
     "data.val",
+    "model.chat_template",
     "model.dtype",
+    "model.path",
+    "model.revision",
     "model.trust_remote_code",
     "reward.timeout_seconds",
     "reward.workers",
@@ -46,20 +58,75 @@ MAY_CHANGE = (
     "trainer.save_every_minutes",
     "trainer.steps",
 )
+# A resume that doesn't name these has the run's own, since the defaults would delete checkpoints.
+RETENTION = ("trainer.keep_best", "trainer.keep_checkpoints")
 
 
-def contents(train: Sequence[Example], val: Sequence[Example], callables: Sequence[Reward]) -> dict[str, str]:
+def contents(
+    train: Sequence[Example], val: Sequence[Example], callables: Sequence[Reward], template: str | None = None
+) -> dict[str, str]:
     """The part of a run's identity that its config doesn't show."""
     pairs = [reward if isinstance(reward, tuple) else (reward, 1.0) for reward in callables]
     names = [f"{getattr(function, '__name__', type(function).__name__)} x {weight:g}" for function, weight in pairs]
-    return {"data.train": _digest(train), "data.val": _digest(val), "rewards": ", ".join(names) or "no callables"}
+    found = {"data.train": _digest(train), "data.val": _digest(val), "rewards": ", ".join(names) or "no callables"}
+    if template:
+        try:
+            found["model.chat_template"] = (
+                f"a file with checksum {checksum(Path(template).read_bytes().splitlines())[:16]}"
+            )
+        except OSError as error:
+            raise ConfigError(f"model.chat_template: can't read {template}: {error.strerror}.") from None
+    return found
+
+
+def replay_contents(first_batch: Path) -> dict[str, str]:
+    with first_batch.open("rb") as file:
+        # The header's entries come in any order.
+        file.seek(min(8 + int.from_bytes(file.read(8), "little"), first_batch.stat().st_size))
+        return {"trainer.replay": f"batches with checksum {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"}
+
+
+def inherit(config: Config, saved: Config) -> None:
+    """Gives `config` what a resume takes from the run unless it is given again."""
+    defaults = Config()
+    for key in RETENTION:
+        if key not in config.given and lookup(config, key) == lookup(defaults, key):
+            section, _, name = key.rpartition(".")
+            setattr(lookup(config, section), name, lookup(saved, key))
+    if config.model.path == saved.model.path and not config.model.revision:
+        config.model.revision = saved.model.revision
 
 
 def differences(
     saved: Config, saved_contents: Mapping[str, str], new: Config, new_contents: Mapping[str, str]
 ) -> list[str]:
+    if "trainer.replay" not in saved_contents:
+        new_contents = {key: value for key, value in new_contents.items() if key != "trainer.replay"}
     old, now = {**_settings(saved), **saved_contents}, {**_settings(new), **new_contents}
-    return [f"{key} is {now.get(key)}, but was {old.get(key)}" for key in now | old if now.get(key) != old.get(key)]
+    # A secret isn't stored, and may be rotated.
+    secret = [key.removesuffix(".*") for key, value in [*old.items(), *now.items()] if _holds_secret(key, value)]
+    changed = [key for key in now | old if now.get(key) != old.get(key)]
+    return [
+        _difference(key, now.get(key), old.get(key))
+        for key in changed
+        if not any(f"{key}.".startswith(f"{own}.") for own in secret)
+    ]
+
+
+def flatten_config(config: Config) -> dict[str, Any]:
+    """Without secrets."""
+    return {key: str(value) if isinstance(value, str) else value for key, value in flatten(stored_tree(config))}
+
+
+def _holds_secret(key: str, value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(is_unresolved(item) and ("kwargs" in key or "oc.env" in item) for item in items)
+
+
+def _difference(key: str, now: Any, old: Any) -> str:
+    if ".kwargs." in key and any(len(str(value)) >= 12 for value in (now, old)):
+        return f"{key} differs"  # It may be a key that nothing marks as one.
+    return f"{key} is {now}, but was {old}"
 
 
 def _digest(examples: Sequence[Example]) -> str:
@@ -68,24 +135,16 @@ def _digest(examples: Sequence[Example]) -> str:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    tree = dataclasses.asdict(config)
-    # A project may move, and a reward may be mended, so only the name of its file counts.
+    tree = stored_tree(config)
+    # A project may move, so only the name of a file counts here.
     for function in tree["reward"]["functions"]:
         function["name"] = PurePath(function["name"]).name
     rollout, algorithm = tree["rollout"], tree["algorithm"]
     rollout["tools"] = [PurePath(tool).name for tool in rollout["tools"]]
-    for section, key in (rollout, "agent"), (rollout, "environment"), (algorithm, "advantage"), (algorithm, "loss"):
+    files = (rollout, "agent"), (rollout, "environment"), (algorithm, "advantage"), (algorithm, "loss")
+    for section, key in (*files, (tree["trainer"], "replay")):
         section[key] = section[key] and PurePath(section[key]).name
-    for kind, kept in ("models", ("path", "weight", "label", "judge")), ("services", ("weight", "judge", "model")):
+    algorithm["teacher"] = "set" if algorithm["teacher"] else None
+    for kind, kept in ("models", ("weight", "label", "judge")), ("services", ("weight", "judge", "model")):
         tree["reward"][kind] = [{key: source[key] for key in kept} for source in tree["reward"][kind]]
     return dict(flatten(tree, without=MAY_CHANGE))
-
-
-def flatten_config(config: Config) -> dict[str, Any]:
-    return dict(flatten(dataclasses.asdict(config)))
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "", without: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if (key := f"{prefix}{name}") not in without:
-            yield from flatten(value, f"{key}.", without) if isinstance(value, dict) else [(key, value)]

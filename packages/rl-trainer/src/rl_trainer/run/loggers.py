@@ -7,13 +7,16 @@ import math
 import os
 import queue
 import re
+import sys
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from rl_config import Config, ConfigError
+from rl_config.redaction import redacted
 from rl_trainer.metrics import Metrics
 from rl_trainer.run.files import json_line, write_text
 from rl_trainer.run.folder import RunFolder
@@ -117,6 +120,8 @@ def _wandb(config: Config, folder: RunFolder, id: str | None) -> _Logger:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
+    # W&B's description of a run has the command line, in which an override may give a key.
+    private: dict[str, Any] = {"x_disable_meta": True} if any(redacted(word) != word for word in sys.argv) else {}
     run = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "rl-stack"),
         name=os.environ.get("WANDB_NAME", folder.path.name),
@@ -125,7 +130,7 @@ def _wandb(config: Config, folder: RunFolder, id: str | None) -> _Logger:
         resume="allow" if id else None,
         config=flatten_config(config),
         reinit="create_new",
-        settings=wandb.Settings(console="off", finish_timeout=_CLOSING_SECONDS - 10),
+        settings=wandb.Settings(console="off", finish_timeout=_CLOSING_SECONDS - 10, **private),
     )
     # W&B drops whatever comes for a step of its own that has passed, as the first steps after a resume may.
     run.define_metric("*", step_metric="step")
@@ -138,9 +143,7 @@ def _mlflow(config: Config, folder: RunFolder, id: str | None) -> _Logger:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
-
-    def allowed(name: str) -> str:
-        return re.sub(r"[^/\w.\- ]", "_", name)
+    from mlflow.exceptions import MlflowException
 
     client = MlflowClient()
     if id:
@@ -150,13 +153,33 @@ def _mlflow(config: Config, folder: RunFolder, id: str | None) -> _Logger:
         found = client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else client.create_experiment(name)
         id = str(client.create_run(experiment, run_name=folder.path.name).info.run_id)
-        client.log_batch(id, params=[Param(allowed(key), str(value)) for key, value in flatten_config(config).items()])
+        params = {_mlflow_name(key): str(value) for key, value in flatten_config(config).items()}
+        client.log_batch(id, params=[Param(key, value) for key, value in params.items()])
 
     def write(step: int, metrics: Metrics) -> None:
         now = int(time.time() * 1000)
-        client.log_batch(id, [Metric(allowed(name), value, now, step) for name, value in metrics.items()])
+        points = [Metric(_mlflow_name(name), value, now, step) for name, value in metrics.items()]
+        try:
+            client.log_batch(id, points)
+        except MlflowException as error:
+            # A store may refuse a whole batch for one name: files can't hold both `val/a` and `val/a/reward`.
+            if error.error_code != "INVALID_PARAMETER_VALUE" and str(client.tracking_uri).startswith("http"):
+                raise
+            for point in points:
+                with contextlib.suppress(MlflowException):
+                    client.log_batch(id, [point])
+            raise
 
     return _Logger(id, write, lambda finished: client.set_terminated(id, "FINISHED" if finished else "KILLED"))
+
+
+def _mlflow_name(name: str) -> str:
+    """MLflow takes few characters, 250 at most, and no name that would be another as a path."""
+    parts = re.sub(r"[^/\w.\- ]", "_", name).split("/")
+    name = "/".join(part if part.strip(".") and not part.startswith("..") else f"_{part}" for part in parts)
+    if len(data := name.encode()) > 250:
+        name = f"{data[:240].decode(errors='ignore')}-{zlib.crc32(data):08x}"
+    return name
 
 
 _OPENERS = {"mlflow": _mlflow, "tensorboard": _tensorboard, "wandb": _wandb}

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from rl_config import Config, ConfigError, load_config, require
+from rl_config import Config, ConfigError, require
 from rl_config.algorithm import algorithm_parts
 from rl_config.keys import lookup
+from rl_config.loading import load_stored
 from rl_trainer.run.files import step_name
 
 # They shape a batch, and training reads it by them.
@@ -24,7 +25,7 @@ def replay_files(config: Config) -> list[Path]:
     if not batch_file(run, 1).is_file() or not (run / "config.yaml").is_file():
         problem = "has no saved batches" if run.is_dir() else "is not a folder"
         raise ConfigError(f"trainer.replay: {run} {problem}. It must be the folder of a trainer.mode=rollout_only run.")
-    sampled = load_config(run / "config.yaml")
+    sampled = load_stored(run / "config.yaml")
     for key in _MUST_MATCH:
         if lookup(config, key) != lookup(sampled, key):
             raise ConfigError(f"{key} is {lookup(config, key)}, but trainer.replay has {lookup(sampled, key)}.")
