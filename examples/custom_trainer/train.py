@@ -33,7 +33,7 @@ async def main(overrides):
     config = load_config(QUICKSTART, [*own, *overrides])
     prompts, tokenizer = load_prompts(config), load_tokenizer(config.model)
     engine = EngineRegistry.new("language_model", config.model, config.actor, Device.select(config.cluster))
-    sampler = LocalSampler(engine.model, config.rollout)  # The engine's own model: there is nothing to sync.
+    sampler = LocalSampler(engine.model, config.rollout, tokenizer)  # The engine's own model: nothing to sync.
     params = SamplingParams.of(config.rollout, tokenizer.eos_token_id)
     rng, size = random.Random(config.trainer.seed), config.rollout.samples_per_prompt
 

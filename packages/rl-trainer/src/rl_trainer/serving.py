@@ -10,7 +10,7 @@ from rl_config import Config, RolloutConfig
 from rl_config.errors import renaming
 from rl_config.serving import Serving
 from rl_controller import ClassWithInitArgs, Execute, register
-from rl_controller.models import Device, load_model
+from rl_controller.models import Device, load_model, load_tokenizer
 from rl_controller.served import ReplicaWorker
 from rl_controller.transport import Source, open_receiver
 from rl_reward.models import Classifier
@@ -56,7 +56,9 @@ class SamplerWorker(ReplicaWorker):
         with renaming("model.path" if serving.name == "rollout" else f"{serving.key}.path"):
             model = self._lent or load_model(serving.model, device)
         settings = RolloutConfig(options=serving.options, memory_fraction=cache / model.device.memory_bytes)
-        self._sampler = LocalSampler(model, settings)
+        # Only the policy has stop strings, which need it.
+        tokenizer = load_tokenizer(serving.model) if serving.name == "rollout" else None
+        self._sampler = LocalSampler(model, settings, tokenizer)
 
     async def serve(self, request: Request) -> Generation:
         return await self._sampler.generate(request)

@@ -9,4 +9,6 @@ from rl_config.fields import setting
 class LocalSamplerOptions:
     """`rollout.options` of the `local` backend."""
 
-    max_sequences: int = setting(256, "The most samples that are decoded at once.", at_least=1)
+    max_sequences: int | None = setting(
+        None, "The most samples that are decoded at once. Null: as many as memory allows.", at_least=1
+    )

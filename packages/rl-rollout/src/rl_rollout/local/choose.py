@@ -1,41 +1,62 @@
-"""From logits to tokens."""
+"""From logits to tokens, in torch's own operations."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rl_rollout.base import SamplingParams
-
-# Top-p seldom needs more tokens than this, which spares most rows a sort of the whole vocabulary.
+# A cut seldom leaves more tokens than this, which spares most rows a sort of the whole vocabulary.
 _SHORTLIST = 1024
 _BLOCK = 128
 
 
-def choose(logits: Tensor, params: SamplingParams, draws: list[float]) -> tuple[list[int], list[float]]:
-    """A token for each row and its log-prob. `draws` are uniform in [0, 1), and are all the randomness there is."""
-    if params.temperature not in (0, 1):
-        logits = logits.float() / params.temperature
+def choose(logits: Tensor, settings: NDArray[np.float64], draws: NDArray[np.float64]) -> tuple[Tensor, Tensor]:
+    """A token for each row and its log-prob. `draws` are uniform in [0, 1), and are all the randomness there is.
+
+    `settings` has each row's temperature, top-p, top-k and min-p. Tokens take their shares of [0, 1) in the
+    vocabulary's order, or from the likeliest down if any of the three cuts is set.
+    """
+    targets = torch.as_tensor(draws, device=logits.device)[:, None]
+    if (settings == settings[0]).all():
+        return _choose_alike(logits, targets, *settings[0].tolist())
+    tokens, logprobs = (logits.new_empty(len(logits), dtype=dtype) for dtype in (torch.int64, torch.float32))
+    for own in np.unique(settings, axis=0):
+        rows = torch.as_tensor(np.flatnonzero((settings == own).all(1)), device=logits.device)
+        tokens[rows], logprobs[rows] = _choose_alike(logits[rows], targets[rows], *own.tolist())
+    return tokens, logprobs
+
+
+def _choose_alike(
+    logits: Tensor, targets: Tensor, temperature: float, top_p: float, top_k: float, min_p: float
+) -> tuple[Tensor, Tensor]:
+    if temperature not in (0, 1):
+        logits = logits.float() / temperature
     weights = logits.softmax(-1, dtype=torch.float32)
-    targets = torch.tensor(draws, dtype=torch.float64, device=logits.device)[:, None]
-    if params.temperature == 0:
+    if temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
-    elif not params.top_k and params.top_p == 1:
-        tokens = _draw(weights, targets)
+    elif top_k:
+        tokens, _ = _draw_likeliest(weights, targets, int(top_k), top_p, min_p, is_top_k=True)
+    elif top_p < 1 or min_p:
+        tokens, short = _draw_likeliest(weights, targets, _SHORTLIST, top_p, min_p)
+        if short.any():
+            tokens[short], _ = _draw_likeliest(weights[short], targets[short], weights.shape[-1], top_p, min_p)
     else:
-        tokens, short = _draw_likeliest(weights, params.top_k or _SHORTLIST, params, targets)
-        if not params.top_k and short.any():
-            tokens[short] = _draw_likeliest(weights[short], weights.shape[-1], params, targets[short])[0]
-    return tokens[:, 0].tolist(), weights.gather(1, tokens)[:, 0].log().tolist()
+        tokens = _draw(weights, targets)
+    return tokens[:, 0], weights.gather(1, tokens)[:, 0].log()
 
 
-def _draw_likeliest(weights: Tensor, count: int, params: SamplingParams, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Draws among the `count` likeliest tokens, cut to top-p. Also says in which rows they hold less mass than that."""
+def _draw_likeliest(
+    weights: Tensor, targets: Tensor, count: int, top_p: float, min_p: float, is_top_k: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Draws among the `count` likeliest tokens, cut to top-p and min-p. Also says in which rows neither cut any."""
     weights, candidates = weights.topk(min(count, weights.shape[-1]))
-    totals = weights.cumsum(-1)
-    if params.top_p < 1:
+    cut = weights < min_p * weights[:, :1]
+    if top_p < 1:
+        totals = weights.cumsum(-1)
         # Top-p applies to what top-k has left.
-        weights = weights.masked_fill(totals - weights >= params.top_p * (totals[:, -1:] if params.top_k else 1), 0)
-    return candidates.gather(1, _draw(weights, targets)), totals[:, -1] < params.top_p
+        cut |= totals - weights >= top_p * (totals[:, -1:] if is_top_k else 1)
+    return candidates.gather(1, _draw(weights.masked_fill(cut, 0), targets)), ~cut[:, -1]
 
 
 def _draw(weights: Tensor, targets: Tensor) -> Tensor:

@@ -1,62 +1,66 @@
-"""Continuous batching: at each step finished samples leave and waiting ones enter."""
+"""The local sampler: requests come and go on the caller's event loop, while a decoder batches them."""
 
 import asyncio
 import contextlib
-import functools
-import itertools
-import math
-import random
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from rl_config import LocalSamplerOptions, RolloutConfig, parse_options
-from rl_controller.media import prompt_key
+from rl_controller.media import KINDS, prompt_key
 from rl_controller.models import CausalLM
-from rl_rollout.base import Generation, Request, SamplingParams
-from rl_rollout.local.choose import choose
-from rl_rollout.local.decoder import Decoder, Row
+from rl_rollout.base import Generation, Request
+from rl_rollout.local.decoder import Decoder
+from rl_rollout.local.endings import Endings
+from rl_rollout.local.paged import PagedDecoder
+from rl_rollout.local.pages import PAGE
 from rl_rollout.local.plain import PlainDecoder, fastest_correct_mode
-from rl_rollout.local.prepacked import Prepacked
-from rl_rollout.local.shared import SharedDecoder
+from rl_rollout.local.rows import Row, Waiting
+from rl_rollout.local.runner import Runner
+from rl_rollout.local.seats import Sample, Seats
+from rl_rollout.local.trial import fastest_correct_runner
+
+# Beyond this many rows, a step's products gain nothing on any device.
+_MOST_ROWS = 4096
 
 
-@dataclass
-class _Job:
-    params: SamplingParams
-    random: random.Random
-    result: asyncio.Future[Generation]
-    logprobs: list[float] = field(default_factory=list)
+def rows_that_fit(cache_bytes: int, vocabulary: int) -> int:
+    """How many samples may be decoded at once, if they find pages: their logits take an eighth of the cache's size."""
+    # The logits, and two float32 copies for the draw.
+    return min(max(cache_bytes // 8 // (12 * vocabulary), 8), _MOST_ROWS)
 
 
 class LocalSampler:
     """Samples from `model`, which may be an engine's own. `progress` counts its decoding steps.
 
     The cache exists only while there are requests, or while one that `continues` may be extended.
-    The model runs on the caller's event loop, one token at a time, so other tasks get a turn between tokens.
+    The model runs on the caller's event loop, a few tokens at a time, so other tasks get their turns in between.
+    Only stop strings need the `tokenizer`.
     """
 
-    def __init__(self, model: CausalLM, config: RolloutConfig | None = None) -> None:
+    def __init__(
+        self, model: CausalLM, config: RolloutConfig | None = None, tokenizer: PreTrainedTokenizerBase | None = None
+    ) -> None:
         config = config or RolloutConfig()
         options = parse_options(LocalSamplerOptions, config.options, "rollout.options")
         fraction = config.memory_fraction
-        self._max_bytes = int(model.device.memory_bytes * fraction) if fraction else model.working_bytes
-        max_tokens = self._max_bytes // (model.cache_values * model.dtype.itemsize)
+        max_bytes = int(model.device.memory_bytes * fraction) if fraction else model.working_bytes
         self.model, self.version, self.progress = model, 0, 0
-        self._new_decoder: Callable[[], Decoder]
+        self._tokenizer = tokenizer
+        self._max_tokens = max_bytes // (model.cache_values * model.dtype.itemsize)
+        self._max_rows = options.max_sequences or rows_that_fit(max_bytes, model.info.vocab_size)
+        self._runner: Runner | None = None
         if model.declined:
-            mode = fastest_correct_mode(model)
-            self._new_decoder = functools.partial(PlainDecoder, model, max_tokens, options.max_sequences, mode)
+            self._plain_mode = fastest_correct_mode(model)
         else:
-            self._new_decoder = functools.partial(SharedDecoder, model, max_tokens, options.max_sequences)
-        self._jobs: dict[Row, _Job] = {}
-        # By prompt, so that a group enters together even if its requests came mixed with others.
-        self._waiting: dict[tuple[int, ...], list[Row]] = {}
+            self._runner = fastest_correct_runner(model, self._max_rows, max_bytes)
+        self._results: dict[Row, asyncio.Future[Generation]] = {}
+        self._waiting = Waiting()
         self._decoder: Decoder | None = None
-        self._prepacked: Prepacked | None = None
         self._task: asyncio.Task[None] | None = None
         self._episodes = 0
         # Each weight's copy in host memory, or only its shape, as a meta tensor.
@@ -67,25 +71,16 @@ class LocalSampler:
         """See `Sampler.generate`. A sample also ends, as truncated, at the end of the model's context."""
         if self._unusable or self._asleep:
             raise RuntimeError(f"The sampler can't be used: {self._unusable or 'it is asleep, and needs wake'}.")
-        prompt, history, info = prompt_key(request.prompt_ids, request.media), tuple(request.history), self.model.info
-        if request.media and not info.sees:
-            raise ValueError(f"A prompt has pictures, which a {info.config.model_type} model can't take.")
-        length = len(prompt) + len(history)
-        room = info.context_length - length if info.context_length else request.params.max_new_tokens
-        if not prompt or room < 1:
-            raise ValueError(f"A prompt has {length} tokens. It needs 1 or more, and room in the model's context.")
-        unchecked = history if prompt in self._waiting else prompt + history
-        if unchecked and (min(unchecked) < 0 or max(unchecked) >= info.vocab_size):
-            raise ValueError(f"A prompt has token ids outside the model's vocabulary of {info.vocab_size}.")
-        if self.model.declined:
-            prompt, history = prompt + history, ()
-        row = Row(prompt, min(request.params.max_new_tokens, room), history, request.continues)
-        loop = asyncio.get_running_loop()
-        job = self._jobs[row] = _Job(request.params, random.Random(request.seed), loop.create_future())
-        self._waiting.setdefault(prompt, []).append(row)
+        row, loop = self._row_for(request), asyncio.get_running_loop()
+        result = self._results[row] = loop.create_future()
+        self._waiting.add(row)
         if self._task is None or self._task.done():
             self._task = loop.create_task(self._serve())
-        return await job.result
+        try:
+            return await result
+        except asyncio.CancelledError:
+            self._drop(row)
+            raise
 
     @contextlib.contextmanager
     def episode(self, prompt_ids: Sequence[int]) -> Iterator[None]:
@@ -95,14 +90,16 @@ class LocalSampler:
             yield
         finally:
             self._episodes -= 1
-            if not self._episodes and not self._jobs:
+            if not self._episodes and not self._results:
                 self._clear()
 
     def abort(self) -> None:
         """Has every request return at once with what it has, and frees all cache."""
-        for row, job in self._jobs.items():
-            if not job.result.done():
-                job.result.set_result(Generation(row.ids, job.logprobs, "abort", [(0, self.version)]))
+        for row in self._waiting:
+            self._resolve(Sample(row, np.zeros(0, np.int64), np.zeros(0, np.float32), False), "abort")
+        if self._decoder is not None:
+            for seat in list(self._decoder.seats.rows):
+                self._resolve(self._decoder.seats.leave(seat), "abort")
         self._clear()
 
     @torch.no_grad()
@@ -149,8 +146,29 @@ class LocalSampler:
             weight, saved = self._asleep.popitem()
             weight.data = weight.new_empty(saved.shape) if saved.is_meta else saved.to(weight.device)
 
+    def _row_for(self, request: Request) -> Row:
+        prompt, history, info = prompt_key(request.prompt_ids, request.media), tuple(request.history), self.model.info
+        if request.media and not info.sees:
+            raise ValueError(f"A prompt has pictures, which a {info.config.model_type} model can't take.")
+        if request.media and any(len(prompt) - 1 in request.media.places(kind) for kind in KINDS):
+            raise ValueError("A prompt ends in a picture. It needs a token after that, as a chat template gives it.")
+        if request.params.stop and self._tokenizer is None:
+            raise ValueError("Stop strings need a tokenizer: LocalSampler(model, config, tokenizer).")
+        length = len(prompt) + len(history)
+        room = info.context_length - length if info.context_length else request.params.max_new_tokens
+        if not prompt or room < 1:
+            raise ValueError(f"A prompt has {length} tokens. It needs 1 or more, and room in the model's context.")
+        unchecked = history if prompt in self._waiting else prompt + history
+        if unchecked and (min(unchecked) < 0 or max(unchecked) >= info.vocab_size):
+            raise ValueError(f"A prompt has token ids outside the model's vocabulary of {info.vocab_size}.")
+        resumed = history[len(history) - request.resumed :]
+        if self.model.declined:
+            prompt, history = prompt + history, ()
+        limit = min(request.params.max_new_tokens, room)
+        return Row(prompt, history, request.params, limit, request.seed, request.continues, resumed)
+
     def _require_idle(self) -> None:
-        if any(not job.result.done() for job in self._jobs.values()):
+        if any(not result.done() for result in self._results.values()):
             raise RuntimeError("Weights can't change while samples are in progress.")
         # Requests that were just cancelled, or may be continued, still hold a cache that the old weights computed.
         self._clear()
@@ -158,75 +176,51 @@ class LocalSampler:
     async def _serve(self) -> None:
         keep = False
         try:
-            while self._jobs:
+            while self._results:
                 self._decoder = self._decoder or self._new_decoder()
                 self._step(self._decoder)
-                if self._jobs:
+                if self._results:
                     await asyncio.sleep(0)
             keep = self._decoder is not None and self._decoder.keeps
         except Exception as error:
-            for job in self._jobs.values():
-                if not job.result.done():
-                    job.result.set_exception(error)
+            for result in self._results.values():
+                if not result.done():
+                    result.set_exception(error)
         finally:
-            for job in self._jobs.values():
-                job.result.cancel()
+            for result in self._results.values():
+                result.cancel()
             if not keep:
                 self._clear()
 
-    def _clear(self) -> None:
-        self._jobs.clear()
-        self._waiting.clear()
-        self._decoder = self._prepacked = None
+    def _new_decoder(self) -> Decoder:
+        seats = Seats(Endings(self.model.info.vocab_size, self.model.info.stop_ids, self._tokenizer))
+        if self._runner is None:
+            return PlainDecoder(self.model, seats, self._max_tokens, self._max_rows, self._plain_mode)
+        return PagedDecoder(self._runner, seats, self._max_tokens // PAGE)
 
     @torch.inference_mode()
     def _step(self, decoder: Decoder) -> None:
-        self._admit(decoder)
-        if not decoder.rows:
+        steps, samples = decoder.advance(self._waiting)
+        self.progress += steps
+        for sample in samples:
+            self._resolve(sample, "stop" if sample.stopped else "length")
+
+    def _resolve(self, sample: Sample, reason: Literal["stop", "length", "abort"]) -> None:
+        result = self._results.pop(sample.row)
+        if not result.done():
+            result.set_result(Generation(sample.ids, sample.logprobs, reason, [(0, self.version)]))
+
+    def _drop(self, row: Row) -> None:
+        if self._results.pop(row, None) is None:
             return
-        rows = decoder.rows
-        if self._prepacked is None:
-            self._prepacked = Prepacked(self.model, len(rows), max(r.max_new_tokens for r in rows), self._max_bytes)
-        with self._prepacked.active():
-            logits = decoder.step()
-        self.progress += 1
-        alike: dict[SamplingParams, list[int]] = defaultdict(list)
-        for index, row in enumerate(rows):
-            alike[self._jobs[row].params].append(index)
-        finished = set()
-        for params, indices in alike.items():
-            draws = [self._jobs[rows[index]].random.random() for index in indices]
-            chosen = choose(logits if len(alike) == 1 else logits[indices], params, draws)
-            for index, token, logprob in zip(indices, *chosen, strict=True):
-                if self._record(rows[index], token, logprob):
-                    finished.add(rows[index])
-        decoder.drop(finished)
+        if self._decoder is not None and row in self._decoder.seats.seat_of:
+            self._decoder.drop(self._decoder.seats.seat_of[row])
+        else:
+            self._waiting.remove(row)
 
-    def _admit(self, decoder: Decoder) -> None:
-        while self._waiting and self._jobs[next(iter(self._waiting.values()))[0]].result.cancelled():
-            del self._jobs[self._pop_waiting()]
-        for _ in range(decoder.admit(itertools.chain.from_iterable(self._waiting.values()))):
-            self._pop_waiting()
-
-    def _pop_waiting(self) -> Row:
-        prompt, rows = next(iter(self._waiting.items()))
-        if len(rows) == 1:
-            del self._waiting[prompt]
-        return rows.pop(0)
-
-    def _record(self, row: Row, token: int, logprob: float) -> bool:
-        """Adds the token, and says whether the sample is over."""
-        if not math.isfinite(logprob):
-            raise FloatingPointError("The model's logits are not finite. Its weights may have diverged.")
-        job = self._jobs[row]
-        row.ids.append(token)
-        job.logprobs.append(logprob)
-        stopped = token in self.model.info.stop_ids or token in job.params.stop_ids
-        if not job.result.cancelled():
-            if not stopped and len(row.ids) < row.max_new_tokens:
-                return False
-            job.result.set_result(
-                Generation(row.ids, job.logprobs, "stop" if stopped else "length", [(0, self.version)])
-            )
-        del self._jobs[row]
-        return True
+    @torch.inference_mode()
+    def _clear(self) -> None:
+        self._results.clear()
+        self._waiting, self._decoder = Waiting(), None
+        if self._runner is not None:
+            self._runner.release()

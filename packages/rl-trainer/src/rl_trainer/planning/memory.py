@@ -12,6 +12,7 @@ from rl_config.serving import Serving
 from rl_controller.models import Device, ModelInfo
 from rl_controller.models.loading import loading
 from rl_engines import Engine, EngineMemory, EngineRegistry
+from rl_rollout.local.sampler import rows_that_fit
 from rl_trainer.planning.placement import Placement
 from rl_trainer.trained import TrainedModel, by_process
 
@@ -84,6 +85,7 @@ class Estimator:
         prompts = -(-self.config.trainer.prompts_per_step // len(self.placement.rollout))
         options = serving.options if serving.backend == "local" else {}
         at_once = parse_options(LocalSamplerOptions, options, "rollout.options").max_sequences
+        at_once = at_once or rows_that_fit(limit, self.policy.vocab_size)
         prompts *= 1 + self.config.algorithm.max_staleness
         rows = min(prompts * rollout.samples_per_prompt, at_once)
         prompt, response = self._lengths(self.policy)

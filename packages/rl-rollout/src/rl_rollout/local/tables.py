@@ -1,0 +1,87 @@
+"""The page tables of the running rows."""
+
+import numpy as np
+
+from rl_controller.media import shift_of
+from rl_rollout.local.layout import Layout, Readers
+from rl_rollout.local.pages import PAGE, SCRATCH, Prompt, pages_for
+from rl_rollout.local.seats import Integers, grown
+
+
+class Tables:
+    """Arrays with a line for each seat. A row's own tokens are its prompt's last, its history, and what it has drawn.
+
+    Attributes:
+        lengths: How many of those are in the cache, once the steps that were started have ended.
+        remaining: How many more steps may be started.
+        inputs: The token to read next, or -1 if the device has it.
+    """
+
+    def __init__(self) -> None:
+        self.prompts: dict[int, Prompt] = {}
+        self.lengths, self.remaining, self.inputs = (np.zeros(0, np.int64) for _ in range(3))
+        self._held, self._offsets, self._prompt_lengths, self._prompt_numbers = (
+            np.zeros(0, np.int64) for _ in range(4)
+        )
+        self._own, self._shared = np.zeros((0, 1), np.int32), np.zeros((0, 1), np.int32)
+
+    def add(self, seat: int, prompt: Prompt, pages: list[int], own_ids: Integers, remaining: int) -> None:
+        """Adds a row whose `pages` hold, or are about to, all of `own_ids` but the last."""
+        self._grow(seat + 1, len(pages), len(prompt.pages))
+        self.prompts[seat] = prompt
+        self.lengths[seat], self.remaining[seat], self.inputs[seat] = len(own_ids) - 1, remaining, own_ids[-1]
+        self._held[seat], self._offsets[seat] = len(pages), prompt.length + shift_of(prompt.key)
+        self._prompt_lengths[seat], self._prompt_numbers[seat] = prompt.length, prompt.number
+        self._own[seat, : len(pages)], self._shared[seat, : len(prompt.pages)] = pages, prompt.pages
+
+    def remove(self, seat: int) -> tuple[Prompt, list[int]]:
+        """Returns the row's prompt and its own pages."""
+        pages = self._own[seat, : self._held[seat]].tolist()
+        self._own[seat], self._shared[seat], self.remaining[seat] = SCRATCH, SCRATCH, 0
+        return self.prompts.pop(seat), pages
+
+    def unfinished(self) -> Integers:
+        """The seats that have steps to go, with those of a prompt side by side."""
+        seats = np.flatnonzero(self.remaining)
+        return seats[np.argsort(self._prompt_numbers[seats], kind="stable")]
+
+    def missing(self, seats: Integers, steps: int) -> Integers:
+        """How many more pages each of these rows needs for this many steps."""
+        lengths = self.lengths[seats] + np.minimum(self.remaining[seats], steps)
+        missing: Integers = np.maximum(pages_for(lengths) - self._held[seats], 0)
+        return missing
+
+    def extend(self, seats: Integers, counts: Integers, pages: list[int]) -> None:
+        """Deals out `pages`, so many to each row."""
+        if pages:
+            self._grow(0, int((self._held[seats] + counts).max()), 0)
+            columns = np.arange(len(pages)) + np.repeat(self._held[seats] - (counts.cumsum() - counts), counts)
+            self._own[np.repeat(seats, counts), columns] = pages
+            self._held[seats] += counts
+
+    def advance(self, seats: Integers, steps: Integers) -> Layout:
+        """Moves each row on by its number of steps, and returns their layout. A row with fewer idles in the last."""
+        step = np.arange(steps.max())[:, None]
+        active = step < steps
+        places = np.where(active, self.lengths[seats] + step, 0)
+        _, firsts, counts = np.unique(self._prompt_numbers[seats], return_index=True, return_counts=True)
+        prompt_lengths = self._prompt_lengths[seats]
+        prompt_tables = self._shared[seats[firsts], : max(pages_for(prompt_lengths.max()), 1)]
+        own_tables = self._own[seats, : pages_for(places.max() + 1)]
+        self.lengths[seats] += steps
+        self.remaining[seats] -= steps
+        self.inputs[seats] = -1
+        return Layout(
+            positions=self._offsets[seats] + places,
+            slots=np.where(active, self._own[seats, places // PAGE] * PAGE + places % PAGE, SCRATCH * PAGE),
+            prompt=Readers(counts, prompt_tables, np.where(active, prompt_lengths, 0)),
+            own=Readers(np.ones_like(seats), own_tables, np.where(active, places + 1, 0)),
+        )
+
+    def _grow(self, seats: int, own_pages: int, prompt_pages: int) -> None:
+        if seats > len(self.lengths):
+            self.lengths, self.remaining = grown(self.lengths, seats), grown(self.remaining, seats)
+            self.inputs, self._held = grown(self.inputs, seats), grown(self._held, seats)
+            self._offsets, self._prompt_lengths = grown(self._offsets, seats), grown(self._prompt_lengths, seats)
+            self._prompt_numbers = grown(self._prompt_numbers, seats)
+        self._own, self._shared = grown(self._own, seats, own_pages), grown(self._shared, seats, prompt_pages)
