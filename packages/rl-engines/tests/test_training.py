@@ -8,9 +8,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from rl_config import ConfigError, EngineConfig, ModelConfig, OptimizerConfig
 from rl_controller import Batch
-from rl_controller.models import load_skeleton
 from rl_engines import EngineRegistry, FsdpEngine, learning_rate
-from rl_engines.export import write_model
 
 PROMPT, RESPONSES = [5, 6, 7, 8, 9], [[10, 11, 12], [13, 14], [15, 16, 17, 18]]
 BATCH = Batch.from_dict({"prompt_ids": [PROMPT] * 3, "response_ids": RESPONSES})
@@ -117,15 +115,6 @@ def test_the_export_holds_the_masters_and_stays_tied(tmp_path, family, dtype):
     assert (exported.lm_head.weight is exported.get_input_embeddings().weight) == (family != "qwen3-moe")
     assert exported(torch.tensor([PROMPT])).logits.isfinite().all()
     assert engine.model.dtype == getattr(torch, dtype)
-
-
-def test_a_large_export_is_split_over_files_and_replaces_the_last_one(tmp_path):
-    path = tiny.model_path("qwen3-moe")
-    build("qwen3").export(tmp_path)
-    wanted = tiny.reference(path).state_dict()
-    write_model(load_skeleton(ModelConfig(path=path)), wanted.items(), tmp_path, file_bytes=10_000)
-    assert len(list(tmp_path.glob("*.safetensors"))) == 3
-    torch.testing.assert_close(tiny.reference(tmp_path).state_dict(), wanted, atol=0, rtol=0)
 
 
 def test_weights_that_a_sampler_may_share_are_not_offloaded():

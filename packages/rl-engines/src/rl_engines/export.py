@@ -1,79 +1,193 @@
-"""Writes a Hugging Face model folder from a stream of weights, holding one file's worth at a time."""
+"""Writes a source model's folder with new weights, each under the key and in the file that it had there."""
 
 import json
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
 
-from rl_controller.models.weights import stored_layers
+from rl_config import ModelConfig
+from rl_controller.models import load_skeleton
+from rl_controller.models.folder import copy_files, write_config
+from rl_controller.models.source import source_folder
+from rl_controller.models.tensor_files import TensorFile
+from rl_controller.models.weights import Naming, StoredTensors, by_layer, stored_layers
 from rl_engines.checkpoint import WEIGHTS, SavedPieces
 from rl_engines.world import World
 
+log = logging.getLogger(__name__)
+
 Weights = Iterable[tuple[str, Tensor]]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def write_model(skeleton: PreTrainedModel, weights: Weights, folder: Path, file_bytes: int = 2**31) -> None:
-    """`weights` has the parameters and stored buffers under their in-memory names, those of a layer side by side.
+class WeightsNotFinite(ValueError):
+    """A weight holds NaN or an infinity, so no model was written."""
 
-    They are written under the names and in the layouts of the family's published models, which vLLM reads too.
+
+def write_model(model: ModelConfig, skeleton: PreTrainedModel, weights: Weights, folder: Path) -> None:
+    """Writes `model` with other weights, holding one layer of them at a time.
+
+    Args:
+        model: The source.
+        skeleton: The source with the engine's head. Its configuration has the type that the export is to load in.
+        weights: The parameters and stored buffers under their in-memory names, those of a layer side by side.
+        folder: Any model in it is replaced, once all the new weights are written.
     """
+    source, original = source_folder(model), load_skeleton(model)
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in [*folder.glob("model-*.safetensors"), *folder.glob("model.safetensors*")]:
-        stale.unlink()
-    parts: list[list[str]] = []
-    total = 0
-    for tensors in _files(skeleton, weights, file_bytes):
-        save_file(tensors, folder / f"model-{len(parts)}.safetensors", {"format": "pt"})
-        parts.append(list(tensors))
-        total += sum(tensor.nbytes for tensor in tensors.values())
-        tensors.clear()
-    places: dict[str, str] = {}
-    for index, keys in enumerate(parts):
-        name = f"model-{index + 1:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
-        (folder / f"model-{index}.safetensors").rename(folder / name)
-        places |= dict.fromkeys(keys, name)
-    if len(parts) > 1:
-        listing = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
-
-    if skeleton._auto_class is not None:
-        custom_object_save(skeleton, folder, config=skeleton.config)  # type: ignore[arg-type]
-    skeleton.config.save_pretrained(folder)
-    if generation := getattr(skeleton, "generation_config", None):
-        # `save_pretrained` would refuse settings that many published models have.
-        generation.to_json_file(folder / "generation_config.json")
+    _write_weights(_SourceLayout(model, original, skeleton), _finite(skeleton, weights), folder)
+    copy_files(source, folder)
+    dtype = str(skeleton.config.dtype).removeprefix("torch.")
+    write_config(source, folder, dtype, _head_settings(original, skeleton))
 
 
-def write_model_together(skeleton: PreTrainedModel, weights: Weights, folder: Path, world: World) -> None:
+def write_model_together(
+    model: ModelConfig, skeleton: PreTrainedModel, weights: Weights, folder: Path, world: World
+) -> None:
     """For a stream that the ranks gather together. Rank 0 writes."""
     stream = iter(weights)
     with world.together():
         try:
             if world.rank == 0:
-                write_model(skeleton, stream, folder)
+                write_model(model, skeleton, stream, folder)
         finally:
             deque(stream, maxlen=0)
 
 
-def write_checkpoint_as_model(skeleton: PreTrainedModel, checkpoint: Path, folder: Path) -> None:
+def write_checkpoint_as_model(model: ModelConfig, skeleton: PreTrainedModel, checkpoint: Path, folder: Path) -> None:
     saved, state = SavedPieces(checkpoint / WEIGHTS), skeleton.state_dict()
     repeats = dict(skeleton.named_parameters(remove_duplicate=False)).keys() - dict(skeleton.named_parameters()).keys()
     # A tied weight is stored once, unless the model's files held two different ones and transformers untied them.
     shapes = {name: tuple(x.shape) for name, x in state.items() if name not in repeats or name in saved.shapes}
     saved.require(shapes)
-    write_model(skeleton, ((name, saved.read(name)) for name in shapes), folder)
+    write_model(model, skeleton, ((name, saved.read(name)) for name in shapes), folder)
 
 
-def _files(skeleton: PreTrainedModel, weights: Weights, file_bytes: int) -> Iterator[dict[str, Tensor]]:
-    tensors: dict[str, Tensor] = {}
-    for layer in stored_layers(skeleton, ((name, tensor.cpu()) for name, tensor in weights)):
-        if sum(tensor.nbytes for tensor in tensors.values()) >= file_bytes:
-            yield tensors
-            tensors = {}
-        tensors |= {name: tensor.contiguous() for name, tensor in layer.items()}
-    yield tensors
+class _SourceLayout:
+    """Turns in-memory weights into the tensors of the source's files."""
+
+    def __init__(self, model: ModelConfig, original: PreTrainedModel, skeleton: PreTrainedModel) -> None:
+        self._path, self._skeleton = model.path, skeleton
+        self._stored, self._naming = StoredTensors(model), Naming(original)
+        self._quantized = bool(getattr(original.config, "quantization_config", None))
+        self._state = skeleton.state_dict(keep_vars=True)
+        sources = self._naming.sources(self._stored.files)
+        # A value head takes the place of the output layer, which is then neither written nor carried over.
+        self._sources = {name: keys for name, keys in sources.items() if name in self._state}
+        loaded = {key for keys in sources.values() for key, _ in keys}
+        self._untrained = [key for key in self._stored.files if key not in loaded]
+        self.files = {key: _as_safetensors(file.name) for key, file in self._stored.files.items()}
+        self.unstored = [name for name in self._state if name not in sources]
+        """The in-memory names that may need a key of their own."""
+
+    def tensors(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        written: set[str] = set()
+        for layer in by_layer(self._with_tied(weights)):
+            for key, tensor in self._of_layer(layer):
+                written.add(key)
+                yield key, tensor
+        parameters = dict(self._skeleton.named_parameters(remove_duplicate=False))
+        left = {key: name for name, keys in self._sources.items() for key, _ in keys if key not in written}
+        if lost := [name for name in left.values() if name in parameters]:
+            raise ValueError(f"The export of {self._path} was given no {lost[0]}.")
+        yield from self._stored.read([*left, *self._carried()])
+
+    def _with_tied(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        """A tied weight comes once, and goes under each name that the source stores."""
+        names: dict[int, list[str]] = {}
+        for name, tensor in self._state.items():
+            if name in self._sources:
+                names.setdefault(id(tensor), []).append(name)
+        seen, waiting = set(), {}
+        for name, tensor in weights:
+            stored = names.get(id(self._state[name]), [name])
+            seen.add(name)
+            waiting |= {other: tensor for other in stored if other != name}
+            if name in stored:
+                yield name, tensor
+        yield from ((name, tensor) for name, tensor in waiting.items() if name not in seen)
+
+    def _of_layer(self, layer: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        renamed = [name for name in layer if name in self._sources and self._sources[name][0][1] is None]
+        for name in renamed:
+            tensor = layer.pop(name)
+            yield from ((key, tensor) for key, _ in self._sources[name])
+        for published in stored_layers(self._skeleton, layer.items()):
+            # The source's keys may differ from the family's usual ones, by a wrapper's prefix for one.
+            own = {}
+            for name, keys in self._naming.sources(published).items():
+                if name in self._sources:
+                    own |= dict(zip(_in_order(keys), _in_order(self._sources[name]), strict=True))
+            yield from ((own.get(key, key), tensor) for key, tensor in published.items())
+
+    def _carried(self) -> list[str]:
+        """The tensors that the model doesn't load, such as a draft layer's or a vision tower's."""
+        if not self._quantized:
+            return self._untrained
+        # The export isn't quantized, so a reader would misread those of a quantized layer, or scale it twice.
+        packed = {_module_of(key) for key, tensor in self._stored.read(self.files) if tensor.itemsize == 1}
+        trained = {_module_of(key) for keys in self._sources.values() for key, _ in keys}
+        if lost := packed - trained:
+            message = "The export leaves out %d quantized layers of %s that aren't trained, such as %s."
+            log.warning(message, len(lost), self._path, min(lost))
+        return [key for key in self._untrained if _module_of(key) not in packed]
+
+
+def _write_weights(layout: _SourceLayout, weights: Weights, folder: Path) -> None:
+    keys: dict[str, list[str]] = {}
+    for key, name in layout.files.items():
+        keys.setdefault(name, []).append(key)
+    keys[last := max(keys)] += layout.unstored
+    files, places = {}, {}
+    try:
+        for name, own in keys.items():
+            files[name] = TensorFile(folder / f".{name}.partial", own)
+        for key, tensor in layout.tensors(weights):
+            places[key] = layout.files.get(key, last)
+            files[places[key]].add(key, tensor)
+        for file in files.values():
+            file.finish()
+        for stale in [*folder.glob("model-*.safetensors"), *folder.glob("model.safetensors*")]:
+            stale.unlink()
+        for name in set(places.values()):
+            files[name].path.replace(folder / name)
+    finally:
+        for file in files.values():
+            file.path.unlink(missing_ok=True)
+    if list(files) != [_SINGLE]:
+        index = {"metadata": {"total_size": sum(file.size for file in files.values())}, "weight_map": places}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _finite(skeleton: PreTrainedModel, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """A buffer may hold an infinity on purpose."""
+    parameters = dict(skeleton.named_parameters(remove_duplicate=False))
+    for name, tensor in weights:
+        if name in parameters and not tensor.isfinite().all():
+            raise WeightsNotFinite(f"{name} holds values that aren't finite, so the model was not exported.")
+        yield name, tensor.cpu()
+
+
+def _head_settings(original: PreTrainedModel, skeleton: PreTrainedModel) -> dict[str, Any]:
+    """What another head than the source's changes in the configuration."""
+    if skeleton.state_dict().keys() == original.state_dict().keys():
+        return {}
+    before, after = original.config.to_dict(), skeleton.config.to_dict()
+    return {key: value for key, value in after.items() if value != before.get(key) and key != "dtype"}
+
+
+def _as_safetensors(name: str) -> str:
+    return name if name.endswith(".safetensors") else f"{Path(name).stem.removeprefix('pytorch_')}.safetensors"
+
+
+def _in_order(keys: list[tuple[str, str | None]]) -> list[str]:
+    return [key for key, _ in sorted(keys, key=lambda item: item[1] or "")]
+
+
+def _module_of(key: str) -> str:
+    return key.rpartition(".")[0]

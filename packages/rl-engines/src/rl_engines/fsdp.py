@@ -14,6 +14,7 @@ from torch import Tensor
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
 from rl_config.layout import check_layout, data_size
 from rl_controller.models import Device, ModelInfo, load_info
+from rl_controller.models.source import exact_dtype
 from rl_controller.models.vision import patch_count
 from rl_engines import inputs, lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
@@ -48,6 +49,7 @@ class FsdpEngine(PassEngine):
         *,
         trainable: bool = True,
     ) -> None:
+        model = replace(model, dtype=exact_dtype(model))
         config, device = config or EngineConfig(), device or Device.select()
         self._source, self._config = model, config
         self._world = world = World.join(config.devices, device, self._key)
@@ -115,7 +117,7 @@ class FsdpEngine(PassEngine):
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
         skeleton = cls._head.skeleton(model)
         if not (adapter := load_info(model).adapter):
-            write_checkpoint_as_model(skeleton, Path(checkpoint), Path(folder))
+            write_checkpoint_as_model(model, skeleton, Path(checkpoint), Path(folder))
             return
         saved = SavedPieces(Path(checkpoint, WEIGHTS))
         added = lora.initial_adapter(adapter) | cls._head.install(Head.skeleton(model), torch.float32)
@@ -182,7 +184,7 @@ class FsdpEngine(PassEngine):
         skeleton = self._head.skeleton(self._source, torch.float32 if master else self._footprint.dtype)
         if not (master and self._adapter):
             weights = itertools.chain(self.named_weights(master), self._weights.buffers().items())
-            write_model_together(skeleton, weights, Path(folder), self._world)
+            write_model_together(self._source, skeleton, weights, Path(folder), self._world)
             return
         trained = {name: self._master(name).cpu() for name in self._trained}
         with self._world.together():

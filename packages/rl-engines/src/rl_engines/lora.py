@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import shutil
+import textwrap
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError, ModelConfig
-from rl_controller.models import Adapter, read_weights
+from rl_controller.models import Adapter, load_skeleton, read_weights
+from rl_controller.models.source import ADAPTER_FOLDER, loading
 from rl_engines.export import write_model
 
 
@@ -82,6 +86,7 @@ def write_adapted(
     """Writes the merged model, and `trained` in peft's format. Both are on the CPU.
 
     The base comes from the model's files, since an engine's may have been rounded to the type that it computes in.
+    What the adapter doesn't change keeps the type that it has there.
     """
     head, wanted = {name: x for name, x in trained.items() if not is_factor(name)}, skeleton.state_dict().keys()
 
@@ -90,17 +95,37 @@ def write_adapted(
             if factors := factors_of(adapter, name):
                 yield name, merged(adapter, name, base, *(trained[factor] for factor in factors))
             elif name in wanted:
-                yield name, base.float() if base.is_floating_point() else base
+                yield name, base
         yield from head.items()
 
-    write_model(skeleton, weights(), folder)
-    (folder := folder / "adapter").mkdir(exist_ok=True)
+    write_model(model, skeleton, weights(), folder)
+    (folder := folder / ADAPTER_FOLDER).mkdir(exist_ok=True)
     stored = {f"base_model.model.{name.replace('.default.', '.')}": x.contiguous() for name, x in trained.items()}
     save_file(stored, folder / "adapter_model.safetensors", {"format": "pt"})
     settings = {"peft_type": "LORA", "task_type": "TOKEN_CLS" if head else "CAUSAL_LM", **_settings(adapter)}
     (folder / "adapter_config.json").write_text(
-        json.dumps({"base_model_name_or_path": model.path, **settings}, indent=2)
+        json.dumps({"base_model_name_or_path": model.path, "revision": model.revision, **settings}, indent=2)
     )
+
+
+def write_peft_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
+    """Writes a LoRA result from any peft adapter's folder. It holds the whole model in host memory, in float32."""
+    import peft
+
+    with loading(base, "weights") as (path, options):
+        skeleton = load_skeleton(base)
+        module = type(skeleton).from_pretrained(path, dtype=torch.float32, revision=options["revision"])
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            module = peft.PeftModel.from_pretrained(module, adapter, torch_device="cpu").merge_and_unload()
+    except (OSError, ValueError, RuntimeError, UserWarning) as error:
+        cause = textwrap.shorten(str(error), 300, placeholder=" ...")
+        raise ConfigError(f"model.path: the adapter {adapter} can't be merged into {base.path}. {cause}") from error
+    write_model(base, skeleton, module.state_dict().items(), folder)
+    (folder / ADAPTER_FOLDER).mkdir(exist_ok=True)
+    for file in adapter.glob("adapter_*"):
+        shutil.copyfile(file, folder / ADAPTER_FOLDER / file.name)
 
 
 def _factors(layer: str) -> tuple[str, str]:

@@ -1,8 +1,8 @@
 """The models that a run puts into training engines."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from rl_config import Config, EngineConfig, LoraConfig, ModelConfig
+from rl_config import Config, EngineConfig, ModelConfig
 from rl_config.critic import critic_settings, has_critic
 
 
@@ -28,7 +28,12 @@ def trained_models(config: Config) -> list[TrainedModel]:
     if config.algorithm.kl_coef and not config.model.lora.rank:
         models.append(TrainedModel("reference", "language_model", config.model, config.actor, trainable=False))
     if config.algorithm.teacher:
-        teacher = replace(config.model, path=config.algorithm.teacher, revision=None, lora=LoraConfig())
+        teacher = ModelConfig(
+            path=config.algorithm.teacher,
+            dtype=config.model.dtype,
+            trust_remote_code=config.algorithm.teacher_trust_remote_code,
+            processor=config.model.processor,
+        )
         models.append(TrainedModel("teacher", "language_model", teacher, config.actor, trainable=False))
     if has_critic(config):
         models.append(TrainedModel("critic", "value_model", *critic_settings(config)))

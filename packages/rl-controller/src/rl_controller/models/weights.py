@@ -4,7 +4,8 @@ import copy
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def read_weights(model: ModelConfig, stored_names: bool = False) -> Iterator[tup
     first_names = {id(tensor): name for name, tensor in reversed(wanted.items())}
     missing = set(first_names.values())
     with loading(model, "weights"):
-        for name, tensor in _converted(module, _files_by_key(model)):
+        for name, tensor in _converted(module, StoredTensors(model)):
             if name not in wanted:
                 continue
             if tensor.shape != wanted[name].shape:
@@ -44,45 +45,75 @@ def read_weights(model: ModelConfig, stored_names: bool = False) -> Iterator[tup
 
 
 def stored_layers(skeleton: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Back from in-memory names and layouts, a layer at a time: some families store several of its weights as one."""
+    """Back from in-memory names and layouts, to those of the family's published models."""
+    for layer in by_layer(weights):
+        yield core.revert_weight_conversion(skeleton, layer)
+
+
+def by_layer(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """A layer at a time: some families store several of its weights as one."""
     for _, layer in itertools.groupby(weights, key=lambda item: re.sub(r"(?<=\.)(\d+)\..*", r"\1", item[0])):
-        yield core.revert_weight_conversion(skeleton, dict(layer))
+        yield dict(layer)
 
 
-def _converted(module: PreTrainedModel, files: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
-    """Applies transformers' own rules for the names and layouts of stored weights."""
-    rules, wanted, prefix = get_model_conversion_mapping(module), module.state_dict(), module.base_model_prefix
-    renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, core.WeightConverter)]
-    sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
-    for key in sorted(files, key=core.dot_natural_key):
-        name, pattern = core.rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted and key in wanted:
-            name, pattern = key, None
-        if name in wanted:
-            sources[name].append((key, pattern))
+class StoredTensors:
+    """The tensors in a model's files, by the keys that they have there."""
 
-    for name, keys in sources.items():
-        opened = {file: _open(file) for file in {files[key] for key, _ in keys}}
+    def __init__(self, model: ModelConfig) -> None:
+        with loading(model, "weights"):
+            self.files = {key: file for file in weight_files(model) for key in _open(file).keys()}  # noqa: SIM118
+
+    def read(self, keys: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Each is mapped from its file, which stays mapped for no longer than these tensors live."""
+        opened = {file: _open(file) for file in {self.files[key] for key in keys}}
+        for key in keys:
+            yield key, opened[self.files[key]].get_tensor(key)
+
+
+class Naming:
+    """transformers' own rules for the names and layouts of one model's stored weights."""
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        rules = get_model_conversion_mapping(module)
+        self._module, self._wanted = module, module.state_dict()
+        self._renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
+        self.converters = [rule for rule in rules if isinstance(rule, core.WeightConverter)]
+
+    def sources(self, keys: Iterable[str]) -> dict[str, list[tuple[str, str | None]]]:
+        """For each in-memory name, the keys that it is loaded from, each with its converter's pattern or None.
+
+        A key that the model doesn't load is left out, and one that is split comes under its first part's name.
+        """
+        sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        prefix, wanted = self._module.base_model_prefix, self._wanted
+        for key in sorted(keys, key=core.dot_natural_key):
+            name, pattern = core.rename_source_key(key, self._renamings, self.converters, prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            if name in wanted:
+                sources[name].append((key, pattern))
+        return dict(sources)
+
+
+def _converted(module: PreTrainedModel, stored: StoredTensors) -> Iterator[tuple[str, Tensor]]:
+    naming = Naming(module)
+    for name, keys in naming.sources(stored.files).items():
+        tensors = dict(stored.read([key for key, _ in keys]))
         if keys[0][1] is None:
-            yield name, opened[files[keys[0][0]]].get_tensor(keys[0][0])
+            yield name, tensors[keys[0][0]]
             continue
-        converter: Any = copy.deepcopy(next(rule for rule in converters if keys[0][1] in rule.source_patterns))
+        converter: Any = copy.deepcopy(next(rule for rule in naming.converters if keys[0][1] in rule.source_patterns))
         for key, pattern in keys:
-            converter.add_tensor(name, key, pattern, opened[files[key]].get_tensor(key))
+            converter.add_tensor(name, key, pattern, tensors.pop(key))
         for target, value in converter.convert(name, model=module, config=module.config).items():
             yield target, value[0] if isinstance(value, list) else value
-
-
-def _files_by_key(model: ModelConfig) -> dict[str, str]:
-    return {key: str(file) for file in weight_files(model) for key in _open(str(file)).keys()}  # noqa: SIM118
 
 
 class _TorchFile(dict[str, Tensor]):
     get_tensor = dict.__getitem__
 
 
-def _open(file: str) -> Any:
-    if file.endswith(".safetensors"):
+def _open(file: Path) -> Any:
+    if file.suffix == ".safetensors":
         return safe_open(file, "pt")
     return _TorchFile(torch.load(file, "cpu", weights_only=True, mmap=True))

@@ -15,6 +15,7 @@ from rl_config import ConfigError, EngineConfig, ModelConfig
 from rl_config.backends import require_library
 from rl_config.layout import data_size
 from rl_controller.models import Device, ModelInfo, load_info, read_weights
+from rl_controller.models.source import exact_dtype
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.layout import DataParallel
@@ -38,6 +39,7 @@ class MegatronEngine(PassEngine):
     _optimizer: "ShardedOptimizer | None"
 
     def __init__(self, model: ModelConfig, config: EngineConfig, device: Device, *, trainable: bool = True) -> None:
+        model = replace(model, dtype=exact_dtype(model))
         require_library("megatron", self._key)
         self._source, self._config = model, config
         self._world = world = World.join(config.devices, device, self._key)
@@ -100,7 +102,7 @@ class MegatronEngine(PassEngine):
 
     @classmethod
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
-        write_checkpoint_as_model(cls._head.skeleton(model), Path(checkpoint), Path(folder))
+        write_checkpoint_as_model(model, cls._head.skeleton(model), Path(checkpoint), Path(folder))
 
     def optimizer_step(self, lr: float | None = None) -> float:
         return self._training().step(lr)
@@ -151,7 +153,7 @@ class MegatronEngine(PassEngine):
 
     def export(self, folder: Path, master: bool = True) -> None:
         skeleton = self._head.skeleton(self._source, torch.float32 if master else self._footprint.dtype)
-        write_model_together(skeleton, self.named_weights(master), Path(folder), self._world)
+        write_model_together(self._source, skeleton, self.named_weights(master), Path(folder), self._world)
 
     def _training(self) -> "ShardedOptimizer":
         if self._optimizer is None:
