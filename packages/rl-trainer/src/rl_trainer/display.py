@@ -15,6 +15,7 @@ import rich.progress
 from rich.console import Console
 
 from rl_config import Config
+from rl_config.redaction import redacted
 from rl_config.terminal import printable
 from rl_trainer.metrics import Metrics
 
@@ -23,9 +24,9 @@ _TROUBLE_COUNTS = ("failed", "unscored", "dropped")
 
 
 def say(text: str) -> None:
-    """Prints progress, without escape codes. Losing the terminal, or the reader of a pipe, must not cost a run."""
+    """Prints progress, without escape codes or keys. Losing the terminal, or a pipe's reader, must not cost a run."""
     with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(redacted(text)), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
@@ -35,12 +36,12 @@ def show(text: str) -> None:
 
 class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable(redacted(super().format(record)))
 
 
 @contextlib.contextmanager
 def printable_errors() -> Iterator[None]:
-    """Keeps escape codes out of a command's log lines, and out of the traceback that ends it."""
+    """Keeps escape codes and keys out of a command's log lines, and out of the traceback that ends it."""
     handler = logging.lastResort
     assert handler
     earlier = handler.formatter

@@ -7,12 +7,12 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rl_config import Config, ConfigError, load_config
 from rl_config.errors import renaming
-from rl_config.redaction import without_keys
 from rl_reward import RewardLoop
 from rl_trainer import display
 from rl_trainer.api import Settings, check_runnable
@@ -22,7 +22,7 @@ from rl_trainer.errors import TrainingError
 from rl_trainer.evaluation import Scoring
 from rl_trainer.failures import FirstErrors, settle, stop_cause
 from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
-from rl_trainer.run.files import json_line, write_text
+from rl_trainer.run.files import write_records
 from rl_trainer.task import Reward, Rows, read_examples
 from rl_trainer.validation import warn_of_groups, with_room_for
 from rl_trainer.vocabulary import Vocabulary
@@ -31,18 +31,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Contestant:
-    """A model that is scored, and what is known of it so far."""
+class _Model:
+    """A model that is scored."""
 
     config: Config
+    given_path: str | None
     key: str
     """The setting or flag that names it."""
     prefix: str
+    """That of its metrics."""
     file_name: str
-
-    def __post_init__(self) -> None:
-        self.given_path = self.config.model.path
-        self.episodes: list[Episode] = []
+    episodes: list[Episode] = field(default_factory=list)
 
 
 def evaluate(
@@ -68,9 +67,10 @@ def evaluate(
     """
     config, scoring = load_config(config), Scoring(samples, pass_reward)
     _check_arguments(config, scoring, output)
-    models = [_Contestant(config, "model.path", "val", "samples.jsonl")]
+    models = [_Model(config, config.model.path, "model.path", "val", "samples.jsonl")]
     if against is not None:
-        models.append(_Contestant(_with_model(config, against), "--against", "against", "against.jsonl"))
+        other = _with_model(config, against)
+        models.append(_Model(other, other.model.path, "--against", "against", "against.jsonl"))
     with contextlib.ExitStack() as stack:
         for model in models:
             model.config.trainer.mode, model.config.algorithm.teacher = "rollout_only", None
@@ -130,7 +130,7 @@ def _sample(
 
 
 def _results(
-    models: list[_Contestant], scoring: Scoring, rows: int, output: str | os.PathLike[str] | None
+    models: list[_Model], scoring: Scoring, rows: int, output: str | os.PathLike[str] | None
 ) -> dict[str, float]:
     """Writes the samples and the metrics, and returns the metrics. It raises if a model has no scored sample."""
     # A failure earns the same in both models, or it could pay in their difference.
@@ -138,10 +138,13 @@ def _results(
     for model in models:
         model.episodes = list(itertools.islice(settled, len(model.episodes)))
 
-    files: dict[str, str] = {}
+    files: dict[str, list[dict[str, Any]]] = {}
     for model in models:
-        records = (e.record() | {"passed": scoring.passes(e), "row": e.prompt.example.origin} for e in model.episodes)
-        files[model.file_name] = "".join(json_line(without_keys(record)) for record in records)
+        files[model.file_name] = [
+            episode.record() | {"passed": scoring.passes(episode), "row": episode.prompt.example.origin}
+            for episode in model.episodes
+        ]
+    files["models.json"] = [{model.prefix: model.given_path for model in models}]
     metrics: dict[str, float] = {}
     try:
         for model in models:
@@ -152,19 +155,18 @@ def _results(
             metrics |= scoring.metrics(model.episodes, rows - len(model.episodes) // scoring.samples, model.prefix)
         if len(models) == 2:
             metrics |= scoring.differences(models[0].episodes, models[1].episodes)
-        files["metrics.json"] = json_line(metrics)
-        files["models.json"] = json_line({model.prefix: model.given_path for model in models})
+        files["metrics.json"] = [metrics]
     finally:
         _write(files, models[0].config, output)
     return metrics
 
 
-def _write(files: dict[str, str], config: Config, output: str | os.PathLike[str] | None) -> None:
+def _write(files: dict[str, list[dict[str, Any]]], config: Config, output: str | os.PathLike[str] | None) -> None:
     """A folder that can't be written to must not cost the scores."""
     try:
         folder = _new_folder(Path(str(config.trainer.output_dir), "eval")) if output is None else Path(output)
-        for name, text in files.items():
-            write_text(folder / name, text)
+        for name, records in files.items():
+            write_records(folder / name, records)
     except OSError as error:
         log.warning("The samples were not written, so choose another --output. %s", error)
     else:
