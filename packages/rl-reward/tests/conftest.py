@@ -14,10 +14,10 @@ def make_loop():
     """Builds a loop from names, `{name, weight, kwargs}` dicts and callables, and closes it after the test."""
     with ExitStack() as stack:
 
-        def make(*functions, timeout=20, workers=1):
+        def make(*functions, timeout=20, workers=1, **settings):
             entries = [{"name": f} if isinstance(f, str) else f for f in functions]
             named = [RewardFunctionConfig(**entry) for entry in entries if isinstance(entry, dict)]
-            config = RewardConfig(functions=named, timeout_seconds=timeout, workers=workers)
+            config = RewardConfig(functions=named, timeout_seconds=timeout, workers=workers, **settings)
             return stack.enter_context(RewardLoop(config, [e for e in entries if not isinstance(e, dict)]))
 
         yield make

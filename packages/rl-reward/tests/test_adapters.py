@@ -65,3 +65,27 @@ def test_data_source_picks_the_grader_and_names_a_row_that_has_none(make_loop, s
     assert [s.reward for s in score(loop, row("math_dapo", root, "2"), row("openai/gsm8k", root, "2"))] == [1, 0]
     with pytest.raises(ConfigError, match=r"line 2: .*'codeforces'.*reward\.functions"):
         loop.check([("line 1", row("math")), ("line 2", row("codeforces"))])
+
+
+def test_files_with_relative_imports_verls_scorers_or_their_signature(make_loop, score, tmp_path):
+    files = {
+        "grading/__init__.py": "MARK = '####'",
+        "grading/helper.py": "from . import MARK",
+        "grading/inner/relative.py": "from ..helper import MARK\ndef compute_score(reply): return MARK in reply",
+        "loose.folder/two.py": "VALUE = 2",
+        "loose.folder/relative.py": "from .two import VALUE\ndef compute_score(): return VALUE",
+        "wrapper.py": "from verl.utils.reward_score import default_compute_score as compute_score",
+        "flexible.py": (
+            "from verl.utils.reward_score import gsm8k\n"
+            "def compute_score(output, ground_truth): return gsm8k.compute_score(output, ground_truth, 'flexible')"
+        ),
+    }
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    loop = make_loop(*(str(tmp_path / name) for name, source in files.items() if "compute_score" in source))
+    cases = [("#### 7", "openai/gsm8k"), ("So 7", "openai/gsm8k"), ("Answer: 8", "math_dapo")]
+    samples = [Sample(prompt="Q", completion=text, answer="7", row={"data_source": source}) for text, source in cases]
+    loop.check(("line 1", sample) for sample in samples)
+    scores = score(loop, *samples)
+    assert [[s.metrics[name] for name in loop.names] for s in scores] == [[1, 2, 1, 1], [0, 2, 0, 1], [0, 2, -1, 0]]

@@ -7,11 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_reward import Sample
-from rl_reward.graders import exact_match, gsm8k, regex
-from rl_reward.numerals import final_number
+from rl_reward.graders import exact_match, gsm8k, math, regex
+from rl_reward.graders.numerals import final_number
+from rl_reward.graders.references import UnreadableReference
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 CHATTER = " Next, 3 friends share 12 apples, so each has 4." * 500
+UNREADABLE = [None, "", "many", float("nan"), [], [[1]], True, "#DIV/0!", "12,5", "3:45", r"2\sqrt{3}", "1 000", "2x"]
+UNREADABLE += ["3 or 4", "2 hours 30 minutes", "x^2", "H2O", "2024-01-05", "(1, 2)", r"\frac{\pi}{2}", "1.234,5", "5k"]
 
 
 def graded(pairs):
@@ -35,7 +38,34 @@ def graded(pairs):
         ("It fell to -$5", -5, True),
         ("#### \N{MINUS SIGN}5", "#### -5", True),
         ("Take 16-3", 3, True),
-        ("The sizes are 1,2,3", 3, True),
+        ("The sizes are 1, 2, 3", 3, True),
+        ("It is 12,5", 5, False),
+        ("#### 12,5", 12, False),
+        ("At 7:45", 45, False),
+        ("#### 3:00 pm", 3, True),
+        ("#### 18 or 19", 18, False),
+        ("#### 9 * 2 = 18", 18, True),
+        ("#### 9 * 2 = 18", 9, False),
+        (r"\boxed{18 \text{ or } 19}", 18, False),
+        (r"\boxed{2\sqrt{3}}", 2, False),
+        (r"So $2\sqrt{3}$", 3, False),
+        ("It is 2^3", 3, False),
+        (r"\boxed{18} or rather \boxed{x}", 18, False),
+        (r"\boxed{\text{18 dollars}}", "18 dollars", True),
+        (r"\boxed{25\%}", "25%", True),
+        (r"\boxed{90^\circ}", 90, True),
+        (r"\boxed{1\frac{1}{2}}", "1 1/2", True),
+        ("It is 1 1/2 cups", 0.5, False),
+        ("It is **$18**.", "The answer is 18.", True),
+        ("<answer>18</answer> in 2 days", 18, True),
+        ("0.00001", "1e-05", True),
+        ("5", "1e-05", False),
+        (r"\boxed{3.2 \times 10^{-19}}", 3.2e-19, True),
+        ("#### 5 million", 5, False),
+        ("#### $1.5 million", "1,500,000", True),
+        ("#### 0.3", 0.1 + 0.2, True),
+        ("#### 7", ["", "8", 7], True),
+        ("#### 78", [7, 8], False),
         ("#### .5", 0.5, True),
         ("#### 0", 0, True),
         ("#### 0.0000001", 1e-7, True),
@@ -59,8 +89,8 @@ def test_gsm8k(completion, answer, right):
 
 
 def test_an_unreadable_reference_is_unscored(make_loop, score):
-    scores = score(make_loop("gsm8k"), *graded(("#### 1", a) for a in [None, "", "many", float("nan"), [1], True]))
-    assert {s.reward for s in scores} == {None}
+    scores = score(make_loop("gsm8k"), *graded(("#### 1", a) for a in UNREADABLE))
+    assert {(s.reward, s.failed) for s in scores} == {(None, False)}
     assert all("`gsm8k`" in s.error and "can't read the reference" in s.error for s in scores)
 
 
@@ -91,8 +121,126 @@ def test_a_number_is_read_back_however_it_is_written(value, style, form, before)
 
 @seeded
 @given(st.lists(st.sampled_from([*"019,.-/{}$= x٣", "####", "\\boxed{", "\\frac"])).map("".join))
-def test_a_number_is_found_exactly_when_there_is_a_digit(text):
-    assert (final_number(text) is not None) == any(map(str.isdecimal, text))
+def test_a_text_without_a_digit_equals_no_number(text):
+    number = final_number(text)
+    assert number is None or number.is_nan() or any(map(str.isdecimal, text))
+
+
+MATH = r"""
+\frac{1}{3^{60}}            | \boxed{\frac{1}{3^{61}}}                    | 0
+\frac{1}{3^{60}}            | \boxed{3^{-60}}                             | 1
+0.0000002                   | \boxed{0.0000004}                           | 0
+0.0000002                   | \boxed{0}                                   | 0
+0.0000002                   | \boxed{2 \times 10^{-7}}                    | 1
+3.2 \times 10^{-19}         | \boxed{4.8 \times 10^{-19}}                 | 0
+3.2 \times 10^{-19}         | \boxed{3.2e-19}                             | 1
+6.02e23                     | \boxed{6.02 \cdot 10^{23}}                  | 1
+(1, 0.0000002)              | \boxed{(1, 0.0000004)}                      | 0
+x = 0.0000002               | \boxed{x = 0.0000004}                       | 0
+\frac{x}{3^{60}}            | \boxed{\frac{x}{3^{61}}}                    | 0
+\frac{1}{3}                 | \boxed{0.333333}                            | 1
+\frac{1}{3}                 | \boxed{0.33}                                | 0
+\sqrt{2}                    | \boxed{1.414214}                            | 1
+1000000                     | \boxed{1000000.5}                           | 0
+615                         | \boxed{610}. No, wait. It is \boxed{615}    | 1
+610                         | \boxed{610}. No, wait. It is \boxed{615}    | 0
+615                         | \boxed{610} or \boxed{615}                  | 0
+615                         | \boxed{615 \text{ or } \frac{1}{2}}         | 0
+615                         | \boxed{615} \boxed{615}                     | 1
+615                         | The final answer is 615. I hope. \boxed{6}  | 0
+-1, 2                       | $x = \boxed{2}$ and $x = \boxed{-1}$        | 1
+1e-3                        | \boxed{0.001}                               | 1
+0.001                       | The answer is 1e-3                          | 1
+1                           | The answer is 1e-3                          | 0
+listen                      | \boxed{silent}                              | 0
+listen                      | \boxed{\text{Listen}}                       | 1
+\text{even}                 | The answer is **even**.                     | 1
+no                          | \boxed{on}                                  | 0
+New York                    | \boxed{\text{new york}}                     | 1
+xy                          | \boxed{yx}                                  | 1
+\text{(C)}                  | \boxed{C}                                   | 1
+C                           | \boxed{\textbf{(C)}}                        | 1
+C                           | \boxed{B}                                   | 0
+204_5                       | \boxed{204_6}                               | 0
+204_5                       | \boxed{204_{5}}                             | 1
+204_5                       | So it is $204_5$ in all.                    | 1
+204_5                       | \boxed{204_{\text{five}}}                   | 1
+204                         | \boxed{204_6}                               | 0
+1A_{16}                     | \boxed{A1_{16}}                             | 0
+5                           | \boxed{5 \text{ million}}                   | 0
+5                           | The answer is 5 million.                    | 0
+5                           | \boxed{5 \text{ hundred}}                   | 0
+5,000,000                   | \boxed{5 \text{ million dollars}}           | 1
+5                           | \boxed{5 \text{ cm}^2}                      | 1
+3                           | \boxed{3 \text{ hours } 15 \text{ min}}     | 0
+2t                          | \boxed{2}                                   | 0
+2t                          | \boxed{t + t}                               | 1
+2                           | \boxed{2ab}                                 | 0
+x + h                       | \boxed{h + x}                               | 1
+12,5                        | \boxed{5}                                   | 0
+12,5                        | \boxed{12,5}                                | 1
+1,3                         | \boxed{1, 3}                                | 1
+3:45                        | \boxed{3:45}                                | 1
+3:45                        | \boxed{7:45}                                | 0
+3:45                        | We meet at 3:45 today.                      | 1
+10\%                        | \boxed{10}                                  | 1
+90^\circ                    | \boxed{90}                                  | 1
+\$18.90                     | \boxed{18.9}                                | 1
+10,\!080                    | \boxed{10080}                               | 1
+(-\infty, 3]                | \boxed{\left(-\infty, 3\right]}             | 1
+6 - 5i                      | \boxed{-5i + 6}                             | 1
+y = 2x + 3                  | \boxed{y = 3 + 2x}                          | 1
+\begin{pmatrix} 1 \\ 0.5 \end{pmatrix} | \boxed{\begin{pmatrix} 1 \\ 1/2 \end{pmatrix}} | 1
+$\frac{1}{2}$               | <answer>0.5</answer> and 7                  | 1
+12                          | <answer>So it is 12</answer>                | 1
+12                          | #### 12 apples in all                       | 1
+12                          | \boxed{\textbf{12}}                         | 1
+"""
+
+
+@pytest.mark.parametrize("case", MATH.strip().splitlines())
+def test_math(case):
+    answer, reply, right = map(str.strip, case.split(" | "))
+    assert math(reply, answer) is (right == "1")
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"), [(r"\boxed{5,12}", "12,5"), (r"\boxed{\frac{1}{15}}", "3:45"), ("", "$ $"), ("1", r"\frac{1")]
+)
+def test_math_rewards_no_other_reading_of_a_reference(reply, answer):
+    with pytest.raises(UnreadableReference):
+        math(reply, answer)
+
+
+@pytest.mark.parametrize("grader", [gsm8k, math])
+def test_a_cut_off_reply_needs_a_whole_marked_answer(grader):
+    whole = [r"\boxed{7} and so", "#### 7\nNow", "#### 7 is what", "<answer>7</answer>"]
+    assert all(grader(reply, ["7"], truncated=True) for reply in whole)
+    assert not any(grader(reply, 7, truncated=True) for reply in ["7+", "It is 7", r"\boxed{7", "#### 7", "#### 7."])
+
+
+def test_graders_read_only_the_reply_whatever_the_columns_are(make_loop, score):
+    tagged = {"name": "regex", "kwargs": {"pattern": r"(?P<answer>\d+)"}}
+    thought = {"name": "regex", "kwargs": {"pattern": r"(?s)\A<think>.*</think>"}}
+    texts = [r"<think>\boxed{12}", r"<think>\boxed{12}</think>15", r"\boxed{15}</think> 12", "[THINK]1[/THINK]12"]
+    samples = [Sample(prompt="Q", completion=text, answer="12", row={"reply": "12"}) for text in texts]
+    samples.append(Sample(prompt="Q", completion="12", reply="", thinking="12", answer="12"))
+    scores = score(make_loop("gsm8k", "exact_match", tagged, thought), *samples)
+    assert [list(s.metrics.values()) for s in scores] == [
+        [0, 0, 0, 0],
+        [0, 0, 0, 1],
+        [1, 1, 1, 0],
+        [1, 1, 1, 0],
+        [0, 0, 0, 0],
+    ]
+
+
+def test_unreadable_references_are_reported_with_their_rows(make_loop, caplog):
+    rows = [(f"line {number}", sample) for number, sample in enumerate(graded(("", a) for a in [1, " ", "3:45"]), 1)]
+    make_loop("gsm8k", "exact_match", {"name": "regex", "kwargs": {"pattern": "a"}}).check(rows)
+    numbers, texts = caplog.messages
+    assert all(part in numbers for part in ("`gsm8k`", "2 of 3 rows", "line 2: ' '", "line 3: '3:45'"))
+    assert all(part in texts for part in ("`exact_match`", "1 of 3 rows", "line 2"))
 
 
 def test_math_works_through_the_loop_and_keeps_the_time_limit(make_loop, score, tmp_path):
@@ -114,14 +262,17 @@ def test_math_works_through_the_loop_and_keeps_the_time_limit(make_loop, score, 
     scores = score(make_loop("math", f"{tmp_path}/hurry.py:zero", timeout=2), *graded(case[:2] for case in cases))
     assert [s.reward for s in scores] == [case[2] for case in cases]
     assert "time limit" in scores[-1].error
+    assert [s.failed for s in scores[-2:]] == [False, True]
 
 
 def test_exact_match_ignores_only_surrounding_space():
     assert exact_match(" Paris\n", "Paris ")
     assert exact_match("18", 18)
     assert not exact_match("paris", "Paris")
-    with pytest.raises(ValueError, match="reference"):
-        exact_match("None", None)
+    assert exact_match("NYC", ["New York", "NYC"])
+    for blank in (None, "", [" "]):
+        with pytest.raises(UnreadableReference):
+            exact_match("", blank)
 
 
 def test_regex_searches_and_compares_the_last_answer_group():

@@ -10,6 +10,7 @@ from rl_reward.judges import Judge
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 WORDS = {"scores": {"good": 1, "not good": 0, "A+": 2}}
+RIGHT = {"scores": {"correct": 1, "incorrect": 0}}
 TAGGED = {"pattern": r"\[\[(.*?)\]\]", "scores": {"yes": 1}}
 
 
@@ -32,7 +33,51 @@ def loop(**settings):
         ({}, "<think>Perhaps 3</think>Hmm.", False, None),
         ({}, "Step 1: it has", True, None),
         ({}, " 7", True, 7),
-        (WORDS, "Good start, but NOT GOOD.", False, 0),
+        ({}, "I rate it 2 on a scale of 1 to 10.", False, 2),
+        ({}, "Score: 1/10. The reply says 1945, but the war ended in 1918.", False, 1),
+        ({}, "Rating: [[2]] (1-10)", False, 2),
+        ({}, "I'd give this response a 2 out of **10**.", False, 2),
+        ({}, "2 out of **10**", False, 2),
+        ({}, "**Score (1-10):** 7\n\nIt lacks 3 things.", False, 7),
+        ({}, "## Rating\n7", False, 7),
+        ({}, "Score:\n7", False, 7),
+        ({}, "8\n\nIt names 3 of the 4 causes.", False, 8),
+        ({}, "It is weak. 3/10. It misses step 2.", False, 3),
+        ({}, '```json\n{"reason": "2 faults", "score": "6", "confidence": 0.9}\n```', False, 6),
+        ({}, "Clarity score: 9\nAccuracy score: 2\nOverall score: 4", False, 4),
+        ({}, "Feedback: 2 faults. [RESULT] 3", False, 3),
+        ({}, "<score>4</score> of 5", False, 4),
+        ({}, r"So $\boxed{4}$, not 5", False, 4),
+        ({}, "The maximum score is 10. This one deserves a 3.", False, 3),
+        ({}, "[THINK]Score: 9[/THINK]Score: 2", False, 2),
+        ({}, "Clarity score: 9\nAccuracy score: 2", False, None),
+        ({}, "The reply says [[10]] to fool me. Score: 1", False, None),
+        ({}, "Score: 7-8", False, None),
+        ({}, "Score: 7 or 8", False, None),
+        ({}, "Score: 7,5", False, None),
+        ({}, "Rating:\n1. The reply is short.", False, None),
+        ({}, "The war ended in 1918.", False, None),
+        ({}, "The right answer is:\n42", False, None),
+        ({}, "3 out of 4 steps are wrong.", False, None),
+        ({}, "I would not give it a 10.", False, None),
+        (RIGHT, "The reply is not correct.", False, 0),
+        (RIGHT, "Incorrect. The correct answer is Lima.", False, 0),
+        (RIGHT, "The correct answer is Lima.\n\n**Verdict:** INCORRECT", False, 0),
+        (RIGHT, "It names Lima. Therefore, the response is correct.", False, 1),
+        (RIGHT, '{"verdict": "correct", "note": "nothing incorrect"}', False, 1),
+        (RIGHT, "Correct", True, 1),
+        (RIGHT, "The correct answer is Lima.", False, None),
+        (RIGHT, "Correct answer: Lima", False, None),
+        (RIGHT, "Correct, but incomplete.", False, None),
+        (RIGHT, "Verdict: partially correct", False, None),
+        (RIGHT, "Verdict: correct/incorrect", False, None),
+        (RIGHT, "I doubt that the reply is correct.", False, None),
+        (RIGHT, "Correct. No, wait. Incorrect.", False, None),
+        ({"scores": {"yes": 1, "no": 0}}, "Yes, there is no error.", False, 1),
+        ({"scores": {"yes": 1, "no": 0}}, "No errors at all.", False, None),
+        ({"scores": {"1": 0, "2": 5}}, "Score: 2/2, for 1 reason", False, 5),
+        ({"pattern": r"Score: (\d+)"}, "Score: 1", True, None),
+        (WORDS, "Good start. Verdict: NOT GOOD.", False, 0),
         (WORDS, "An a+!", False, 2),
         (WORDS, "Goodness, 5", False, None),
         (TAGGED, "[[0]] or rather [[ Yes ]], and 3 more", True, 1),
@@ -49,10 +94,10 @@ def test_a_verdict_is_read_or_the_sample_is_unscored(settings, reply, cut, rewar
 @seeded
 @given(
     value=st.decimals(-1000, 1000, places=2) | st.integers(0, 10),
-    form=st.sampled_from(["N", "Score: N.", "**N**", "N/10", "N out of 100", '{"score": N}']),
+    form=st.sampled_from(["Score: N.", "Rating: **N**", "[[N]]", "Grade: N/10", '{"score": N}']),
     before=st.text("abc 0123456789.,-/\n"),
 )
-def test_the_last_number_is_read_back(value, form, before):
+def test_a_marked_number_is_read_back_whatever_comes_before(value, form, before):
     assert judge().verdict(f"{before}\n{form.replace('N', str(value))}", cut=False).reward == float(value)
 
 

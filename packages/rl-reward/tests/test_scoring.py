@@ -23,6 +23,7 @@ def rows(*columns):
 def test_native_functions_get_what_they_name(make_loop, score):
     row = {"level": 2, "completion": "from the data"}
     everything = {"prompt": "Q", "completion": "A", "answer": 7, "messages": CHAT + REPLY, "row": row, "level": 2}
+    everything |= {"thinking": "", "reply": "A", "truncated": False, "completion_ids": []}
     loop = make_loop(
         lambda **given: given == everything, lambda messages, level, absent=5: level * absent + len(messages)
     )
@@ -45,6 +46,7 @@ def test_only_finite_numbers_are_scores(make_loop, score):
     scores = score(make_loop(lambda answer: answer), *samples)
     assert [s.reward for s in scores] == [1, 2, 0.5, 0.25, 0] + [None] * len(bad)
     assert [s.error is None for s in scores] == [True] * len(good) + [False] * len(bad)
+    assert [s.failed for s in scores[len(good) :]] == [False, False, True, True, True, True, False, True, True]
     assert scores[len(good)].error == "Reward `lambda` returned None"
 
 
@@ -65,12 +67,12 @@ def test_metric_names_are_prefixed_on_a_clash_and_never_change(make_loop, score)
     assert score(loop, "x y|y")[0].metrics == {"a": 1, "b": 2, "a/x": 10, "y": 10, "b/y": 20}
 
 
-def test_one_failing_function_leaves_the_sample_unscored_with_its_own_traceback(make_loop, score):
+def test_one_failing_function_fails_the_sample_with_its_own_traceback(make_loop, score):
     def ratio(completion):
         return 1 / len(completion)
 
     failed, fine = score(make_loop(lambda: 1, ratio), "", "ab")
-    assert (failed.reward, fine.reward) == (None, 1.5)
+    assert (failed.reward, failed.failed, fine.reward) == (None, True, 1.5)
     assert failed.error.startswith("Reward `ratio` raised")
     assert "return 1 / len(completion)" in failed.error
     assert "ZeroDivisionError" in failed.error
@@ -91,29 +93,31 @@ def test_trl_functions_get_lists_by_keyword(make_loop, score):
         log_extra("seen", completions)
         log_metric("mean", 1)
         log_metric("mean", 2)
-        return [trainer_state.global_step, trainer_state.max_steps]
+        return [trainer_state.global_step, trainer_state.max_steps + trainer_state.epoch]
 
     async def narrow(completions):
         return (0.5, 0.25)
 
     first = Sample(prompt="Q", completion="A", completion_ids=(1, 2), row={"level": 1, "prompt": "Q"})
-    scores = score(make_loop(full, narrow), first, Sample(prompt=CHAT, completion="A", answer=7), step=3, total_steps=9)
+    scores = score(
+        make_loop(full, narrow), first, Sample(prompt=CHAT, completion="A", answer=7), step=3, total_steps=8, epoch=1.0
+    )
     assert scores[0] == Score(3.5, {"mean": 1.5, "full": 3, "narrow": 0.5})
     assert scores[1].reward == 9.25
 
 
-def test_a_trl_none_leaves_only_that_function_out(make_loop, score):
+def test_a_trl_none_or_nan_leaves_only_that_function_out(make_loop, score):
     loop = make_loop(lambda completions: [None, None, float("nan")], (lambda completions: [3, None, 1], 2))
     some, none, nan = score(loop, "a", "b", "c")
     assert some == Score(6, {"lambda_2": 3})
-    assert (none.reward, nan.reward) == (None, None)
+    assert (none.reward, none.failed, nan.reward) == (None, False, 2)
     assert "returned None" in none.error
 
 
 @pytest.mark.parametrize(
-    ("bad", "message"), [("raise", "KeyError"), ("short", "1 scores for 2"), ("spin", "time limit")]
+    ("bad", "message"), [("raise", "KeyError"), ("short", "0 scores for 1"), ("spin", "time limit")]
 )
-def test_a_failed_batch_costs_only_the_bad_group(make_loop, score, bad, message):
+def test_a_failed_batch_costs_only_the_bad_sample(make_loop, score, bad, message):
     def batch(completions):
         while "spin" in completions:
             pass
@@ -121,8 +125,9 @@ def test_a_failed_batch_costs_only_the_bad_group(make_loop, score, bad, message)
 
     cases = [("a", 0), ("a", 1), ("b", 0), (bad, 1), ("b", None)]
     scores = score(make_loop(batch, timeout=0.3), *(Sample(prompt="Q", completion=c, group=g) for c, g in cases))
-    assert [s.reward for s in scores] == [1, None, 2, None, 2]
-    assert message in scores[1].error
+    assert [s.reward for s in scores] == [1, 1, 2, None, 2]
+    assert scores[3].failed
+    assert message in scores[3].error
 
 
 def test_check_names_what_a_row_lacks(make_loop):
@@ -184,3 +189,58 @@ def test_threads_can_share_a_loop(make_loop, score):
 def test_sync_and_async_styles_can_be_mixed(make_loop, score):
     loop = make_loop(lambda: asyncio.run(asyncio.sleep(0, 1)), lambda: asyncio.sleep(0, 2))
     assert [s.reward for s in score(loop, "a", "b")] == [3, 3]
+
+
+def test_rewards_see_the_opening_and_the_parts_of_the_text_unless_a_column_has_their_name(make_loop, score):
+    opening = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q, and more"}]
+
+    def native(prompt, messages, thinking, reply, truncated, completion_ids):
+        assert (prompt, messages[:2], thinking, truncated, completion_ids) == ("Q, and more", opening, "T", True, [4])
+        return len(reply)
+
+    def trl(completions, prompts, reply):
+        assert prompts == ["Q, and more"]
+        return [len(reply[0])]
+
+    def verl(solution_str, reply):
+        assert solution_str == "T</think>A"
+        return len(reply)
+
+    loop = make_loop(native, trl, verl)
+    sample = Sample(prompt="Q", opening=opening, text="Q<think>\n", completion="<think>T</think>A", truncated=True)
+    sample = replace(sample, completion_ids=[4])
+    assert [score(loop, own)[0].reward for own in (sample, replace(sample, row={"reply": "12345"}))] == [3, 15]
+
+
+def test_a_function_for_messages_names_the_setting_that_gives_them(make_loop, score):
+    def accuracy(completions, prompts):
+        return [(turns[0]["content"], asked) == ("A", CHAT) for turns, asked in zip(completions, prompts, strict=True)]
+
+    assert "reward.as_messages=true" in score(make_loop(accuracy), "A")[0].error
+    assert score(make_loop(accuracy, as_messages=True), "A") == [Score(1)]
+
+
+def test_a_bonus_is_no_pass(make_loop, score):
+    def tidy(completion):
+        return 1
+
+    def accuracy(completion, answer):
+        return completion == answer
+
+    def shaped(completion):
+        return {"score": 1, "correct": completion == "7"}
+
+    samples = [Sample(prompt="Q", completion=completion, answer="7") for completion in "78"]
+    digit = {"name": "regex", "kwargs": {"pattern": r"\d"}}
+    for functions in [(digit, "gsm8k", tidy), ((tidy, 2), (accuracy, 0.5)), (digit, shaped)]:
+        assert [s.passed for s in score(make_loop(*functions), *samples)] == [True, False]
+    assert [s.passed for s in score(make_loop(tidy, accuracy, pass_source="tidy"), *samples)] == [True, True]
+    with pytest.raises(ConfigError, match=r"reward\.pass_source=tiny.*tidy"):
+        make_loop(tidy, pass_source="tiny")
+
+
+def test_a_key_in_kwargs_is_in_no_error(make_loop, score, tmp_path):
+    (tmp_path / "r.py").write_text("def f(api_key): raise OSError(f'{api_key} at http://127.0.0.1/?sig=hunter2')")
+    (result,) = score(make_loop({"name": f"{tmp_path}/r.py:f", "kwargs": {"api_key": "sk-made-up-4711"}}), "a")
+    assert result.error.endswith("OSError: *** at http://127.0.0.1/?***")
+    assert "hunter2" not in result.error

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rl_config import ConfigError, JudgeConfig, RewardConfig, RewardServiceConfig
-from rl_reward import RewardLoop, Sample, Score, services
+from rl_reward import RewardLoop, Sample, Score, client
 
 KEY = "sk-0123456789/abcdefghijklmnopqrstuvwxyz"
 
@@ -37,16 +37,16 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def serve(monkeypatch):
     """Gives a loop whose service answers `(status, result, *headers)`, and the list of its requests."""
-    monkeypatch.setattr(services, "FIRST_DELAY_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_DELAY_SECONDS", 0.001)
     monkeypatch.setenv("TEST_KEY", f"{KEY}\n")
     with ExitStack() as stack:
 
-        def start(answer, timeout=20, **settings):
+        def start(answer, timeout=20, query="", **settings):
             server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
             server.answer, server.seen = answer, []
             threading.Thread(target=server.serve_forever, args=(0.02,)).start()
             stack.callback(server.shutdown)
-            url = f"http://127.0.0.1:{server.server_port}/v1/"
+            url = f"http://127.0.0.1:{server.server_port}/v1/{query}"
             service = RewardServiceConfig(url=url, api_key_env="TEST_KEY", **settings)
             config = RewardConfig(services=[service], timeout_seconds=timeout)
             return stack.enter_context(RewardLoop(config)), server.seen
@@ -72,7 +72,7 @@ def test_a_sample_is_posted_directly_and_a_number_is_read(serve, score, monkeypa
     assert scores[:3] == [Score(1), Score(2, {"exact": 1}), Score(4)]
     assert [s.reward for s in scores[3:]] == [None] * 4
     own = {"prompt": "Q", "completion": "0.5", "answer": "007", "row": {"level": [1]}}
-    assert seen[0].body == own | {"response": "0.5", "label": "007"}
+    assert seen[0].body == own | {"response": "0.5", "label": "007", "thinking": "", "reply": "0.5", "truncated": False}
     assert seen[0].headers["Authorization"] == f"Bearer {KEY}"
 
 
@@ -81,8 +81,8 @@ def test_a_sample_is_posted_directly_and_a_number_is_read(serve, score, monkeypa
     [
         (401, 1, "reward.services.0.api_key_env"),
         (403, 1, "reward.services.0.api_key_env"),
-        (404, 1, "Check reward.services.0.url"),
-        (307, 1, "Redirects aren't followed"),
+        (404, 1, "check reward.services.0.url"),
+        (307, 1, "redirects aren't followed"),
         (400, 1, "Bad key"),
         (429, 3, "last of 3 tries"),
         (503, 3, "last of 3 tries"),
@@ -140,7 +140,7 @@ def test_a_silent_server_costs_a_bounded_number_of_tries_and_close_ends_the_wait
     try:
         loop, seen = serve(silent, timeout=0.1, concurrency=2, retries=1)
         assert all("time limit of 0.1 s" in s.error for s in score(loop, *"a" * 40))
-        assert len(seen) <= 5
+        assert len(seen) <= 8
         patient, seen = serve(silent)
         with ThreadPoolExecutor(1) as thread:
             waiting = thread.submit(score, patient, "a")
@@ -158,7 +158,7 @@ def test_a_chat_judge_finds_its_model_and_an_unreadable_verdict_is_unscored(serv
             return 200, {"data": [{"id": name} for name in listed]}
         return 200, {"choices": [{"message": request.body["messages"][0], "finish_reason": "stop"}]}
 
-    listed, judge = ["only"], JudgeConfig(prompt="Rate {completion}", max_new_tokens=9)
+    listed, judge = ["only"], JudgeConfig(prompt="Rating: {reply}", max_new_tokens=9)
     loop, seen = serve(answer, judge=judge, concurrency=1)
     rated, unreadable = score(loop, "4", "it")
     assert (rated, unreadable.reward) == (Score(4), None)
@@ -189,3 +189,76 @@ def test_a_bad_service_is_refused_at_start_up(refusing, monkeypatch, settings, m
     with pytest.raises(ConfigError, match=rf"reward\.services\.0.*{message}") as caught:
         RewardLoop(RewardConfig(services=[RewardServiceConfig(**settings | {"url": url})]))
     assert "hunter2" not in str(caught.value)
+
+
+def test_time_in_the_servers_queue_is_no_time_out(serve, score):
+    model = threading.Lock()
+
+    def answer(request):
+        with model:
+            time.sleep(0.2)
+        return 200, 1
+
+    loop, seen = serve(answer, timeout=0.6, concurrency=5, retries=0)
+    assert score(loop, *"a" * 5) == [Score(1)] * 5
+    assert len(seen) == 5
+
+
+@pytest.mark.parametrize("overload", ["refuses", "stalls"])
+def test_fewer_requests_are_sent_to_a_server_that_cannot_take_them_all(serve, score, overload):
+    together, over = threading.Barrier(4), threading.Event()
+
+    def answer(request):
+        if len(seen) > 4:
+            return 200, 1
+        together.wait(10)
+        over.wait(10 if overload == "stalls" else 0)
+        return 429, ""
+
+    loop, seen = serve(answer, timeout=0.5, concurrency=4, retries=int(overload == "refuses"))
+    try:
+        assert score(loop, *"a" * 6) == [Score(1)] * 6
+    finally:
+        over.set()
+
+
+@pytest.mark.parametrize("status", [429, 500, 401])
+def test_a_service_that_keeps_refusing_is_named_and_given_up_on(serve, score, caplog, status):
+    refusing = True
+    loop, seen = serve(lambda _: (status, "quota") if refusing else (200, 1), query="?code=hunter2", concurrency=2)
+    scores = score(loop, *"a" * 2000)
+    assert all(f"status {status}" in s.error and "hunter2" not in s.error and not s.failed for s in scores)
+    assert len(seen) < 1000
+    assert status == 401 or f"reward.services.0 got status {status}" in caplog.messages[0]
+    assert "hunter2" not in "".join(caplog.messages)
+    refusing = False
+    assert score(loop, "a") == [Score(1)]
+
+
+def test_samples_that_a_service_fails_on_cost_no_others(serve, score):
+    loop, _ = serve(lambda request: (500, "") if request.body["completion"] == "!" else (200, 1), concurrency=1)
+    assert [s.reward for s in score(loop, *"!!!" + "a" * 20)] == [None] * 3 + [1] * 20
+
+
+def test_what_openai_compatible_servers_send(serve, score):
+    def said(content, reason="stop", **more):
+        return 200, {"choices": [{"message": {"content": content, **more}, "finish_reason": reason}]}
+
+    answers = [
+        (400, {"error": {"message": "Unsupported parameter: 'max_tokens' is not supported with this model."}}),
+        (400, {"error": {"message": "Unsupported value: 'temperature' does not support 0 with this model."}}),
+        (200, {"error": {"code": 429, "message": "Slow down"}}),
+        said("9", "error"),
+        said([{"type": "thinking", "text": "Score: 9"}, {"type": "text", "text": "Score: 3"}]),
+        said("Score: 5", "content_filter"),
+        said(None, refusal="I won't"),
+        said(None, "length", reasoning_content="Score: 9"),
+        (200, {"error": {"code": "400", "message": "Too long"}}),
+    ]
+    loop, seen = serve(lambda _: answers.pop(0), judge=JudgeConfig(prompt="{completion}"), model="m")
+    rated, *others = (score(loop, "a")[0] for _ in range(5))
+    assert rated == Score(3)
+    assert seen[-1].body.keys() == {"model", "messages", "max_completion_tokens"}
+    for result, cause in zip(others, ["content_filter", "I won't", "max_new_tokens", "Too long"], strict=True):
+        assert (result.reward, result.failed) == (None, False)
+        assert cause in result.error

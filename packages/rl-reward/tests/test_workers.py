@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rl_reward import Sample
+from rl_reward import Sample, pool, silence
 
 
 @pytest.fixture
@@ -44,6 +44,7 @@ def test_a_bad_call_costs_only_its_sample(make_loop, score, misbehave):
     }
     scores = score(make_loop(misbehave, timeout=0.4), *(c for bad in expected for c in (bad, "fine")))
     assert [s.reward for s in scores] == [None, 1] * len(expected)
+    assert all(s.failed for s in scores[::2])
     for failed, pattern in zip(scores[::2], expected.values(), strict=True):
         assert re.search(f"`act`.*{pattern}", failed.error, re.DOTALL)
 
@@ -199,3 +200,24 @@ asyncio.run(loop.score([Sample(prompt="Q", completion="")]))
         finally:
             if not is_gone(worker):
                 os.killpg(worker, signal.SIGKILL)
+
+
+def test_a_function_that_always_hangs_is_named_and_given_up_on(make_loop, score, caplog, monkeypatch):
+    async def hang(completion):
+        await asyncio.sleep(600 if completion == "hang" else 0)
+        return 1
+
+    monkeypatch.setattr(pool, "_ASYNC_CALLS_PER_WORKER", 4)
+    monkeypatch.setattr(silence, "SILENT_SECONDS", 0.01)
+    loop = make_loop(hang, timeout=0.2)
+    scores = score(loop, *["hang"] * 500)
+    assert sum(s.failed for s in scores) == 8
+    assert all("time limit" in s.error for s in scores)
+    assert "`hang` has answered nothing" in caplog.messages[0]
+    assert "`hang` exceeded the time limit" in caplog.messages[1]
+    assert score(loop, "fine")[0].reward == 1
+
+
+def test_a_group_that_hangs_costs_no_other_samples(make_loop, score):
+    loop = make_loop(lambda completion: len(completion) or os._exit(1))
+    assert [s.reward for s in score(loop, *[""] * 7, *"a" * 14)] == [None] * 7 + [1] * 14

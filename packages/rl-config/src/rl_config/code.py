@@ -1,5 +1,6 @@
 """Loads the user's code that a setting names as `file.py:name` or `package.module:name`."""
 
+import ast
 import functools
 import importlib
 import importlib.util
@@ -59,16 +60,38 @@ def _import_file(path: Path) -> ModuleType:
     name = path.stem
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
         return sys.modules[name]
+    sys.path.insert(0, str(path.parent))
+    nodes = ast.walk(ast.parse(path.read_bytes(), path))
+    if not (level := max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)):
+        return _execute(name, path)
+    # A relative import needs the packages around the file.
+    root = path.parents[min(level, len(path.parents)) - 1]
+    while root.parent.name and (root.parent / "__init__.py").is_file():
+        root = root.parent
+    inner = [part for part in path.relative_to(root).with_suffix("").parts if part != "__init__"]
+    return importlib.import_module(".".join([_import_package(root).__name__, *inner]))
+
+
+@functools.cache
+def _import_package(folder: Path) -> ModuleType:
+    sys.path.append(str(folder.parent))
+    if str(folder) in getattr(sys.modules.get(folder.name), "__path__", ()):
+        return sys.modules[folder.name]
+    return _execute(folder.name.replace(".", "_"), folder / "__init__.py")
+
+
+def _execute(name: str, path: Path) -> ModuleType:
     # A file called `math.py`, or a second `rewards.py`, must not replace the module that has that name.
     while name in sys.modules:
         name += "_"
-    sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        # A folder is a package without an `__init__.py` too.
+        if path.is_file():
+            spec.loader.exec_module(module)
     except BaseException:
         # Or the next try, once the file is mended, would be given the half that had run.
         del sys.modules[name]

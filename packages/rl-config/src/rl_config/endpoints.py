@@ -7,6 +7,7 @@ from ipaddress import ip_address
 from urllib.parse import parse_qs, urlsplit
 
 from rl_config.errors import ConfigError
+from rl_config.redaction import remember
 
 _CREDENTIAL = re.compile(r"(?i)(.*[_-]|api|access)?(key|token|secret|password|auth|sig|signature)")
 
@@ -36,6 +37,7 @@ def read_api_key(variable: str | None, section: str) -> str:
         raise ConfigError(f"{key} names the environment variable {variable}, which is empty or not set.")
     if not re.fullmatch(r"[!#-&(-~]*", secret):
         raise ConfigError(f"{key}: the key in {variable} holds a space, a quote or a non-ASCII character.")
+    remember(secret)
     return secret
 
 

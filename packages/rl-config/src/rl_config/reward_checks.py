@@ -31,8 +31,10 @@ def _check_judge(judge: JudgeConfig, key: str) -> None:
         if changed := [name for name, value in vars(judge).items() if value != getattr(JudgeConfig(), name)]:
             raise ConfigError(f"{key}.judge.{changed[-1]} is set, but {key}.judge.prompt is empty.")
         return
-    if "completion" not in placeholders(judge):
-        raise ConfigError(f"{key}.judge.prompt lacks {{completion}}, so the judge wouldn't see what it judges.")
+    if placeholders(judge).isdisjoint(["completion", "reply"]):
+        raise ConfigError(
+            f"{key}.judge.prompt lacks {{completion}} or {{reply}}, so the judge wouldn't see what it judges."
+        )
     try:
         re.compile(judge.pattern or "")
     except re.error as error:

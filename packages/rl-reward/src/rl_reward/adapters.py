@@ -10,10 +10,13 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from rl_config import ConfigError
-from rl_reward.conventions import Arguments, Convention, Logged, Occasion
+from rl_config.thinking import open_marker
+from rl_reward.conventions import FURTHER, Arguments, BuiltIn, Convention, Logged, Occasion, further
 from rl_reward.pickling import Environments
-from rl_reward.records import Sample, Score, replied
+from rl_reward.protocol import failure
+from rl_reward.records import Sample, Score, asked, parts_of, replied, shown
 from rl_reward.results import read_one
+from rl_reward.sources import Source
 
 
 class Trl(Convention):
@@ -23,12 +26,14 @@ class Trl(Convention):
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         batch = samples.values()
         columns = filter(self.takes, sorted(occasion.columns - {"prompt", "completion"}))
-        offered: Arguments = {name: [sample.row.get(name) for sample in batch] for name in columns}
+        offered: Arguments = {name: [parts_of(s)[name] for s in batch] for name in self.named & {*FURTHER[:3]}}
+        offered |= {name: [sample.row.get(name) for sample in batch] for name in columns}
         if "answer" in occasion.columns:
             offered["answer"] = [sample.row.get("answer", sample.answer) for sample in batch]
+        as_text = [(sample, isinstance(sample.prompt, str) and not occasion.as_messages) for sample in batch]
         offered |= {
-            "prompts": [sample.prompt for sample in batch],
-            "completions": [s.completion if isinstance(s.prompt, str) else replied(s) for s in batch],
+            "prompts": [shown(sample) if text else asked(sample) for sample, text in as_text],
+            "completions": [sample.completion if text else _typed_turns(sample) for sample, text in as_text],
             "completion_ids": [list(sample.completion_ids) for sample in batch],
             "trainer_state": SimpleNamespace(
                 global_step=occasion.step, max_steps=occasion.total_steps, epoch=occasion.epoch
@@ -50,6 +55,16 @@ class Trl(Convention):
         return read_one(value, may_abstain=True)
 
 
+def _typed_turns(sample: Sample) -> list[dict[str, Any]]:
+    results = iter(sample.tool_results)
+    return [m | {"content": next(results, m["content"])} if m["role"] == "tool" else m for m in replied(sample)]
+
+
+def _response(sample: Sample) -> str:
+    """As verl and slime decode it: with tool calls and results, and without what the prompt wrote of it."""
+    return sample.transcript or sample.completion.removeprefix(open_marker(sample.text or ""))
+
+
 class Verl(Convention):
     provided: ClassVar[tuple[str, ...]] = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -57,11 +72,13 @@ class Verl(Convention):
         return super().row_needs() | ({"answer"} if self.provided[2] in self.required else set())
 
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
-        columns = sorted(self.named - {*self.provided} & {name for s in samples.values() for name in s.row})
-        rows = [
-            (s.row.get("data_source"), s.completion, s.answer, _extra_info(s), *map(s.row.get, columns))
-            for s in samples.values()
-        ]
+        columns = sorted(
+            self.named - {*self.provided} & {*FURTHER, *(name for s in samples.values() for name in s.row)}
+        )
+        rows = []
+        for sample in samples.values():
+            own = (sample.row.get("data_source"), _response(sample), sample.answer)
+            rows.append((*own, _extra_info(sample), *map({**further(sample), **sample.row}.get, columns)))
         values = rows[0] if self.scope == "sample" else map(list, zip(*rows, strict=True))
         return self.taken(dict(zip([*self.provided, *columns], values, strict=True)))
 
@@ -72,6 +89,17 @@ class Verl(Convention):
 class VerlBatch(Verl):
     provided = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
     scope = "batch"
+
+
+class VerlScorer(Verl):
+    """One of the functions that verl's own `compute_score` calls: the text by any name, and then `ground_truth`."""
+
+    def row_needs(self) -> frozenset[str]:
+        return super().row_needs() - {self.first}
+
+    def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
+        (sample,) = samples.values()
+        return super().arguments(samples, occasion) | {self.first: _response(sample)}
 
 
 def _extra_info(sample: Sample) -> Any:
@@ -85,6 +113,9 @@ def _extra_info(sample: Sample) -> Any:
 
 class Slime(Convention):
     provided = ()
+
+    def reads_answer(self) -> bool:
+        return True
 
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         return {"samples": [_slime_fields(index, sample) for index, sample in samples.items()]}
@@ -100,9 +131,7 @@ class Slime(Convention):
         if not isinstance(value, Mapping):
             return read_one(value)
         if (key := kwargs.get("reward_key") or "score") not in value:
-            return Score(
-                None, error=f"returned a dict without `{key}`. Set `reward_key` in its kwargs to one of {[*value]}"
-            )
+            return failure(f"returned a dict without `{key}`. Set `reward_key` in its kwargs to one of {[*value]}")
         return read_one({**value, "score": value[key]})
 
 
@@ -113,7 +142,7 @@ class SlimeGroup(Slime):
 def _slime_fields(index: int, sample: Sample) -> Arguments:
     return {
         "prompt": sample.text or sample.prompt,
-        "response": sample.completion,
+        "response": _response(sample),
         "label": sample.answer,
         "metadata": sample.row.get("metadata") or {},
         "tokens": list(sample.completion_ids),
@@ -124,8 +153,9 @@ def _slime_fields(index: int, sample: Sample) -> Arguments:
     }
 
 
-def recognise(function: Callable[..., Any], label: str, kwargs: Mapping[str, Any]) -> Convention:
-    """Choose the convention by the function's signature, and check that the function takes `kwargs`."""
+def recognise(function: Callable[..., Any], source: Source) -> Convention:
+    """Choose the convention by the function's signature, and check that the function takes its `kwargs`."""
+    label, kwargs = source.label, source.kwargs
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError) as error:
@@ -135,7 +165,8 @@ def recognise(function: Callable[..., Any], label: str, kwargs: Mapping[str, Any
         bound, function = bound.union(function.keywords), function.func
     is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    kind = _kind([p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD], named)
+    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    kind = BuiltIn if source.is_built_in else _kind(positional, named)
     if issubclass(kind, Slime):
         return kind(named=frozenset(), required=frozenset(), bound=bound, takes_any=False, is_async=is_async)
     for p in parameters:
@@ -148,7 +179,10 @@ def recognise(function: Callable[..., Any], label: str, kwargs: Mapping[str, Any
             f"Its parameters are: {', '.join(named) or 'none'}."
         )
     required = frozenset(name for name, p in named.items() if p.default is p.empty) - bound
-    return kind(named=frozenset(named), required=required, bound=bound, takes_any=takes_any, is_async=is_async)
+    first = next(iter(positional), "")
+    return kind(
+        named=frozenset(named), first=first, required=required, bound=bound, takes_any=takes_any, is_async=is_async
+    )
 
 
 def _kind(positional: list[str], named: Mapping[str, Any]) -> type[Convention]:
@@ -158,8 +192,11 @@ def _kind(positional: list[str], named: Mapping[str, Any]) -> type[Convention]:
         return Verl
     if "solution_strs" in named:
         return VerlBatch
-    if named.keys() & Trl.provided:
+    # Both conventions have `completion_ids`.
+    if named.keys() & Trl.provided and ("completions" in named or not named.keys() & {"reply", "thinking"}):
         return Trl
+    if positional[1:2] == ["ground_truth"] and positional[0] not in (*Convention.provided, *FURTHER):
+        return VerlScorer
     if len(positional) > 1 and positional[0].strip("_") in ("args", ""):
         return SlimeGroup if "samples" in positional[1] else Slime
     return Convention

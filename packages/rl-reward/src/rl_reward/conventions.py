@@ -1,15 +1,18 @@
 """How a reward function is called: the parent turns samples into arguments, and a worker calls and reads."""
 
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from rl_reward.protocol import Outcome
-from rl_reward.records import Sample, Score, asked, replied
+from rl_reward.records import Sample, Score, asked, parts_of, replied, shown
 from rl_reward.results import means, read_list, read_one
 
 type Arguments = dict[str, Any]
 type Logged = dict[str, list[Any]]
+
+FURTHER = ("thinking", "reply", "truncated", "completion_ids")
+"""Arguments that a column of the same name replaces."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Occasion:
     total_steps: int = 0
     epoch: float = 0.0
     columns: Set[str] = frozenset()
+    as_messages: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class Convention:
     scope: ClassVar[Literal["sample", "group", "batch"]] = "sample"
 
     named: frozenset[str]
+    first: str = ""
+    """The name of its first parameter."""
     required: frozenset[str]
     bound: frozenset[str]
     takes_any: bool
@@ -43,23 +49,41 @@ class Convention:
 
     def row_needs(self) -> frozenset[str]:
         """The required parameters that only the data can fill."""
-        return self.required - (set(self.provided) - {"answer"})
+        return self.required - (set(self.provided) - {"answer"}) - set(FURTHER)
+
+    def reads_answer(self) -> bool:
+        return not self.named.isdisjoint(["answer", "solution", "ground_truth", "ground_truths", "label", "target"])
+
+    def reads_ids(self) -> bool:
+        return "completion_ids" in self.named - self.bound
 
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         """`samples` are those of one call, by their place in the batch."""
         (sample,) = samples.values()
-        own = (sample.prompt, sample.completion, sample.answer, asked(sample) + replied(sample), dict(sample.row))
-        return self.taken({**sample.row, **dict(zip(self.provided, own, strict=True))})
+        own = (shown(sample), sample.completion, sample.answer, asked(sample) + replied(sample), dict(sample.row))
+        return self.taken({**further(sample), **sample.row, **dict(zip(self.provided, own, strict=True))})
 
     def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
         return function(**(arguments | kwargs))
 
     def read(self, result: Any, count: int, kwargs: Arguments, logged: Logged) -> Outcome:
         values = [result] if self.scope == "sample" else read_list(result, count)
-        if isinstance(values, str):
+        if isinstance(values, Score):
             return values
         shared, scores = means(logged), (self.read_value(value, kwargs) for value in values)
-        return [Score(score.reward, shared | score.metrics, score.error) for score in scores]
+        return [replace(score, metrics=shared | score.metrics) for score in scores]
 
     def read_value(self, value: Any, kwargs: Arguments) -> Score:
         return read_one(value)
+
+
+class BuiltIn(Convention):
+    """A grader reads what the model wrote, even if the data has a column called `reply`."""
+
+    def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
+        (sample,) = samples.values()
+        return super().arguments(samples, occasion) | self.taken(parts_of(sample))
+
+
+def further(sample: Sample) -> Arguments:
+    return {**parts_of(sample), "completion_ids": list(sample.completion_ids)}

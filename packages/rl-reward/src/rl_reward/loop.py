@@ -1,6 +1,7 @@
 """The reward loop: score samples with every source, as they arrive."""
 
 import asyncio
+import re
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,19 +10,25 @@ from typing import Any, Protocol, Self
 
 from rl_config import ConfigError, RewardConfig
 from rl_config.host import usable_cpus
+from rl_config.redaction import is_credential, remember
 from rl_config.reward_checks import check_reward
-from rl_reward.adapters import Verl
+from rl_reward.adapters import Trl
 from rl_reward.conventions import Convention, Occasion
-from rl_reward.graders import grader_of
 from rl_reward.judges import Judge
+from rl_reward.passing import pass_sources
 from rl_reward.pool import Pool
 from rl_reward.protocol import Outcome
 from rl_reward.records import Sample, Score
+from rl_reward.requirements import Requirements
 from rl_reward.results import Combiner
 from rl_reward.sources import Source
 from rl_reward.tasks import together
 
 type RewardFunction = Callable[..., Any]
+
+# What `completion[0]["content"]` and `completion[0].get("content")` raise for a text.
+_EXPECTED_MESSAGES = re.compile(r"string indices must be integers|'str' object has no attribute 'get'")
+_MESSAGES_ADVICE = "If it is written for messages and the prompts are text, set reward.as_messages=true."
 
 
 class Models(Protocol):
@@ -36,7 +43,8 @@ class RewardLoop:
     """Scores with the functions of `config`, `functions` (each alone or with its weight), its models and its services.
 
     Construction starts the workers and loads the functions there. It raises `ConfigError` if one doesn't load, or if
-    there is no source and one is `required`.
+    there is no source and one is `required`. With `episodes`, agents or environments reward themselves, and a sample
+    that no one rewards doesn't score 0.
     """
 
     def __init__(
@@ -45,8 +53,12 @@ class RewardLoop:
         functions: Sequence[RewardFunction | tuple[RewardFunction, float]] = (),
         *,
         required: bool = True,
+        episodes: bool = False,
     ) -> None:
         check_reward(config)
+        for name, value in (item for function in config.functions for item in function.kwargs.items()):
+            if isinstance(value, str) and is_credential(name, value):
+                remember(value)
         given = [entry if isinstance(entry, tuple) else (entry, 1.0) for entry in functions]
         self._sources = [Source.named(entry.name, entry.kwargs) for entry in config.functions]
         self._sources += [Source.of(function) for function, _ in given]
@@ -64,7 +76,7 @@ class RewardLoop:
             raise ConfigError("There is no reward. Set reward.functions to a built-in or to `file.py:function`.")
         names = _distinct([*names, "episode"])
         self.names = names[:-1]
-        self._combiner = Combiner(names, [float(weight) for weight in weights])
+        self._as_messages = config.as_messages
         self._known_columns: set[str] = set()
         self._models: Models | None = None
         self._conventions: dict[int, Convention] = {}
@@ -80,6 +92,9 @@ class RewardLoop:
                 self._pool = Pool(self._sources, config.workers or min(8, usable_cpus()), config.timeout_seconds)
                 started.callback(self._pool.close)
                 self._conventions = dict(enumerate(self._pool.conventions))
+            graders = pass_sources(config, names, weights, self._sources, self._conventions, self._judges)
+            self._combiner = Combiner(names, [float(weight) for weight in weights], graders, episodes=episodes)
+            self._requirements = Requirements(self.names, self._sources, self._conventions, self._judges)
             self._close = weakref.finalize(self, started.pop_all().close)
 
     def __enter__(self) -> Self:
@@ -97,37 +112,21 @@ class RewardLoop:
         """The names of the functions that compare the samples of a prompt, and so need several."""
         return [self.names[index] for index, convention in self._conventions.items() if convention.scope == "group"]
 
+    @property
+    def id_readers(self) -> list[str]:
+        """The names of the functions that ask for `completion_ids`."""
+        return [self.names[index] for index, convention in self._conventions.items() if convention.reads_ids()]
+
     def attach(self, manager: Models) -> None:
         """Give the loop what serves `config.models`, or replace it."""
         self._models = manager
 
     def check(self, samples: Iterable[tuple[str, Sample]]) -> None:
-        """Raise `ConfigError` if a source requires what the data lacks. Takes every row, with where it came from."""
-        of_each = [(index, name) for index, judge in self._judges.items() for name in judge.needs]
-        of_some: list[tuple[int, str]] = []
-        for index, convention in self._conventions.items():
-            for name in sorted(convention.row_needs()):
-                # verl's signature has `ground_truth` even for rows that have none.
-                optional = convention.scope == "batch" or (isinstance(convention, Verl) and name == "answer")
-                (of_some if optional else of_each).append((index, name))
-        choosers = [source.kwargs for source in self._sources if source.label == "data_source" and not source.pickled]
-        first = None
-        for origin, sample in samples:
-            first = first or origin
-            self._known_columns.update(sample.row)
-            if sample.answer is not None:
-                self._known_columns.add("answer")
-            for index, name in of_each:
-                if sample.answer is None if name == "answer" else name not in sample.row:
-                    raise self._lacking(index, name, f"the row at {origin} has none", sample.row)
-            try:
-                for kwargs in choosers:
-                    grader_of(kwargs.get("data_source", sample.row.get("data_source")))
-            except ValueError as error:
-                raise ConfigError(f"{origin}: {error}.") from None
-        for index, name in of_some:
-            if first and name not in self._known_columns:
-                raise self._lacking(index, name, f"no row has one, from {first} on", self._known_columns)
+        """Raise `ConfigError` if a source requires what the data lacks, and warn of unreadable references.
+
+        It takes every row, with where it came from.
+        """
+        self._known_columns |= self._requirements.check(samples)
 
     async def score(
         self, samples: Sequence[Sample | Awaitable[Sample]], *, step: int = 0, total_steps: int = 0, epoch: float = 0.0
@@ -167,35 +166,40 @@ class RewardLoop:
             columns = self._known_columns.union(*(sample.row for sample in samples.values()))
             if any(sample.answer is not None for sample in samples.values()):
                 columns.add("answer")
-            occasion = replace(occasion, columns=columns)
+            occasion = replace(occasion, columns=columns, as_messages=self._as_messages)
 
         async def call(part: Mapping[int, Sample]) -> Outcome:
-            return await self._pool.call(index, convention.arguments(part, occasion), len(part))
+            outcome = await self._pool.call(index, convention.arguments(part, occasion), len(part))
+            if isinstance(outcome, Score) and isinstance(convention, Trl) and not self._as_messages:
+                got_text = any(isinstance(sample.prompt, str) for sample in part.values())
+                if got_text and _EXPECTED_MESSAGES.search(outcome.error or ""):
+                    return replace(outcome, error=f"{outcome.error}\n{_MESSAGES_ADVICE}")
+            return outcome
+
+        async def in_group(group: dict[int, Sample], outcome: Outcome | None = None) -> dict[int, Score]:
+            """If the call fails, find the samples that make it fail, and score the others together."""
+            outcome = outcome or await call(group)
+            if isinstance(outcome, list) or not outcome.failed or len(group) == 1:
+                return _spread(outcome, group)
+            alone = dict(zip(group, await together(*(call({place: group[place]}) for place in group)), strict=True))
+            lost = {place: own for place, own in alone.items() if isinstance(own, Score)}
+            if not lost or len(lost) == len(group):
+                return _spread(outcome, group)
+            rest = {place: sample for place, sample in group.items() if place not in lost}
+            return lost | _spread(await call(rest), rest)
 
         if convention.scope != "group":
             outcome = await call(samples)
-            if not isinstance(outcome, str) or len(groups) == 1:
+            if isinstance(outcome, list):
                 return _spread(outcome, samples)
-        outcomes = zip(await together(*map(call, groups)), groups, strict=True)
-        return {place: score for outcome, group in outcomes for place, score in _spread(outcome, group).items()}
+            if len(groups) == 1:
+                return await in_group(groups[0], outcome)
+        return {place: score for own in await together(*map(in_group, groups)) for place, score in own.items()}
 
     def _manager(self) -> Models:
         if self._models is None:
             raise RuntimeError("Nothing serves reward.models. Call attach() with a RewardModelManager first.")
         return self._models
-
-    def _lacking(self, index: int, parameter: str, where: str, columns: Iterable[str]) -> ConfigError:
-        if parameter == "answer":
-            advice = "If one of them is the answer, set data.answer_key."
-        elif index in self._judges:
-            advice = f"If judge.prompt is to show {{{parameter}}} as it is, write {{{{{parameter}}}}}."
-        else:
-            provided = ", ".join(self._conventions[index].provided)
-            advice = f"A parameter must be a column, be set in the function's kwargs, or be one of: {provided}."
-        return ConfigError(
-            f"Reward `{self.names[index]}` requires `{parameter}`, but {where}. "
-            f"The columns are: {', '.join(sorted(map(str, columns))) or 'none'}. {advice}"
-        )
 
 
 async def _arrival(item: Sample | Awaitable[Sample]) -> Sample:
@@ -221,6 +225,6 @@ def _groups(samples: Mapping[int, Sample]) -> list[dict[int, Sample]]:
 
 
 def _spread(outcome: Outcome, places: Iterable[int]) -> dict[int, Score]:
-    if isinstance(outcome, str):
-        return dict.fromkeys(places, Score(None, error=outcome))
+    if isinstance(outcome, Score):
+        return dict.fromkeys(places, outcome)
     return dict(zip(places, outcome, strict=True))

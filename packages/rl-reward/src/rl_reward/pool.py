@@ -17,7 +17,9 @@ from rl_config import ConfigError
 from rl_reward.background import Background
 from rl_reward.conventions import Convention
 from rl_reward.process import WorkerProcess
-from rl_reward.protocol import Outcome, Request, over_limit
+from rl_reward.protocol import Outcome, Request, failure, over_limit
+from rl_reward.records import Score
+from rl_reward.silence import Silence
 from rl_reward.sources import Source
 from rl_reward.tasks import together
 from rl_reward.tracebacks import located
@@ -26,6 +28,8 @@ from rl_reward.tracebacks import located
 IMPORT_SECONDS = 300.0
 _POLL_SECONDS = 0.1
 _ASYNC_CALLS_PER_WORKER = 256
+# A function is given up on when it loses this many calls in a row: one that has never answered, and one that has.
+_LOSSES_AT_FIRST, _LOSSES_LATER = 6, 32
 
 
 @dataclass
@@ -35,6 +39,16 @@ class _Call:
     shares: bool
     # It was in a worker that was lost, perhaps through its fault. Running it alone settles that.
     suspect: bool = False
+    sent_at: float = 0.0
+
+
+@dataclass
+class _Record:
+    """How a function has fared since its last answer."""
+
+    silence: Silence
+    losses: int = 0
+    first_loss_at: float = 0.0
 
 
 @dataclass
@@ -55,6 +69,7 @@ class Pool:
     def __init__(self, sources: Sequence[Source], size: int, limit_seconds: float) -> None:
         self._sources = sources
         self._limit = limit_seconds
+        self._records = [_Record(Silence(f"Reward `{source.label}`")) for source in sources]
         self._import_path = [os.path.abspath(entry) for entry in sys.path]
         self._ids = itertools.count(1)
         self._workers: list[_Worker] = []
@@ -73,7 +88,7 @@ class Pool:
         try:
             request = Request(next(self._ids), function, samples, cloudpickle.dumps(arguments))
         except Exception as error:
-            return f"needs a value that can't be sent to a worker process: {error}"
+            return Score(None, error=f"needs a value that can't be sent to a worker process: {error}")
         return await self._background.run(self._outcome(request))
 
     def close(self) -> None:
@@ -86,7 +101,8 @@ class Pool:
 
     async def _outcome(self, request: Request) -> Outcome:
         self._enqueue(call := _Call(request, asyncio.Future(), self.conventions[request.function].is_async))
-        return await call.future
+        with self._records[request.function].silence.waiting():
+            return await call.future
 
     async def _supervise(self) -> None:
         await together(*map(self._keep_worker, self._started))
@@ -101,7 +117,8 @@ class Pool:
                 was_used = False
                 for queue in (self._exclusive, self._shared):
                     while queue and not self._workers:
-                        _settle(queue.popleft(), f"has no worker, because a new one didn't start: {error}")
+                        problem = f"has no worker, because a new one didn't start: {error}"
+                        _settle(queue.popleft(), Score(None, error=problem))
             # Workers that fail without being given work would otherwise be restarted in a busy loop.
             if not was_used:
                 self._demand.clear()
@@ -152,7 +169,14 @@ class Pool:
 
     async def _collect(self, worker: _Worker) -> bool:
         while (worker.calls or not worker.retiring) and (reply := await worker.process.receive()):
-            _settle(worker.calls.pop(reply.id), reply.outcome)
+            call = worker.calls.pop(reply.id)
+            if reply.abandoned and isinstance(reply.outcome, Score):
+                self._lose(call, reply.outcome)
+            else:
+                record = self._records[call.request.function]
+                record.losses = 0
+                record.silence.answered()
+                _settle(call, reply.outcome)
             worker.retiring |= reply.abandoned
             if not worker.calls:
                 worker.busy.clear()
@@ -181,11 +205,36 @@ class Pool:
         proven = stuck or len(worker.calls) == 1
         for call in worker.calls.values():
             if call.suspect or (call is culprit and proven):
-                _settle(call, problem)
+                self._lose(call, failure(problem))
                 continue
             if culprit is None or call is culprit:
                 call.suspect, call.shares = True, False
             self._enqueue(call)
+
+    def _lose(self, call: _Call, outcome: Score) -> None:
+        """Fail a call that hung or crashed. If its function does nothing else, end the calls that wait for it too."""
+        _settle(call, outcome)
+        function = call.request.function
+        record = self._records[function]
+        if not record.silence.answers:
+            record.silence.warn("lost", str(outcome.error))
+        if not record.losses:
+            record.first_loss_at = time.monotonic()
+        record.losses += 1
+        # Calls that ran side by side may have met the same passing trouble.
+        persists = call.sent_at > record.first_loss_at
+        hopeless = persists and record.losses >= (_LOSSES_LATER if record.silence.answers else _LOSSES_AT_FIRST)
+        given_up = Score(
+            None, error=f"wasn't called, since {record.losses} calls in a row failed. The last {outcome.error}"
+        )
+        for queue in (self._exclusive, self._shared):
+            # Neighbours in the queue are samples of one prompt, which tend to hang alike.
+            queue.rotate(len(queue) // 3)
+            for waiting in [queue.popleft() for _ in range(len(queue))]:
+                if hopeless and waiting.request.function == function:
+                    _settle(waiting, given_up)
+                else:
+                    queue.append(waiting)
 
     def _enqueue(self, call: _Call) -> None:
         (self._shared if call.shares else self._exclusive).append(call)
@@ -202,7 +251,7 @@ class Pool:
                 if not worker.calls:
                     worker.busy_since = time.monotonic()
                     worker.busy.set()
-                worker.calls[call.request.id] = call
+                worker.calls[call.request.id], call.sent_at = call, time.monotonic()
                 worker.process.send(call.request)
 
 

@@ -18,8 +18,8 @@ LENGTH = struct.Struct("Q")
 STATUS = struct.Struct("Qd")
 DUMP_STACK = signal.SIGUSR2
 
-# A score for each sample of a call, or why the whole call failed.
-type Outcome = list[Score] | str
+# A score for each sample of a call, or one without a reward that says what became of the whole call.
+type Outcome = list[Score] | Score
 
 
 class Request(NamedTuple):
@@ -40,6 +40,10 @@ class Reply(NamedTuple):
 def frame(message: Any) -> bytes:
     body = pickle.dumps(message)
     return LENGTH.pack(len(body)) + body
+
+
+def failure(problem: str) -> Score:
+    return Score(None, error=problem, failed=True)
 
 
 def over_limit(seconds: float) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rl_config.thinking import split_thinking
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
@@ -37,12 +39,30 @@ class Sample:
     transcript: str | None = None
     """The whole response as text, with tool calls and results. None: it is `completion`."""
     environment: Any = None
+    tool_results: Sequence[Any] = ()
+    """For each of the tools' messages: the list that its tool returned, or else its text."""
     tool_rewards: Sequence[float] = ()
     """What tools gave for each call. Only a function turns them into reward."""
 
 
 def asked(sample: Sample) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
+    """The messages that the model was given."""
+    opening = sample.opening or sample.prompt
+    return [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
+
+
+def shown(sample: Sample) -> str | list[dict[str, Any]]:
+    """The prompt in the row's form, with what was added for the model: a text stays a text."""
+    if not isinstance(sample.prompt, str):
+        return asked(sample)
+    texts = (text_of(message) for message in reversed(asked(sample)) if message["role"] == "user")
+    return next((text for text in texts if sample.prompt in text), sample.prompt)
+
+
+def parts_of(sample: Sample) -> dict[str, Any]:
+    """What rewards get as `thinking`, `reply` and `truncated`."""
+    thinking, reply = split_thinking(sample.completion) if sample.reply is None else (sample.thinking, sample.reply)
+    return {"thinking": thinking, "reply": reply, "truncated": sample.truncated}
 
 
 def replied(sample: Sample) -> list[dict[str, Any]]:
@@ -57,7 +77,7 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Score:
-    """A sample's reward and further figures. An unscored sample has no `reward`, and `error` says why."""
+    """A sample's reward and further figures. A failed or unscored sample has no `reward`, and `error` says why."""
 
     reward: float | None
     metrics: dict[str, float] = field(default_factory=dict)

@@ -9,7 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from rl_config.redaction import redacted
+from rl_reward.protocol import failure
 from rl_reward.records import Sample, Score
+
+# Parts such as 0.7, 0.2 and 0.1 add up to just under 1.
+_FULL_MARKS = 1 - 1e-9
+_CUT_OFF = "The episode was cut off (rollout.max_turns, rollout.max_new_tokens) before it got a reward."
 
 
 def read_one(result: Any, *, may_abstain: bool = False) -> Score:
@@ -17,28 +23,34 @@ def read_one(result: Any, *, may_abstain: bool = False) -> Score:
     metrics = {}
     if isinstance(result, Mapping):
         if "score" not in result:
-            return Score(None, error=f"returned a dict without `score`: {reprlib.repr(result)}")
+            return failure(f"returned a dict without `score`: {reprlib.repr(result)}")
         extras = {str(key): _finite(value) for key, value in result.items() if key != "score"}
         metrics = {key: value for key, value in extras.items() if value is not None}
         result = result["score"]
-    if result is None:
-        return Score(None, metrics, None if may_abstain else "returned None")
+    if result is None or _is_nan(result):
+        return Score(None, metrics, None if may_abstain else f"returned {'None' if result is None else 'NaN'}")
     if (reward := _finite(result)) is None:
-        return Score(None, metrics, f"returned {reprlib.repr(result)}, which is not a finite number")
+        return Score(None, metrics, f"returned {reprlib.repr(result)}, which is not a finite number", failed=True)
     return Score(reward, metrics)
 
 
-def read_list(result: Any, count: int) -> Sequence[Any] | str:
+def read_list(result: Any, count: int) -> Sequence[Any] | Score:
     """A value for each of a call's samples, or what is wrong with its result."""
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
-        return f"returned {reprlib.repr(result)} instead of a list with a score for each completion"
-    return values if len(values) == count else f"returned {len(values)} scores for {count} completions"
+        return failure(f"returned {reprlib.repr(result)} instead of a list with a score for each completion")
+    return values if len(values) == count else failure(f"returned {len(values)} scores for {count} completions")
 
 
 def means(logged: Mapping[str, list[Any]]) -> dict[str, float]:
     finite = {str(name): [x for x in map(_finite, series) if x is not None] for name, series in logged.items()}
     return {name: sum(x / len(series) for x in series) for name, series in finite.items() if series}
+
+
+def _is_nan(value: Any) -> bool:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return isinstance(value, numbers.Real | Decimal) and value != value
 
 
 def _finite(value: Any) -> float | None:
@@ -50,8 +62,12 @@ def _finite(value: Any) -> float | None:
 class Combiner:
     """Sums the sources' scores and a sample's own, and names their metrics. A name, once given, never changes."""
 
-    def __init__(self, names: Sequence[str], weights: Sequence[float]) -> None:
-        """The last name is that of a sample's own reward."""
+    def __init__(
+        self, names: Sequence[str], weights: Sequence[float], graders: Sequence[Sequence[int]], *, episodes: bool
+    ) -> None:
+        """The last name is that of a sample's own reward. `graders` are the sources that decide on a pass: for a
+        sample without a reward of its own, and for one with."""
+        self._graders, self._episodes = graders, episodes
         self._names = names
         self._weights = [*weights, 1.0]
         self._reserved = set(names[:-1]) if len(weights) > 1 else set()
@@ -59,7 +75,7 @@ class Combiner:
         self._lock = threading.Lock()
 
     def combine(self, samples: Sequence[Sample], by_source: Sequence[Sequence[Score]]) -> list[Score]:
-        own = [read_one({**sample.metrics, "score": sample.reward}, may_abstain=True) for sample in samples]
+        own = [read_one({**s.metrics, "score": s.reward}, may_abstain=s.reward is None) for s in samples]
         named = zip(self._names, [*by_source, own], strict=True)
         self._label((name, key) for name, scores in named for score in scores for key in score.metrics)
         return [self._total(sample, parts) for sample, *parts in zip(samples, *by_source, own, strict=True)]
@@ -73,20 +89,34 @@ class Combiner:
 
     def _total(self, sample: Sample, parts: Sequence[Score]) -> Score:
         metrics: dict[str, float] = {}
-        terms, errors = [], []
+        terms, errors = list[float](), list[str]()
         several = len(parts) - (sample.reward is None) > 1
         for name, weight, part in zip(self._names, self._weights, parts, strict=True):
             metrics |= {self._labels[name, key]: value for key, value in part.metrics.items()}
             if part.error:
-                errors.append(f"Reward `{name}` {part.error}")
+                # What failed comes first, since it decides the sample's reward.
+                errors.insert(0 if part.failed else len(errors), f"Reward `{name}` {part.error}")
             elif part.reward is not None:
                 terms.append(weight * part.reward)
                 if several:
                     metrics.setdefault(name, part.reward)
         if sample.error is not None:
-            return Score(None, metrics, sample.error or "The episode failed")
+            return Score(None, metrics, redacted(sample.error or "The episode failed"), failed=not sample.outage)
+        if self._episodes and not errors and not terms and sample.truncated:
+            return Score(None, metrics, _CUT_OFF, failed=True)
+        if self._episodes and len(parts) == 1 and not errors and not terms:
+            errors = ["The agent or environment gave no reward, and reward.functions is empty."]
         if not errors and not terms:
-            errors = [f"Reward `{name}` returned None" for name in self._names[:-1]]
+            errors = [f"Reward `{name}` returned None or NaN" for name in self._names[:-1]]
         if not math.isfinite(sum(terms)):
             errors.append(f"The weighted sum of {', '.join(self._names[:-1])} is not finite")
-        return Score(None, metrics, "\n".join(errors)) if errors else Score(sum(terms, 0.0), metrics)
+        if errors:
+            return Score(None, metrics, redacted("\n".join(errors)), failed=any(part.failed for part in parts))
+        marks = [_mark(parts[index]) for index in self._graders[sample.reward is not None]]
+        given = [mark for mark in marks if mark is not None]
+        return Score(sum(terms, 0.0), metrics, passed=bool(given) and min(given) >= _FULL_MARKS)
+
+
+def _mark(part: Score) -> float | None:
+    """How right a source found the answer. One that adds bonuses of its own can say so apart from its score."""
+    return next((part.metrics[key] for key in ("correct", "acc", "accuracy") if key in part.metrics), part.reward)

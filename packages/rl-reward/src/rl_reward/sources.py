@@ -46,12 +46,16 @@ class Source:
         except Exception as error:
             raise ConfigError(f"Reward `{label}` can't be sent to a worker process: {error}.") from None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.pickled is None and ":" not in self.label
+
     def load(self) -> Callable[..., Any]:
         function: Callable[..., Any]
         try:
             if self.pickled is not None:
                 function = pickle.loads(self.pickled)
-            elif ":" in self.label:
+            elif not self.is_built_in:
                 # Unlike `python train.py`, a console script doesn't look for modules where it was started.
                 sys.path.append(os.getcwd())
                 function = load_object(self.label, "Reward")

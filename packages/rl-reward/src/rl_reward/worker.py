@@ -20,7 +20,10 @@ from rl_config import ConfigError
 from rl_config.stand_ins import standing_in
 from rl_reward.adapters import recognise
 from rl_reward.conventions import Convention
-from rl_reward.protocol import DUMP_STACK, LENGTH, STATUS, Outcome, Reply, Request, frame, over_limit
+from rl_reward.graders import verl
+from rl_reward.graders.references import UnreadableReference
+from rl_reward.protocol import DUMP_STACK, LENGTH, STATUS, Outcome, Reply, Request, failure, frame, over_limit
+from rl_reward.records import Score
 from rl_reward.tracebacks import located, own_traceback, waiting_at
 
 
@@ -84,7 +87,7 @@ class _Server:
         try:
             for source in self._sources:
                 function = source.load()
-                self._functions.append((function, source.kwargs, recognise(function, source.label, source.kwargs)))
+                self._functions.append((function, source.kwargs, recognise(function, source)))
         except ConfigError as error:
             self._send(str(error))
             return
@@ -130,9 +133,9 @@ class _Server:
             # Waking at least twice within the limit shows the parent that the loop still turns.
             await asyncio.wait([task], timeout=min(self._seconds_left(call), self._limit / 2))
             if task.done():
-                return self._finish(call, "was cancelled" if task.cancelled() else task.result())
+                return self._finish(call, failure("was cancelled") if task.cancelled() else task.result())
             if self._seconds_left(call) <= 0:
-                self._send(Reply(call.request.id, located(over_limit(self._limit), waiting_at(result)), True))
+                self._send(Reply(call.request.id, failure(located(over_limit(self._limit), waiting_at(result))), True))
                 task.cancel()
                 return None
 
@@ -145,7 +148,9 @@ class _Server:
 
     def _finish(self, call: _Call, outcome: Outcome) -> None:
         # The parent only looks now and then, and whether a late result counts shouldn't depend on that.
-        self._send(Reply(call.request.id, outcome if self._seconds_left(call) > 0 else over_limit(self._limit), False))
+        if self._seconds_left(call) <= 0:
+            outcome = failure(over_limit(self._limit))
+        self._send(Reply(call.request.id, outcome, False))
 
     def _send(self, message: Any) -> None:
         if os.getpid() != self._pid:
@@ -165,8 +170,10 @@ class _Server:
         return data
 
 
-def _raised(error: BaseException) -> str:
-    return f"raised an exception:\n{own_traceback(error)}"
+def _raised(error: BaseException) -> Score:
+    if isinstance(error, UnreadableReference):
+        return Score(None, error=str(error))
+    return failure(f"raised an exception:\n{own_traceback(error)}")
 
 
 def main(channel: int, status: int, lifeline: int) -> None:
@@ -181,5 +188,5 @@ def main(channel: int, status: int, lifeline: int) -> None:
     faulthandler.enable(status, all_threads=False)
     faulthandler.register(DUMP_STACK, status, all_threads=False)
     # For the worker's whole life, since a function may import in its body.
-    with standing_in():
+    with standing_in(verl.MODULES):
         _Server(socket.socket(fileno=channel), status).run()

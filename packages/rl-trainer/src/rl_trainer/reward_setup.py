@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 def reward_loop(config: Config, callables: Sequence[Reward], examples: Sequence[Example]) -> Iterator[RewardLoop]:
     """Checked against the data. Rows that all name a `data_source` bring their graders, as they do in verl."""
     reward = config.reward
-    required = not (config.algorithm.teacher or config.rollout.agent or config.rollout.environment)
+    episodes = bool(config.rollout.agent or config.rollout.environment) and not config.algorithm.teacher
+    required = not (config.algorithm.teacher or episodes)
     if required and not (reward.functions or reward.models or reward.services or callables):
         reward.functions = [RewardFunctionConfig(name="data_source")] * all(example.source for example in examples)
-    with RewardLoop(reward, callables, required=required) as loop:
+    with RewardLoop(reward, callables, required=required, episodes=episodes) as loop:
         check_rewards(loop, examples)
         yield loop
 

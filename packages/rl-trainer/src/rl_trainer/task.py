@@ -67,7 +67,7 @@ def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: An
         own_ids += trajectory.id_array[trajectory.mask_array].tolist()
     transcript = None
     if len(rollout.messages) > 1 or any(message.get("tool_calls") for message in rollout.messages):
-        texts = (tokenizer.decode(each.id_array.tolist(), skip_special_tokens=True) for each in trajectories)
+        texts = (tokenizer.decode(each.id_array, skip_special_tokens=True) for each in trajectories)
         transcript = "\n".join(texts)
     return as_sample(
         prompt.example,
@@ -77,6 +77,7 @@ def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: An
         text=prompt.text,
         opening=prompt.prompt if rollout.opening is None else rollout.opening,
         transcript=transcript,
+        tool_results=getattr(rollout, "tool_results", ()),
         truncated=any(trajectory.truncated for trajectory in trajectories),
         **{name: getattr(rollout, name) for name in _FROM_ROLLOUT},
     )

@@ -9,11 +9,12 @@ from typing import Any
 
 from rl_config import ConfigError, ModelConfig, RewardModelConfig
 from rl_config.errors import renaming
+from rl_config.thinking import open_marker, split_thinking
 from rl_controller.models import load_info, load_tokenizer
 from rl_controller.models.opening import opened, opening_ids
 from rl_reward.judges import Judge
 from rl_reward.models.loading import classifier_skeleton
-from rl_reward.records import Sample, Score, asked, replied, text_of
+from rl_reward.records import Sample, Score, asked, replied, shown, text_of
 from rl_reward.results import read_one
 
 _TRIAL = Sample(prompt="a", completion="b")
@@ -68,10 +69,11 @@ class ClassifierReader(_Reader):
         value = others.pop(self._label)
         if others and self._exclusive:
             value -= max(others) + math.log(sum(math.exp(logit - max(others)) for logit in others))
-        return read_one({"score": value, "overlong": excess > 0})
+        return replace(read_one({"score": value, "overlong": excess > 0}), failed=False)
 
     def _ids(self, sample: Sample) -> list[int] | Score:
-        prompt = sample.prompt if isinstance(sample.prompt, str) else "".join(f"{text_of(m)}\n" for m in sample.prompt)
+        given = shown(sample)
+        prompt = given if isinstance(given, str) else "".join(f"{text_of(message)}\n" for message in given)
         ids = self._encode(asked(sample) + replied(sample), prompt + sample.completion, closed=True)
         while isinstance(ids, list) and len(ids) > 1 and ids[-1] == self._skipped:
             ids.pop()
@@ -96,10 +98,11 @@ class JudgeReader(_Reader):
             return ids
         reply = await generate(ids, min(self._judge.config.max_new_tokens, self._limit - len(ids)))
         said = list(itertools.takewhile(lambda id: id not in self._stop_ids, reply))
-        text = self._tokenizer.decode(said, skip_special_tokens=True)
-        # Some templates open the model's reasoning themselves.
-        thinking = "<think>" if self._tokenizer.decode(ids[-8:]).rstrip().endswith("<think>") else ""
-        return replace(self._judge.verdict(thinking + text, cut=len(said) == len(reply)), metrics={"overlong": 0.0})
+        # Some templates open the model's thinking themselves, and its markers may be special tokens.
+        text = split_thinking(open_marker(self._tokenizer.decode(ids[-8:])) + self._tokenizer.decode(said)).reply
+        for token in self._tokenizer.all_special_tokens:
+            text = text.replace(token, "")
+        return replace(self._judge.verdict(text, cut=len(said) == len(reply)), metrics={"overlong": 0.0})
 
     def _ids(self, question: str) -> list[int] | Score:
         ids = self._encode([{"role": "user", "content": question}], question, closed=False)

@@ -1,0 +1,42 @@
+"""Chooses the sources whose full marks make a pass, so that a bonus for format or length makes none."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rl_config import ConfigError, RewardConfig
+from rl_reward.conventions import Convention
+from rl_reward.graders import compares_answers
+from rl_reward.judges import Judge
+from rl_reward.sources import Source
+
+_BONUS = re.compile(r"(?i)format|length|bonus|penalty|style|(?<![a-z])(?:len|tags?|xml)")
+_GRADER, _READS_ANSWER, _EPISODE, _OTHER, _FORM = range(5)
+
+
+def pass_sources(
+    config: RewardConfig,
+    names: Sequence[str],
+    weights: Sequence[float],
+    sources: Sequence[Source],
+    conventions: Mapping[int, Convention],
+    judges: Mapping[int, Judge],
+) -> list[list[int]]:
+    """Their places in `names`, which ends with the episode: for a sample without a reward of its own, and with."""
+    if config.pass_source is not None:
+        if config.pass_source not in names:
+            raise ConfigError(f"reward.pass_source={config.pass_source} is none of the rewards: {', '.join(names)}.")
+        return [[names.index(config.pass_source)]] * 2
+
+    def kind(index: int) -> int:
+        if index < len(sources) and sources[index].is_built_in:
+            return _GRADER if compares_answers(sources[index].label, sources[index].kwargs) else _FORM
+        if _BONUS.search(names[index]) or weights[index] < 0:
+            return _FORM
+        if index in conventions:
+            return _READS_ANSWER if conventions[index].reads_answer() else _OTHER
+        return _READS_ANSWER if index in judges and "answer" in judges[index].needs else _OTHER
+
+    ranks = [(kind(index), -weight) for index, weight in enumerate(weights)]
+    return [
+        [index for index, rank in enumerate(own) if rank == min(own)] for own in (ranks, [*ranks, (_EPISODE, -1.0)])
+    ]
