@@ -35,7 +35,7 @@ class Verdicts:
         else:
             value, end, labels = rf"(?P<negated>not )??(?P<value>{words})", _WORD_END, _WORD_LABELS
         # After a line break, `1.` may begin a list.
-        after_colon = rf"""(?:[ \t]*+|\s*+(?![^\n]*\d\. \w))["'\[(]*+(?:an? )?{value}{end}"""
+        after_colon = rf"""(?:[ \t]*+|\s*+(?!\d+\. \w))["'\[(]*+(?:an? )?{value}{end}"""
         final = [rf"\b(?:final|overall|total)[ _](?:{labels}|answer){_COLON}{after_colon}", rf"\boverall:{after_colon}"]
         marked = [
             rf"{_NOT_OURS}(?<![a-z])(?:{labels}){_COLON}{after_colon}",
