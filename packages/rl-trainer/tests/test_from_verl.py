@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -25,6 +26,7 @@ python3 -m verl.trainer.main_ppo \
 """
 BASE = "ARR.model.path=a/b data.train_files=t.jsonl trainer.total_training_steps=50"
 GROUPS = "algorithm.adv_estimator=grpo ARR.rollout.n=4"
+TEACHER = "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=/models/big"
 
 
 @pytest.fixture
@@ -72,7 +74,12 @@ def test_a_grpo_script(converted, tmp_path):
     assert [line.partition("=")[0] for line in left] == keys
     assert text.endswith("".join(f"#   {line}\n" for line in left))
     assert "data.max_prompt_length=512" in notes[-1]
-    assert convert(shlex.split(GRPO.split("\n", 2)[2].replace("\\\n", ""))) == (text, notes)
+    expanded = (
+        GRPO.split("\n", 3)[3].replace("\\\n", "").replace("$MODEL", "Qwen/Qwen3-0.6B").replace("$HOME", "/home/ann")
+    )
+    assert convert(shlex.split(expanded)) == (text, notes)
+    (tmp_path / "run.sh").write_bytes(GRPO.replace("\\\n", "\\ \n").replace("\n", "\r\n").encode("utf-8-sig"))
+    assert convert(["run.sh"]) == (text, notes)
 
 
 def test_a_ppo_line_gives_the_critic_its_own_defaults(converted):
@@ -120,6 +127,52 @@ def test_rewards_by_their_old_and_new_names(converted, prefix):
             {"algorithm.advantage": "dr_grpo", "algorithm.overlong_buffer": 0.25, "algorithm.resample_rounds": 10},
         ),
         ("ARR.rollout.multi_turn.tool_config_path=/t.yaml", {"rollout.tools": ["/t.yaml"]}),
+        ("ARR.rollout.multi_turn.tool_config_path=/t.yaml ARR.rollout.multi_turn.enable=False", {"rollout.tools": []}),
+        ("ARR.actor.policy_loss.loss_mode=cispo ARR.actor.clip_ratio_low=10", {"algorithm.clip_low": 1}),
+        (
+            "ARR.actor.policy_loss.loss_mode=gspo ARR.actor.loss_agg_mode=token-mean",
+            {"algorithm.aggregation": "seq-mean-token-mean"},
+        ),
+        (
+            "ARR.actor.ppo_epochs=2 +data.apply_chat_template_kwargs.enable_thinking=False "
+            "+ARR.rollout.min_p=0.05 +ARR.rollout.stop=[END]",
+            {
+                "algorithm.epochs_per_step": 2,
+                "data.chat_template_kwargs": {"enable_thinking": False},
+                "rollout.min_p": 0.05,
+                "rollout.stop": ["END"],
+            },
+        ),
+        (
+            "data.max_response_length=99 ARR.rollout.response_length=64 ARR.rollout.val_kwargs.temperature=0.6",
+            {"rollout.max_new_tokens": 64, "trainer.eval_temperature": 0.6},
+        ),
+        (
+            "ARR.actor.ulysses_sequence_parallel_size=4 ARR.actor.fsdp_config.ulysses_sequence_parallel_size=1",
+            {"actor.parallel.sequence": 4},
+        ),
+        (
+            "model_engine=megatron ARR.actor.megatron.param_offload=True ARR.actor.fsdp_config.param_offload=False "
+            "ARR.model.lora.rank=8 ARR.model.lora.target_modules=[linear_fc1]",
+            {"actor.offload_weights": True, "model.lora.alpha": 32, "model.lora.targets": ["gate_proj", "up_proj"]},
+        ),
+        (
+            "data.max_response_length=64 'data.max_prompt_length=${data.max_response_length}'",
+            {"data.max_prompt_tokens": 64},
+        ),
+        (
+            f"{TEACHER} distillation.distillation_loss.distillation_loss_coef=0.5",
+            {
+                "algorithm.teacher": "/models/big",
+                "algorithm.teacher_coef": 0.5,
+                "reward.functions": [RewardFunctionConfig(name="data_source")],
+            },
+        ),
+        (f"{TEACHER} distillation.distillation_loss.use_task_rewards=False", {"reward.functions": []}),
+        (f"{TEACHER} ARR.rollout.n=1", {"algorithm.teacher": "/models/big", "reward.functions": []}),
+        ("\nARR.actor.megatron.pipeline_model_parallel_size=2\n", {"actor.backend": "megatron"}),
+        (f"{TEACHER} distillation.enabled=False", {"algorithm.teacher": None}),
+        ("custom_reward_function.path=$(find_it)", {"reward.functions": []}),
     ],
 )
 def test_settings_that_depend_on_each_other(converted, line, expected):
@@ -138,6 +191,10 @@ def test_settings_that_depend_on_each_other(converted, line, expected):
         ("trainer.total_training_steps=null trainer.total_epochs=2", "Set trainer.steps to 2 x (rows // 1024)"),
         ("actor_rollout_ref.actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "the KL enters in one place"),
         ("--config-name=mine", "config files and deletions are not read"),
+        (TEACHER, "differs from verl's loss_mode=k3"),
+        (f"{TEACHER} {GROUPS} ARR.rollout.n=1".replace("ARR", "actor_rollout_ref"), "The task's reward is left out"),
+        (f"{TEACHER} +distillation.teacher_models.b.model_path=/b", "takes one model, and 2 are given"),
+        ("actor_rollout_ref.model.path=", "model.path is missing"),
         ("brand.new=1", "brand.new=1: there is no such setting"),
     ],
 )
@@ -145,7 +202,46 @@ def test_what_is_not_carried_over_is_said(line, expected):
     assert expected in "\n".join(convert([*BASE.replace("ARR", "actor_rollout_ref").split(), *line.split()])[1])
 
 
-@pytest.mark.parametrize("arguments", [[], ["run.sh"], ["python3 a.b='c"]])
+@pytest.mark.parametrize(
+    ("above", "size", "expected"),
+    [
+        ('batch=512; if [ "${CHIP_OF_THIS_TEST:-gpu}" = other ]; then batch=256; fi', 512, ""),
+        ("batch=512; command -v npu-smi && batch=256", 512, "Line 1 looks for an Ascend NPU"),
+        ("batch=512\nif [ -d /fast ]; then batch=256; fi", 1024, "it depends on the condition in line 2"),
+        ("batch=$((256 * $(nproc)))", 1024, "it depends on what `nproc` prints in line 1"),
+        ("batch=$UNSET_IN_THIS_TEST", 1024, "it needs $UNSET_IN_THIS_TEST, which is not set"),
+        ("batch=$((256 + UNSET_IN_THIS_TEST))", 256, "Check data.train_batch_size=256: it uses $UNSET_IN_THIS_TEST"),
+        ("batch=512; source ./sizes.sh", 512, "reads ./sizes.sh, whose variables are not applied"),
+        ("batch=512; echo data.train_batch_size=1\npython3 main.py trainer.nnodes=2", 512, "Line 2 starts another run"),
+        ("batch=512\n  trainer.nnodes=2", 512, "trainer.nnodes. A shell doesn't pass line 2"),
+    ],
+)
+def test_a_size_is_right_or_named(converted, above, size, expected):
+    script = f"{above}\npython3 -m verl.trainer.main_ppo {BASE} {GROUPS} data.train_batch_size=$batch"
+    config, _, notes = converted(script)
+    assert config.trainer.prompts_per_step == size
+    assert expected in "\n".join(notes)
+
+
+def test_nothing_in_a_script_is_run(converted, tmp_path):
+    converted(
+        "touch a; echo > b; x=$(touch c) y=`touch d`; cat <(touch e); eval 'touch f'; bash -c 'touch g'\n"
+        f"z=$((__import__('os').mkdir('h'))); python3 -m verl.trainer.main_ppo {BASE} | tee i"
+    )
+    assert [file.name for file in tmp_path.iterdir()] == ["elsewhere"]
+
+
+def test_keys_and_escape_codes_stay_out_of_the_result(converted, monkeypatch):
+    monkeypatch.setenv("JUDGE", "s3cret-of-the-judge")
+    _, text, notes = converted(
+        f"{BASE} custom_reward_function.path=r.py +custom_reward_function.reward_kwargs.api_key=$JUDGE "
+        "+ray_kwargs.env_vars.WANDB_API_KEY=$JUDGE a.b='\x1b[2J'"
+    )
+    assert "api_key=***" in text
+    assert not re.search("s3cret|\x1b", text + "".join(notes))
+
+
+@pytest.mark.parametrize("arguments", [[], ["run.sh"], ["python3 a.b='c"], ["exit 1\npython3 a.b=1"]])
 def test_no_command_line(arguments):
     with pytest.raises(ConfigError, match="verl"):
         convert(arguments)

@@ -9,7 +9,7 @@ from rl_trainer import display
 
 
 def from_verl(
-    arguments: Annotated[list[str], typer.Argument(metavar="ARG", help="verl's key=value overrides.")],
+    arguments: Annotated[list[str], typer.Argument(metavar="ARG", help="verl's key=value overrides, or a script.")],
 ) -> None:
     """Print a verl command line as a config, and list what couldn't be carried over."""
     from rl_trainer.from_verl import convert

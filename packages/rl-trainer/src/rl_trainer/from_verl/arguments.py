@@ -1,62 +1,92 @@
-"""Reads a verl command line, as separate arguments or as the pasted text of a script."""
+"""Reads Hydra's overrides into settings, under the names that the tables use."""
 
-import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rl_config import ConfigError
+from rl_config.redaction import MASK, is_credential
 from rl_config.syntax import read_value
-from rl_trainer.from_verl.tables import SPELLINGS
+from rl_trainer.from_verl.script import find_launch
+from rl_trainer.from_verl.shell import Gaps, known
+from rl_trainer.from_verl.tables import BACKEND_SECTIONS, BACKENDS, SPELLINGS
 
-_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([\w.]+)(?::?-([^{}]*))?\})")
+_INTERPOLATION = re.compile(r"\$\{(\w+(?:\.\w+)+)\}")
 
 
 class Setting(NamedTuple):
     written: str
+    """As a message shows it."""
     value: Any
 
 
-def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, Setting], list[tuple[str, str]]]:
-    """The settings under the names that the tables use, and each argument that is none, with the reason."""
-    settings: dict[str, Setting] = {}
-    unread, variables = [], dict(os.environ)
-    for word in _words(arguments):
-        key, equals, text = word.lstrip("+").partition("=")
-        text = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2]) or found[3] or found[0], text)
-        if key in ("--config-name", "-cn") and (named := re.fullmatch(r"ppo_(megatron_)?trainer(\.yaml)?", text)):
-            settings.setdefault("actor.strategy", Setting(word, "megatron" if named[1] else "fsdp"))
-        elif key.startswith(("--config-", "-cn", "-cp", "~")):
-            unread.append((word, "Hydra's config files and deletions are not read"))
-        elif equals and re.fullmatch(r"[\w.@/-]+", key):
-            variables[key] = text
-            if key.isidentifier() and key != "model_engine":
-                continue  # A variable of the script.
-            try:
-                if re.search(r"\$[\w({]", text):
-                    raise ConfigError("its value needs a shell. Pass the arguments unquoted, or write the value out")
-                values = list(_flatten(key, _value(text, key)))
-            except ConfigError as error:
-                unread.append((word, str(error).rstrip(".")))
-                continue
-            settings |= {_respell(name): Setting(f"{key}={text}", value) for name, value in values}
-    if not settings:
-        raise ConfigError("Found no verl settings. Give them as key=value, such as data.train_batch_size=1024.")
-    return settings, unread
+@dataclass
+class Arguments:
+    settings: dict[str, Setting] = field(default_factory=dict)
+    unread: list[tuple[str, str]] = field(default_factory=list)
+    """Each argument that gives no setting, with the reason."""
+    notes: list[str] = field(default_factory=list)
 
 
-def _words(arguments: Sequence[str]) -> Iterator[str]:
-    if len(arguments) == 1 and re.search(r"\s\+*[\w.]+=", arguments[0]):
-        # shlex would start a comment in the middle of a word too.
-        text = re.sub(r"(?m)^\s*#.*", "", arguments[0].removeprefix("\ufeff"))
+def read_arguments(arguments: Sequence[str]) -> Arguments:
+    launch = find_launch(arguments)
+    read = Arguments(notes=launch.notes)
+    overrides = _overrides(launch.words, launch.gaps, read)
+    given: dict[str, Setting] = {}
+    for key, text in overrides.items():
+        text = _INTERPOLATION.sub(lambda found: overrides.get(found[1], found[0]), text)
+        secret = is_credential(key.rpartition(".")[2], text)
+        written = f"{key}={MASK if secret else launch.gaps.shown(text)}"
         try:
-            arguments = shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", text))
-        except ValueError as error:
-            raise ConfigError(f"Can't split the verl command line: {error}.") from None
-    words = (word.strip() for word in arguments)
-    for word in words:
-        yield f"{word}={next(words, '')}" if re.fullmatch(r"--config-\w+|-c[np]", word) else word
+            if secret:
+                raise ConfigError("a key doesn't belong in a config. Where it is needed, write ${oc.env:NAME}")
+            given |= {name: Setting(written, value) for name, value in _values(key, text, launch.gaps, read)}
+        except ConfigError as error:
+            read.unread.append((written, str(error).rstrip(".")))
+    _respell(given, read)
+    if not read.settings:
+        reasons = "".join(f" {written}: {reason}." for written, reason in read.unread[:3])
+        raise ConfigError(
+            f"Found no verl settings. Give them as key=value, such as data.train_batch_size=1024.{reasons}"
+        )
+    return read
+
+
+def _overrides(words: list[str], gaps: Gaps, read: Arguments) -> dict[str, str]:
+    """The text of each key. As in Hydra, the last one counts."""
+    overrides: dict[str, str] = {}
+    for word in _joined(words):
+        key, equals, text = word.lstrip("+").partition("=")
+        key = known(key) or key
+        if key in ("--config-name", "-cn") and (named := re.fullmatch(r"ppo_(megatron_)?trainer(\.yaml)?", text)):
+            overrides.setdefault("model_engine", "megatron" if named[1] else "fsdp")
+        elif key.startswith(("--config-", "-cn", "-cp", "~")):
+            read.unread.append((gaps.shown(word), "Hydra's config files and deletions are not read"))
+        elif cause := gaps.cause_in(key):
+            read.unread.append((f"an argument, {gaps.shown(key)}", f"it depends on {cause}"))
+        elif equals and re.fullmatch(r"[\w.@/-]+", key) and (key == "model_engine" or not key.isidentifier()):
+            overrides[key] = text
+    return overrides
+
+
+def _joined(words: list[str]) -> Iterator[str]:
+    stripped = (word.strip() for word in words)
+    for word in stripped:
+        yield f"{word}={next(stripped, '')}" if re.fullmatch(r"--config-\w+|-c[np]", word) else word
+
+
+def _values(key: str, text: str, gaps: Gaps, read: Arguments) -> list[tuple[str, Any]]:
+    plain, unset = known(text), " and ".join(f"${name}" for name in gaps.unset_in(text))
+    if plain is None:
+        raise ConfigError(f"it depends on {gaps.cause_in(text)}")
+    if re.search(r"\$[\w({]", plain):
+        raise ConfigError("its value needs a shell or Hydra. Pass the arguments unquoted, or write the value out")
+    if not plain:
+        raise ConfigError(f"it needs {unset}, which is not set" if unset else "its value is empty")
+    if unset:
+        read.notes.append(f"Check {key}={plain}: it uses {unset}, which is not set, and so empty.")
+    return list(_flatten(key, _value(plain, key)))
 
 
 def _value(text: str, key: str) -> Any:
@@ -64,7 +94,7 @@ def _value(text: str, key: str) -> Any:
         text = re.sub(r"([{,]\s*\w+):", r"\1: ", text)  # Hydra needs no space there, but YAML does.
     if text.startswith(("[", "{", "'", '"')) or re.fullmatch(r"[\w.+-]+", text):
         return None if text == "None" else read_value(text, key)
-    return text or None
+    return text
 
 
 def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -75,7 +105,27 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _respell(key: str) -> str:
-    for pattern, name in SPELLINGS.items():
-        key = re.sub(pattern, name, key)
-    return key
+def _respell(given: dict[str, Setting], read: Arguments) -> None:
+    """Gives one name to what verl spells in several ways. Of two settings that then meet, one is left out."""
+    if "model_engine" in given and "actor_rollout_ref.actor.strategy" in given:
+        del given["model_engine"]
+    # A config file of the user's own may choose Megatron, and only then does verl have its section.
+    if "actor_rollout_ref.actor.strategy" not in given and any(".actor.megatron." in key for key in given):
+        given.setdefault("model_engine", Setting("model_engine=megatron", "megatron"))
+    chosen = given.get("actor_rollout_ref.actor.strategy") or given.get("model_engine")
+    backend = BACKENDS.get(str(chosen.value)) if chosen else None
+    for key, setting in given.items():
+        section = re.match(r"actor_rollout_ref\.actor\.(\w+)\.", key)
+        if backend and section and BACKEND_SECTIONS.get(section[1], backend) != backend:
+            read.unread.append((setting.written, f"the actor's backend is {backend}"))
+            continue
+        for pattern, name in SPELLINGS.items():
+            key = re.sub(pattern, name, key)
+        earlier = read.settings.get(key)
+        if earlier and earlier.value != setting.value:
+            # verl reads a size from whichever of its two places turns the feature on.
+            is_size = key.endswith(("sequence_parallel_size", "lora_rank"))
+            if is_size and setting.value in (None, 0, 1):
+                earlier, setting = setting, earlier
+            read.unread.append((earlier.written, f"{setting.written} sets the same"))
+        read.settings[key] = setting

@@ -21,6 +21,14 @@ SPELLINGS = {
 }
 
 
+_MEGATRON_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+
+
 class Key(NamedTuple):
     ours: str
     default: Any = None
@@ -33,7 +41,15 @@ def _or_zero(value: int) -> int:
 
 
 def _layers(value: Any) -> Any:
-    return [] if value == "all-linear" else value
+    if value == "all-linear":
+        return []
+    names = [value] if isinstance(value, str) else value
+    return [layer for name in names for layer in _MEGATRON_LAYERS.get(name, [name])]
+
+
+def _lower_clip(value: float) -> float:
+    """No ratio is below 0, so anything from 1 up means that there is no lower clip."""
+    return min(value, 1.0)
 
 
 ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
@@ -44,7 +60,8 @@ _PRESETS = {name: name for name in ("grpo", "rloo", "remax")} | {
     "reinforce_plus_plus": "reinforce_pp",
     "reinforce_plus_plus_baseline": "reinforce_pp_baseline",
 }
-_BACKENDS = {"fsdp": "fsdp", "fsdp2": "fsdp", "dp": "fsdp", "megatron": "megatron", "veomni": "veomni"}
+BACKENDS = {"fsdp": "fsdp", "fsdp2": "fsdp", "dp": "fsdp", "megatron": "megatron", "veomni": "veomni"}
+BACKEND_SECTIONS = {"fsdp_config": "fsdp", "megatron": "megatron", "veomni": "veomni"}
 
 KEYS = {
     "data.prompt_key": Key("data.prompt_key"),
@@ -60,6 +77,8 @@ KEYS = {
     "rollout.temperature": Key("rollout.temperature"),
     "rollout.top_p": Key("rollout.top_p"),
     "rollout.top_k": Key("rollout.top_k", None, _or_zero),
+    "rollout.min_p": Key("rollout.min_p"),
+    "rollout.stop": Key("rollout.stop", None, lambda stop: [stop] if isinstance(stop, str) else stop),
     "rollout.tensor_model_parallel_size": Key("rollout.parallel.tensor"),
     "rollout.pipeline_model_parallel_size": Key("rollout.parallel.pipeline"),
     "rollout.data_parallel_size": Key("rollout.parallel.data"),
@@ -69,8 +88,9 @@ KEYS = {
     "algorithm.rollout_correction.rollout_is": Key("algorithm.correction"),
     "actor.policy_loss.loss_mode": Key("algorithm.loss", None, {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}),
     "actor.loss_agg_mode": Key("algorithm.aggregation"),
-    "actor.clip_ratio_low": Key("algorithm.clip_low"),
+    "actor.clip_ratio_low": Key("algorithm.clip_low", None, _lower_clip),
     "actor.clip_ratio_high": Key("algorithm.clip_high"),
+    "actor.ppo_epochs": Key("algorithm.epochs_per_step"),
     "actor.entropy_coeff": Key("algorithm.entropy_coef"),
     "actor.router_replay.mode": Key("algorithm.routing_replay", None, {"disabled": False, "R2": True}),
     "trainer.total_training_steps": Key("trainer.steps"),
@@ -86,7 +106,7 @@ CRITIC_KEYS = {
 }
 # Below `actor` and `critic` on both sides. A critic in verl has defaults of its own; here it follows the actor.
 ROLE_KEYS = {
-    "strategy": Key("backend", None, _BACKENDS),
+    "strategy": Key("backend", None, BACKENDS),
     "optim.weight_decay": Key("optimizer.weight_decay", 0.01),
     "optim.clip_grad": Key("optimizer.max_grad_norm", 1.0),
     "optim.lr_scheduler_type": Key("optimizer.schedule", "constant"),
@@ -103,7 +123,6 @@ ROLE_KEYS = {
     "model.lora_rank": Key("model.lora.rank", 0),
 }
 LORA_KEYS = {
-    "model.lora_alpha": Key("model.lora.alpha", 16),
     "model.target_modules": Key("model.lora.targets", None, _layers),
     "model.lora.target_modules": Key("model.lora.targets", None, _layers),
 }
@@ -119,16 +138,22 @@ REASONS = {
     r"gpu_memory_utilization": "the sampler gets what training leaves; rollout.memory_fraction sets its cache alone",
     r"^data\.(truncation|filter_overlong)": "overlong prompts are always dropped and counted, never cut",
     r"^data\..*max_samples": "slice the file instead, as in train.parquet@[:1000]",
-    r"remove_padding|balance_batch|return_raw_chat|val_before_train|resume_mode": "this is always on",
+    r"remove_padding|balance_batch|return_raw_chat|val_before_train": "this is always on",
     r"^trainer\.(logger|log_val|rollout_data_dir|validation_data_dir)": "metrics and samples go to the run folder",
     r"^trainer\.(project|experiment)_name": "trainer.default_local_dir names the run",
     r"^trainer\.total_epochs": "trainer.total_training_steps wins",
     r"^actor\.clip_ratio$": "verl too reads clip_ratio_low and clip_ratio_high instead",
-    r"ppo_epochs": "each sample is always trained on once",
+    r"^critic\.ppo_(epochs|mini_batch)": "the critic makes the same passes and updates as the actor",
+    r"custom_chat_template": "save the template as a file, and name that in model.chat_template",
+    r"lora_adapter_path|lora\.adapter_path": "a run starts a new adapter, so merge this one into the model first",
+    r"^distillation\.(n_gpus|nnodes|.*\.(inference\.|num_replicas))": "the teacher shares the actor's devices",
+    r"^distillation\.": "a teacher's log-ratio at the sampled token enters the advantage, with no other option",
+    r"^ray_kwargs\.": "Ray is started for you, or joined at cluster.address",
+    r"^trainer\.resume_": "a run resumes from its own folder if that has a checkpoint, and never from verl's",
     r"val_kwargs": "validation draws one sample for each prompt, at trainer.eval_temperature",
     r"reward_manager": "a reward's signature decides how it is called",
-    r"kl_(loss|ctrl|penalty)|lora_|ppo_m|rollout_is_threshold|clip_ratio_c|algorithm\.(gamma|lam)|critic_warmup"
-    r"|cliprange_value|norm_adv|min_lr_ratio|overlong_buffer": "it has no effect with the other settings",
+    r"kl_(loss|ctrl|penalty)|lora_(rank|alpha)|ppo_m|rollout_is_threshold|clip_ratio_c|algorithm\.(gamma|lam)|critic_warmup"
+    r"|cliprange_value|norm_adv|min_lr_ratio|overlong_buffer|max_resp_len": "it has no effect with the other settings",
     r"^rollout\.(enforce_eager|max_num_|enable_|free_cache|engine_kwargs|load_format|max_model_len)": (
         "it tunes one sampler; with rollout.backend=vllm, rollout.options takes vLLM's own settings"
     ),
