@@ -79,6 +79,7 @@ class Client:
         options: dict[str, Any] = {"verify": self._tls, "timeout": None, "trust_env": takes_proxy(url.host)}
         client = self._idle.pop() if self._idle else httpx.AsyncClient(follow_redirects=False, **options)
         loop, answers = asyncio.get_running_loop(), self._silence.answers
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer

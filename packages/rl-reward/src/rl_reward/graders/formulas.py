@@ -172,7 +172,7 @@ def _equivalent(expected: list[Any], given: list[Any]) -> bool:
 
 
 def _same_size(a: Any, b: Any, equal_when_rounded: bool) -> bool:
-    from sympy import Expr, Float, Rational, UnevaluatedExpr
+    from sympy import Expr, Float, Rational, UnevaluatedExpr  # type: ignore[import-untyped]
 
     if not (isinstance(a, Expr) and isinstance(b, Expr)) or a.is_Matrix or b.is_Matrix:
         return equal_when_rounded
