@@ -50,8 +50,8 @@ def test_the_last_line_says_if_the_base_was_best(train):
 
 def test_a_validation_that_was_mostly_unscored_is_not_ranked():
     history = [
-        {"step": 2, "val/reward": 0.9, "val/scored": 8, "val/unscored": 0},
-        {"step": 4, "val/reward": 1.0, "val/scored": 1, "val/unscored": 7},
+        {"step": 2, "val/reward": 0.9, "val/scored": 8, "val/failed": 0, "val/unscored": 0},
+        {"step": 4, "val/reward": 1.0, "val/scored": 1, "val/failed": 0, "val/unscored": 7},
     ]
     assert best_among(history, "val/reward", [2, 4]).step == 2
 
