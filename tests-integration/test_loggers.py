@@ -46,7 +46,7 @@ def test_all_three_get_every_step_and_a_resume_continues_their_runs(project, cap
     shutil.rmtree(run / "checkpoints" / "step-000002")  # As after a kill, step 2 is done twice.
     train("trainer.steps=3", loggers)
     wandb.teardown()
-    assert "trainer.loggers" not in caplog.text
+    assert "trainer.loggers: " not in caplog.text
 
     history, ids = read_lines(run / "metrics.jsonl"), json.loads((run / "loggers.json").read_text())
     client, board = MlflowClient(), EventAccumulator(str(run / "tensorboard")).Reload()

@@ -46,7 +46,6 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._updater, self._watch = Updater(self.config, self.roles.engines), Watch(self.config)
-        self._trial: Batch | None = None
 
     def run(self) -> None:
         if start := self.folder.resume_step:
@@ -63,21 +62,9 @@ class Loop:
             self._steps_after(start)
 
     def _steps_after(self, start: int) -> None:
-        trainer = self.config.trainer
         self._validate_if_due(start)
-        for step in range(start + 1, trainer.steps + 1):
+        for step in range(start + 1, self.config.trainer.steps + 1):
             self._step(step)
-            overdue = self.folder.minutes_since_save() >= (trainer.save_every_minutes or math.inf)
-            # Without weights, a checkpoint is only a note of how far the run has come.
-            if step == trainer.steps or _every(trainer.save_every, step) or overdue or not self._trains:
-                self._check_weights(step)
-                self._save(step)
-            try:
-                self._watch.check_gradients()
-            except TrainingError:
-                self._check_weights(step)
-                self._save(step)
-                raise
             self._validate_if_due(step)
         if self._trains:
             self._watch.check_gradients(finished=True)
@@ -93,9 +80,12 @@ class Loop:
         if self._trains:
             with phase("training"), self._saving_on_lack_of_memory(step - 1), self.roles.training(version=step):
                 metrics |= self._updater.update(experience.batch, step)
+                saves = self._save_is_due(step) or self._watch.would_stop(metrics)
+                diverged = saves and not self._gives_finite_logits(experience.batch[:1])
             metrics["time/update"] = time.perf_counter() - sampled
-            self._trial = experience.batch[:1]
         else:
+            # Without weights, a checkpoint is only a note of how far the run has come.
+            saves, diverged = True, False
             experience = replace(experience, records=safe_records(experience.records))
             experience.save(batch_file(self.folder.path, step), self.vocabulary.checksum)
 
@@ -105,6 +95,11 @@ class Loop:
         self._to_loggers(step, metrics)
         self.progress.stepped(step, metrics)
         self._watch.stepped(step, metrics)
+        if diverged:
+            raise divergence(self.config, step, self.folder.checkpoints.steps())
+        if saves:
+            self._save(step)
+        self._watch.check_gradients()
 
     def _validate_if_due(self, step: int) -> None:
         trainer = self.config.trainer
@@ -126,15 +121,16 @@ class Loop:
         if self.validate and due and self.folder.is_best(step):
             self._save(step)
 
-    def _check_weights(self, step: int) -> None:
-        """One row through the actor, so that weights that have diverged displace no checkpoint and aren't exported."""
-        if self._trial is not None:
-            inputs = self._trial.select(_INPUTS, {"media"} & {*self._trial.non_tensor_batch}, [])
-            with phase("training"), self._saving_on_lack_of_memory(step), self.roles.training():
-                logprobs = self.roles.engines["actor"].score(inputs).flat("scores")
-            self._trial = None
-            if not logprobs[inputs.flat("loss_mask")].isfinite().all():
-                raise divergence(self.config, step, self.folder.checkpoints.steps())
+    def _save_is_due(self, step: int) -> bool:
+        trainer = self.config.trainer
+        overdue = self.folder.minutes_since_save() >= (trainer.save_every_minutes or math.inf)
+        return step == trainer.steps or _every(trainer.save_every, step) or overdue
+
+    def _gives_finite_logits(self, row: Batch) -> bool:
+        """A trial before saving, so that weights that have diverged displace no checkpoint and aren't exported."""
+        inputs = row.select(_INPUTS, {"media"} & {*row.non_tensor_batch}, [])
+        logprobs = self.roles.engines["actor"].score(inputs).flat("scores")
+        return bool(logprobs[row.flat("loss_mask")].isfinite().all())
 
     def _save(self, step: int) -> None:
         def write(checkpoint: Path) -> None:

@@ -62,6 +62,13 @@ class Watch:
                 "The model ignores its prompt. Lower actor.optimizer.lr, or give less credit for a wrong answer.",
             )
 
+    def would_stop(self, metrics: Metrics) -> bool:
+        """Whether `check_gradients` ends the run once it has had this step."""
+        return any(
+            len(steps) + 1 >= _WINDOW and not math.isfinite(metrics.get(f"{role}/grad_norm", 0))
+            for role, steps in self._not_finite.items()
+        )
+
     def check_gradients(self, *, finished: bool = False) -> None:
         """Ends a run in which several gradients in a row weren't finite; and a `finished` one in which none was."""
         for role, steps in self._not_finite.items():

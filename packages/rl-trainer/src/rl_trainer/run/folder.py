@@ -16,7 +16,16 @@ from rl_trainer.run import identity, origin
 from rl_trainer.run.best import best_among, by_code, check_metric
 from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.code import Piece
-from rl_trainer.run.files import json_line, read_lines, step_name, sync, write_folder, write_records, write_text
+from rl_trainer.run.files import (
+    json_line,
+    read_lines,
+    step_name,
+    sync,
+    write_bytes,
+    write_folder,
+    write_records,
+    write_text,
+)
 from rl_trainer.run.logs import WARNINGS, Warnings
 
 log = logging.getLogger(__name__)
@@ -89,6 +98,9 @@ class RunFolder:
         write_text(self.path / "run.json", json_line(manifest))
         self.warnings.begin(self.resume_step)
         write_text(self.path / "config.yaml", to_yaml(config))
+        if template := config.model.chat_template:
+            # For `rl export`, by when the user's file may have been edited.
+            write_bytes(self.path / "given_template.jinja", Path(template).read_bytes())
         kept = [line for line in self.history() if self.resume_step and line["step"] <= self.resume_step]
         write_text(self._metrics, "".join(map(json_line, kept)))
         self._last_line = kept[-1] if kept else {}
@@ -204,7 +216,7 @@ class RunFolder:
         trains = config.trainer.mode != "rollout_only"
         if self.resume_step < config.trainer.steps or not trains:
             return self.resume_step == config.trainer.steps
-        # The model may be that of a shorter run, which was extended.
+        # The model may be that of a shorter run, so the last validation must be there too.
         validates = any("val/reward" in line for line in self.history())
         return self._has_model() and (self._was_validated(self.resume_step) or not validates)
 
