@@ -138,8 +138,8 @@ def test_an_agent_whose_episodes_have_two_pieces_and_of_which_some_crash(project
     )
     settings = ["rollout.agent=agent.py:run", "reward.functions=[]", "data={val: [], shuffle: false}"]
     first, second = run_project(project, *settings)
-    assert (first["reward/unscored"], first["actor/trained_samples"]) == (4, 8)
-    assert (second["reward/unscored"], second["actor/trained_samples"]) == (0, 16)
+    assert (first["reward/failed"], first["reward/unscored"]) == (4, 0)
+    assert (second["reward/failed"], second["actor/trained_samples"]) == (0, 16)
     assert 0 < second["rollout/logprob_gap"] < 1e-4
 
 

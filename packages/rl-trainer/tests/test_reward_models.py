@@ -129,7 +129,7 @@ def test_a_served_judge_gets_its_question_as_a_chat():
 
         async def generate(self, ids, max_new_tokens):
             asked.append((ids, max_new_tokens))
-            return [*ids[3:-4], tiny.EOS, *encode(" 9")]
+            return [*ids[6:-4], tiny.EOS, *encode(" 9")]
 
     samples = [Sample(prompt="q", completion=completion) for completion in ("7", "none", "7" * 300)]
     scores = score(Echo(), samples, tiny.model_path(), judge=JudgeConfig(prompt="{prompt}? {completion}"))

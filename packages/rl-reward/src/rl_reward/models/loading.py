@@ -20,4 +20,4 @@ def classifier_skeleton(model: ModelConfig) -> Any:
                 "To have a language model write a verdict, give it a judge.prompt."
             )
         with torch.device("meta"):
-            return AutoModelForSequenceClassification.from_config(config, **options)
+            return AutoModelForSequenceClassification.from_config(config, trust_remote_code=model.trust_remote_code)
