@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from triton.runtime import interpreter
 
 import tiny
 import tiny_vision
@@ -27,6 +28,25 @@ from sampling import (
 )
 
 ON_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def patched_once(monkeypatch):
+    """The interpreter patches Triton's language anew at each call inside a kernel. Once is enough, and much faster."""
+    modules, launch = set(), interpreter.GridExecutor.__call__
+
+    def launch_anew(*arguments, **keywords):
+        modules.clear()
+        return launch(*arguments, **keywords)
+
+    def call(function, *arguments, **keywords):
+        if function.fn.__module__ not in modules:
+            modules.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **keywords)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_anew)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture
@@ -59,6 +79,7 @@ def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, unchec
 def test_long_prompts_and_histories_are_cut_into_shares_and_a_large_group_into_runs(monkeypatch, unchecked):
     monkeypatch.setattr(work, "_SHORTEST_SHARE", 32)
     monkeypatch.setattr(attention, "_QUERY_BYTES", 1024)
+    monkeypatch.setattr(graphed, "_PROGRAMS_PER_PROCESSOR", 8)
     path, rng = tiny.model_path(), random.Random(0)
     local, prompt = sampler_for(path), tiny.random_ids(rng, 70, 70)
     requests = [Request(prompt, SamplingParams(max_new_tokens=1), seed) for seed in range(9)]

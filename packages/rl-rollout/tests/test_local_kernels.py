@@ -1,4 +1,4 @@
-"""What can be shown of the GPU's decoding step on any machine: its numbers, its compilation, and that it can be a graph."""
+"""What any machine can show of the decoding step for GPUs: its numbers, that it compiles, and that it is a graph."""
 
 import os
 import subprocess
@@ -98,7 +98,7 @@ def test_the_kernels_compile_within_shared_memory(launches, capability):
         built = compiled_for(capability, kernel, arguments)
         assert built.metadata.shared <= SHARED_MEMORY[capability] * 1024
         if kernel is attention._attend:
-            # Although the cache's address is read from memory, its pages come 16 bytes at a time and ahead of their use.
+            # Although the cache's address is read from memory, its pages come 16 bytes at a time, and early.
             assert "cp.async.cg" in built.asm["ptx"]
 
 

@@ -4,7 +4,7 @@ A layer takes four launches: the new keys and values are stored; runs of tokens 
 attend to their own; and the parts are merged. Where runs are few and long, several programs share each.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -82,18 +82,18 @@ def _block(size: int) -> int:
 
 
 @triton.jit
-def _pointer(address: Any, like: Any) -> Any:
+def _pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
     pointer = tl.load(address).to(tl.pointer_type(like.dtype.element_ty))
     return tl.multiple_of(pointer, 16)
 
 
 @triton.jit(do_not_specialize=["slots", "lines"])
 def _store(
-    key: Any,
-    value: Any,
-    addresses: Any,
-    slots: Any,
-    lines: Any,
+    key: tl.tensor,
+    value: tl.tensor,
+    addresses: tl.tensor,
+    slots: tl.tensor,
+    lines: tl.tensor,
     LINES: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
@@ -119,17 +119,17 @@ def _store(
 
 @triton.jit(do_not_specialize=["runs", "tables", "seen", "share_count", "first_part", "parts"])
 def _attend(
-    query: Any,
-    addresses: Any,
-    runs: Any,
-    tables: Any,
-    seen: Any,
-    share_count: Any,
-    outputs: Any,
-    sums: Any,
-    scale: Any,
-    first_part: Any,
-    parts: Any,
+    query: tl.tensor,
+    addresses: tl.tensor,
+    runs: tl.tensor,
+    tables: tl.tensor,
+    seen: tl.tensor,
+    share_count: tl.tensor,
+    outputs: tl.tensor,
+    sums: tl.tensor,
+    scale: tl.tensor,
+    first_part: tl.tensor,
+    parts: tl.tensor,
     GROUP: tl.constexpr,
     LINES: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -178,16 +178,16 @@ def _attend(
 
 @triton.jit(do_not_specialize=["prompt_seen", "own_seen", "prompt_shares", "own_shares", "lines", "own_part", "parts"])
 def _merge(
-    outputs: Any,
-    sums: Any,
-    merged: Any,
-    prompt_seen: Any,
-    own_seen: Any,
-    prompt_shares: Any,
-    own_shares: Any,
-    lines: Any,
-    own_part: Any,
-    parts: Any,
+    outputs: tl.tensor,
+    sums: tl.tensor,
+    merged: tl.tensor,
+    prompt_seen: tl.tensor,
+    own_seen: tl.tensor,
+    prompt_shares: tl.tensor,
+    own_shares: tl.tensor,
+    lines: tl.tensor,
+    own_part: tl.tensor,
+    parts: tl.tensor,
     HEADS: tl.constexpr,
     LINES: tl.constexpr,
     VALUE_SIZE: tl.constexpr,

@@ -4,8 +4,6 @@ With no cut, the logits are read once. Top-p, top-k and min-p need no sort: each
 tokens, which a search over the logits' bits finds. Equal logits count in the vocabulary's order.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -34,20 +32,25 @@ def draw(logits: Tensor, settings: Tensor, draws: Tensor) -> tuple[Tensor, Tenso
 
 
 @triton.jit
-def _temperature(settings: Any) -> Any:
+def _temperature(settings: tl.tensor) -> tl.tensor:
     temperature = tl.load(settings).to(tl.float32)
     return tl.where(temperature == 0, 1.0, temperature)
 
 
 @triton.jit
-def _logits(row: Any, start: Any, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _logits(row: tl.tensor, start: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     token = start + tl.arange(0, BLOCK)
     return tl.load(row + token, token < VOCABULARY, other=float("-inf")).to(tl.float32)
 
 
 @triton.jit
 def _sum_blocks(
-    logits: Any, settings: Any, tops: Any, masses: Any, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    settings: tl.tensor,
+    tops: tl.tensor,
+    masses: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """A block's highest logit, and its mass where that one has the weight 1."""
     row, block = tl.program_id(0), tl.program_id(1)
@@ -58,7 +61,7 @@ def _sum_blocks(
 
 
 @triton.jit
-def _find(weights: Any, target: Any, SIZE: tl.constexpr) -> Any:
+def _find(weights: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The place at which the running sum passes `target`, and the sum before it. It is never one with no weight."""
     place, wide = tl.arange(0, SIZE), weights.to(tl.float64)
     passed = tl.min(tl.where((tl.cumsum(wide, 0) > target) & (weights > 0), place, SIZE))
@@ -67,7 +70,7 @@ def _find(weights: Any, target: Any, SIZE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _ranks(x: Any, BITS: tl.constexpr) -> Any:
+def _ranks(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """Whole numbers of `BITS` bits that rise as the logits fall."""
     bits = x.to(tl.uint32, bitcast=True)
     return tl.where(bits >> 31 == 1, bits, bits ^ 0x7FFFFFFF) >> (32 - BITS)
@@ -75,15 +78,15 @@ def _ranks(x: Any, BITS: tl.constexpr) -> Any:
 
 @triton.jit
 def _search(
-    row: Any,
-    top: Any,
-    temperature: Any,
-    target: Any,
+    row: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    target: tl.tensor,
     BY_COUNT: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
-) -> Any:
+) -> tuple[tl.tensor, tl.tensor]:
     """From the likeliest token down, the logit at which their mass or count passes `target`, and that sum above it."""
     digits, rank, above = tl.arange(0, 16).to(tl.uint32), tl.zeros([], tl.uint32), tl.zeros([], tl.float64)
     shift = tl.full([], BITS, tl.uint32)
@@ -94,9 +97,8 @@ def _search(
             x = _logits(row, start, VOCABULARY, BLOCK)
             weights = tl.where(x > float("-inf"), 1.0, 0.0) if BY_COUNT else tl.exp((x - top) / temperature)
             # Each line takes the logits that start with the bits found so far, and go on with its four.
-            sums += tl.where(
-                (_ranks(x, BITS) >> shift)[None, :] == (rank * 16 + digits)[:, None], weights[None, :], 0.0
-            )
+            fits = (_ranks(x, BITS) >> shift)[None, :] == (rank * 16 + digits)[:, None]
+            sums += tl.where(fits, weights[None, :], 0.0)
         found, before = _find(tl.sum(sums, 1), target - above, 16)
         rank, above = rank * 16 + found.to(tl.uint32), above + before
     bits = rank << (32 - BITS)
@@ -105,7 +107,14 @@ def _search(
 
 
 @triton.jit
-def _mass(row: Any, top: Any, temperature: Any, lowest: Any, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _mass(
+    row: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
+    lowest: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The mass of the tokens whose logits are at least `lowest`, and their count."""
     mass, count = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, VOCABULARY, BLOCK):
@@ -116,7 +125,9 @@ def _mass(row: Any, top: Any, temperature: Any, lowest: Any, VOCABULARY: tl.cons
 
 
 @triton.jit
-def _nth_equal(row: Any, logit: Any, nth: Any, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _nth_equal(
+    row: tl.tensor, logit: tl.tensor, nth: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Among the tokens with this logit, number `nth` from 0, or the last if they are fewer."""
     chosen, passed = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for start in range(0, VOCABULARY, BLOCK):
@@ -129,15 +140,15 @@ def _nth_equal(row: Any, logit: Any, nth: Any, VOCABULARY: tl.constexpr, BLOCK: 
 
 @triton.jit
 def _draw_likeliest(
-    row: Any,
-    settings: Any,
-    top: Any,
-    whole: Any,
-    uniform: Any,
+    row: tl.tensor,
+    settings: tl.tensor,
+    top: tl.tensor,
+    whole: tl.tensor,
+    uniform: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     temperature, top_p = _temperature(settings), tl.load(settings + 1)
     top_k, min_p = tl.load(settings + 2), tl.load(settings + 3).to(tl.float32)
     kept = whole
@@ -161,13 +172,13 @@ def _draw_likeliest(
 
 @triton.jit
 def _draw(
-    logits: Any,
-    settings: Any,
-    draws: Any,
-    tops: Any,
-    masses: Any,
-    tokens: Any,
-    logprobs: Any,
+    logits: tl.tensor,
+    settings: tl.tensor,
+    draws: tl.tensor,
+    tops: tl.tensor,
+    masses: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
