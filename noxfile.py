@@ -12,16 +12,17 @@ nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 # A shell's background job ignores Ctrl-C, and so would the programs that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Compiling what gets imported, once, is quicker than compiling all of torch, or our own source in every process.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 PACKAGES = ["rl-config", "rl-controller", "rl-engines", "rl-rollout", "rl-reward", "rl-trainer"]
+EXAMPLES = "tests-integration/test_examples.py"
 
 
 def sync(session, *selection):
     """Makes the session's environment hold exactly `selection`, at the workspace's versions."""
     place = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
     session.run_install("uv", "sync", "--quiet", "--no-default-groups", "--no-compile-bytecode", *selection, env=place)
-    # Compiling only what gets imported, once, is several times quicker than compiling all of torch.
-    session.env["PYTHONDONTWRITEBYTECODE"] = None
     borrow_bytecode(next(Path(session.virtualenv.location).glob("lib/*/site-packages")))
 
 
@@ -76,20 +77,21 @@ for name in PACKAGES:
 @nox.session(python=False)
 def ray(session):
     """The controller, placement and faults, on real Ray clusters on this machine."""
-    session.run("pytest", "-q", "tests-backends/on_ray", *session.posargs)
+    session.run("pytest", "-q", "tests-backends/on_ray", *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
-def engine_session(backend, marks):
-    @nox.session(name=backend)
+def engine_session(backend, marks, extra=True):
+    @nox.session(name=backend, python=None if extra else False)
     def tests(session):
         """One engine on real ranks: the contract that all engines keep, and whole runs on Ray."""
-        sync(session, "--group", "dev", *([] if backend == "fsdp" else ["--extra", backend]))
+        if extra:
+            sync(session, "--group", "dev", "--extra", backend)
         # Apart, because the first forks its ranks, which torch can't do once a process has trained.
         for folder in ("engines", "training"):
             run_in_parallel(session, f"tests-backends/{folder}", "-m", marks)
 
 
-engine_session("fsdp", "not megatron and not veomni")
+engine_session("fsdp", "not megatron and not veomni", extra=False)
 engine_session("megatron", "megatron")
 engine_session("veomni", "veomni")
 
@@ -119,7 +121,6 @@ def lowest(session, package):
     pins = Path(session.create_tmp(), "pins.txt")
     pins.write_text(session.run("uv", "pip", "freeze", "--quiet", "--exclude-editable", silent=True))
     session.install(*install, "--constraints", pins, "--group", f"packages/{package}/pyproject.toml:test")
-    session.env["PYTHONDONTWRITEBYTECODE"] = None
     run_in_parallel(session, f"packages/{package}")
 
 
@@ -134,5 +135,11 @@ def gpu(session):
 
 @nox.session(python=False)
 def integration(session):
-    """The packages together: the command, the examples and a real model."""
-    run_in_parallel(session, "tests-integration")
+    """The packages together: the command, whole runs of a tiny model, and the manual."""
+    run_in_parallel(session, "tests-integration", "--ignore", EXAMPLES)
+
+
+@nox.session(python=False)
+def examples(session):
+    """The examples on a real model. They take minutes, and so can run beside the rest of tests-integration."""
+    run_in_parallel(session, EXAMPLES)

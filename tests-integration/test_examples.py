@@ -24,8 +24,10 @@ def test_each_config_loads_and_its_files_exist(file):
 
 
 @pytest.mark.parametrize(("name", "billions", "devices"), [("dense-8b", 8.2, 8), ("moe-30b", 30.5, 24)])
-def test_the_gpu_configs_fit_their_clusters(python, name, billions, devices):
-    plan = json.loads(python("-m", "rl_trainer", "plan", EXAMPLES / "gpu" / f"{name}.yaml", "--json"))
+def test_the_gpu_configs_fit_their_clusters(rl, name, billions, devices):
+    status, output, errors = rl("plan", str(EXAMPLES / "gpu" / f"{name}.yaml"), "--json")
+    assert status == 0, errors
+    plan = json.loads(output)
     assert (round(plan["parameters"] / 1e9, 1), plan["total_devices"], plan["fits"]) == (billions, devices, True)
 
 
@@ -58,9 +60,10 @@ def test_the_quickstart_learns_and_its_export_gives_the_same_answers(python, tmp
     assert sum(answer != record["completion"] for answer, record in zip(answers, records, strict=True)) <= 1
 
 
-def test_gsm8k_samples_and_scores_real_rows(python, tmp_path):
+def test_gsm8k_samples_and_scores_real_rows(rl, tmp_path):
     small = ["trainer.steps=1", "trainer.prompts_per_step=1", "rollout.max_new_tokens=48", "data.val=[]"]
-    python("-m", "rl_trainer", "train", EXAMPLES / "gsm8k" / "config.yaml", *small)
+    status, _, errors = rl("train", str(EXAMPLES / "gsm8k" / "config.yaml"), *small)
+    assert status == 0, errors
     samples = read_lines(tmp_path / "runs" / "gsm8k" / "samples" / "step-000001.jsonl")
     assert len({sample["completion"] for sample in samples}) == 8
     assert all(sample["reward"] in (0, 1) and "####" in sample["answer"] for sample in samples)
