@@ -18,6 +18,7 @@ from rl_trainer.errors import TrainingError
 from rl_trainer.run.files import read_lines
 
 _POLL_SECONDS = 0.25
+_ENDING_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ def time_command(command: Sequence[str], metrics: Path, steps: int, on_gpu: bool
                 time.sleep(_POLL_SECONDS)
         finally:
             process.kill()
-            for member in peaks:
+            process.wait()
+            # Workers end with their driver, and Ray removes its files first.
+            for member in psutil.wait_procs(list(peaks), _ENDING_SECONDS)[1]:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
     if len(lines) < steps:
