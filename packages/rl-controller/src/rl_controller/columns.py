@@ -42,6 +42,8 @@ def join_rows(name: str, rows: Sequence[Any], dtype: torch.dtype | None = None) 
             return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype)
         # An empty row has no say in the type or the trailing shape.
         filled = [row for row in rows if len(row)] or rows
+        if all(isinstance(row, np.ndarray) and row.dtype == getattr(filled[0], "dtype", None) for row in filled):
+            return torch.as_tensor(np.concatenate(filled), dtype=dtype)
         return _cat([torch.as_tensor(row, dtype=dtype) for row in filled])
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"the rows of column {name!r} do not form one tensor: {error}") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -69,10 +70,18 @@ class Trajectory:
         return self.finish_reason == "length"
 
 
+def _prompt_arrays(rows: Sequence[Trajectory]) -> list[NDArray[np.int64]]:
+    """Neighbours with one prompt share an array, since comparing two lists is far quicker than converting one."""
+    arrays = []
+    for prompt, same in groupby(list(t.prompt_ids) for t in rows):
+        arrays += [np.array(prompt, np.int64)] * len(list(same))
+    return arrays
+
+
 def columns_of(rows: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str, list[Any]], dict[str, Tensor]]:
     """Their tensors and objects by row, and their values by response token."""
     tensors = {
-        "prompt_ids": ragged("prompt_ids", [t.prompt_ids for t in rows], torch.int64),
+        "prompt_ids": ragged("prompt_ids", _prompt_arrays(rows), torch.int64),
         "response_ids": ragged("response_ids", [t.id_array for t in rows], torch.int64),
         "group_id": torch.tensor([t.group_id for t in rows], dtype=torch.int64),
         "episode_id": torch.tensor([t.episode_id for t in rows], dtype=torch.int64),
