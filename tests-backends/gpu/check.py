@@ -31,6 +31,8 @@ EQUALITY = {
     "sampler": "packages/rl-rollout/tests/test_local*.py",
     "pictures": "packages/rl-rollout/tests/test_sampling_pictures.py",
 }
+# They interpret and cross-compile the kernels, which takes minutes and shows nothing more on a GPU.
+WITHOUT_A_GPU = {ROOT / "packages/rl-rollout/tests/test_local_kernels.py"}
 WORKLOADS = ["gsm8k", "context", "reasoning"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 OFFLINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -63,7 +65,7 @@ def all_checks(dry):
     pytest = ["-m", "pytest", "-q", "--tb=short", "-rfE", "--show-capture=stderr", "-p", "no:cacheprovider"]
     checks = [Check("machine", ["-c", MACHINE + ("" if dry else "torch.ones(1, device='cuda')")])]
     for part, pattern in EQUALITY.items():
-        for file in sorted(ROOT.glob(pattern)):
+        for file in sorted(set(ROOT.glob(pattern)) - WITHOUT_A_GPU):
             name = f"{part}-{file.stem.removeprefix('test_')}" if "*" in pattern else part
             checks.append(Check(f"equality-{name}", [*pytest, str(file)]))
     for name in re.findall(r"^def test_(\w+)", FEATURES.read_text(), re.MULTILINE):
