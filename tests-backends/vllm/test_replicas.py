@@ -72,6 +72,26 @@ def test_log_probs_are_at_the_temperature_and_before_top_p_and_top_k(running, mo
     assert gap(model, PROMPT, [greedy]) < 1e-4
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+def test_min_p_leaves_out_unlikely_tokens_and_log_probs_are_before_it(running, model, top_p):
+    samples = running.sample(PROMPT, 8, temperature=0.8, min_p=0.3, top_p=top_p)
+    assert gap(model, PROMPT, samples, 0.8) < 1e-4
+    best = torch.cat([tiny.distributions(model, PROMPT, sample.ids, 0.8).amax(-1) for sample in samples])
+    shares = (torch.tensor([value for sample in samples for value in sample.logprobs]) - best).exp()
+    assert 0.299 < shares.min() < 0.9
+
+
+def test_a_sample_ends_with_the_token_that_completes_a_stop_string(running, model):
+    tokenizer = tiny.tokenizer()
+    seed, whole = max(enumerate(running.sample(PROMPT, 16, max_new_tokens=60)), key=lambda pair: len(pair[1].ids))
+    assert len(whole.ids) > 40
+    for end in (5, 20, len(whole.ids)):
+        params = SamplingParams(max_new_tokens=60, stop=(tokenizer.decode(whole.ids[end - 5 : end]),))
+        (cut,) = running.serve(Request(PROMPT, params, seed))
+        assert (cut.ids, cut.finish_reason) == (whole.ids[:end], "stop")
+        assert gap(model, PROMPT, [cut]) < 1e-4
+
+
 def test_tokens_are_drawn_as_often_as_the_model_says(running, model):
     first = [sample.ids[0] for sample in running.sample(PROMPT[:2], 400, max_new_tokens=1, temperature=0.6)]
     expected = tiny.distributions(model, PROMPT[:2], [0], 0.6)[0].exp()

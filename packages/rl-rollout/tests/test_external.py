@@ -92,7 +92,12 @@ def test_a_server_that_is_unreachable_or_unfit_is_named(server):
 
 @pytest.mark.parametrize(
     ("best", "fit", "unfit"),
-    [(0.0, {"temperature": 0.6}, {"top_p": 0.9}), (-1.0, {"top_k": 5}, {"temperature": 0.6}), (7.0, None, {})],
+    [
+        (0.0, {"temperature": 0.6}, {"top_p": 0.9}),
+        (0.0, None, {"min_p": 0.1}),
+        (-1.0, {"top_k": 5}, {"temperature": 0.6}),
+        (7.0, None, {}),
+    ],
 )
 def test_log_probs_that_the_trainer_would_not_compute_are_refused(server, best, fit, unfit):
     add_updates(server, best)
@@ -188,3 +193,24 @@ def test_a_plain_openai_server_gives_text_that_is_tokenised_again(server):
     assert server.seen[-1][1]["prompt"] == "abc"
     with pytest.raises(ConfigError, match=r"rollout\.top_k=5"):
         client(server.url, top_k=5)
+
+
+def test_a_server_that_holds_a_runs_weights_is_refused_for_sampling_alone(server, tmp_path):
+    add_updates(server)
+    sampling = client(server.url)
+    asyncio.run(client(server.url, updates=True).load(tmp_path, 3))
+    with pytest.raises(ConfigError, match="weights that a training run sent"):
+        asyncio.run(sampling.serve(REQUEST))
+    with pytest.raises(ConfigError, match="weights that a training run sent"):
+        client(server.url)
+    client(server.url, updates=True)
+
+
+def test_a_sample_is_cut_at_its_stop_string_whatever_the_server_does(server):
+    add_updates(server, best=-1.0)
+    replica, ids = client(server.url, min_p=0.1), tiny.tokenizer().encode("xabyab")
+    choice = {"token_ids": ids, "logprobs": {"token_logprobs": [-1.0] * 6}, "finish_reason": "length"}
+    server.routes[TOKENS] = {"choices": [choice]}
+    sample = asyncio.run(replica.serve(Request([3], SamplingParams(stop=("ab",), min_p=0.1))))
+    assert (sample.ids, sample.logprobs, sample.finish_reason) == (ids[:3], [-1.0] * 3, "stop")
+    assert server.seen[-1][1]["sampling_params"].items() >= {"min_p": 0.1, "stop": ["ab"]}.items()

@@ -37,6 +37,7 @@ def check(config: Config) -> None:
     check_reward(config.reward)
     _check_rollout(config.rollout)
     _check_episodes(config.rollout, config.data)
+    _check_template(config)
     _check_temperatures(config)
     for serving in servings(config):
         check_serving(serving, config.actor.devices)
@@ -57,6 +58,8 @@ def _check_critic(config: Config) -> None:
 
 
 def _check_rollout(rollout: RolloutConfig) -> None:
+    if "" in rollout.stop:
+        raise ConfigError("rollout.stop has an empty string, which would end every response at once.")
     for name in ("urls", "api_key_env"):
         if getattr(rollout, name) and rollout.backend != "external":
             raise ConfigError(f"rollout.{name} is only for rollout.backend=external, not {rollout.backend}.")
@@ -72,6 +75,12 @@ def _check_episodes(rollout: RolloutConfig, data: DataConfig) -> None:
         raise ConfigError("data.system_prompt would be ignored: rollout.agent writes its own messages. Put it there.")
     if used and data.chat_template is False:
         raise ConfigError(f"rollout.{used[0]} needs the chat template, so data.chat_template can't be false.")
+
+
+def _check_template(config: Config) -> None:
+    for key in ("model.chat_template", "data.chat_template_kwargs", "data.continue_final_message"):
+        if lookup(config, key) and config.data.chat_template is False:
+            raise ConfigError(f"{key} would be ignored, since data.chat_template is false.")
 
 
 def _check_temperatures(config: Config) -> None:

@@ -1,8 +1,9 @@
 """Agent loops, which turn a prompt into trajectories through a sampler."""
 
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from rl_controller import Trajectory
 from rl_controller.media import Media
 from rl_rollout.base import Request, Sampler, SamplingParams
-
-Messages = list[dict[str, Any]]
+from rl_rollout.reading import Reader
+from rl_rollout.template import ChatTemplate, Messages
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Rollout:
     """What an agent or an environment gave."""
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
-    """Why the episode failed. It then has no trajectories."""
+    """Why the episode failed. It keeps the turns that it had, so that training can go against them."""
     environment: Any = None
     tool_rewards: list[float] = field(default_factory=list)
     """What verl's tools gave for each call. As in verl, only a reward function turns them into reward."""
@@ -56,35 +57,47 @@ class Rollout:
     """What follows the reasoning; empty if that never ended. None: the rewards split `completion` themselves."""
     opening: str | Messages | None = None
     """What the model was given before its first turn, system prompt and environment's opening included."""
+    tool_results: list[Any] = field(default_factory=list)
+    """For each tool's message, what TRL gives a reward as its content: a list as it was returned, or else the text."""
 
 
 class AgentLoop:
     """A single turn, and the base of the loops that have several."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self._known_ids = tokenizer, len(tokenizer)
-        self.fingerprint = digest(tokenizer.chat_template)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate | None = None) -> None:
+        self.tokenizer, self.template = tokenizer, template or ChatTemplate(tokenizer)
+        self.reader, self.stop_ids = Reader(self.template), self.template.stop_ids
+        self.fingerprint = digest(tokenizer.chat_template, self.template.defaults, self.template.continues)
         """Changes when `render` would."""
 
     def render(self, messages: str | Messages, row: Mapping[str, Any]) -> str:
         """The prompt's text, with tool schemas and the generation prompt."""
         if isinstance(messages, str):
             return messages
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        continued = self.template.prefill(messages) is not None
+        return self.template.render(messages, [], self.template.arguments(row), continued=continued)
 
     async def run(self, sampler: Sampler, task: Task) -> Rollout:
         """Call it many times at once. An error of the sampler is raised; one of the user's code is in the result."""
-        request = Request(task.prompt_ids, task.params, task.seed, media=task.media)
+        request = Request(task.prompt_ids, self.with_stops(task.params), task.seed, media=task.media)
         made = await single_turn(sampler, request, group_id=task.group_id, episode_id=task.episode_id, row=task.row)
-        text = self.decode(made.response_ids if made.truncated else made.response_ids[:-1])
-        return Rollout([made], text, [{"role": "assistant", "content": text}])
+        prefill, ids = self.template.prefill(task.prompt), made.id_array
+        turn = self.reader.turn(self.reader.written(task.prompt_ids, ids, request.params.stop_ids, prefill))
+        opening = task.prompt if prefill is None else task.prompt[:-1]
+        return Rollout([made], turn.text, [turn.message], thinking=turn.thinking, reply=turn.reply, opening=opening)
 
     async def aclose(self) -> None:
         """Ends what `run` started."""
 
-    def decode(self, ids: Iterable[int], special: bool = False) -> str:
-        # A padded vocabulary has ids that the tokenizer lacks.
-        return str(self.tokenizer.decode([i for i in ids if i < self._known_ids], skip_special_tokens=not special))
+    def with_stops(self, params: SamplingParams) -> SamplingParams:
+        """`params`, with all that ends a turn of this model."""
+        return _with_stops(params, self.stop_ids, self.template.stop_text)
+
+
+@functools.lru_cache(maxsize=16)
+def _with_stops(params: SamplingParams, ids: frozenset[int], text: str) -> SamplingParams:
+    stop = (*params.stop, text) if text else params.stop
+    return replace(params, stop_ids=tuple(sorted(ids.union(params.stop_ids))), stop=stop)
 
 
 def digest(*parts: object) -> str:

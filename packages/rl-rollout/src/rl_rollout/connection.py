@@ -11,7 +11,8 @@ from typing import Any
 import httpx
 
 from rl_config import RolloutConfig
-from rl_config.endpoints import check_endpoint, read_api_key, redact, takes_proxy
+from rl_config.endpoints import check_endpoint, read_api_key, takes_proxy
+from rl_config.redaction import redacted
 from rl_controller.replicas import ReplicaDown
 
 _PAUSES = (0.25, 1.0, 4.0)
@@ -100,7 +101,7 @@ class Connection:
             with contextlib.suppress(ValueError):
                 return response.json()
             return {}
-        text = textwrap.shorten(redact(response.text, self._key), 400)
+        text = textwrap.shorten(redacted(response.text), 400)
         message = f"{self._url} answers {response.url.path} with {response.status_code}: {text}"
         raise (ReplicaDown if response.status_code in busy else Refused)(message)
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import math
+import re
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,14 @@ from rl_controller.models import load_info
 from rl_controller.replicas import ReplicaDown
 from rl_rollout.base import Generation, Request, SamplingParams
 from rl_rollout.connection import Connection, Refused
+from rl_rollout.stops import kept_length
 
 _MOST_REQUESTS = 256
 _TOKENS, _COMPLETIONS = "/inference/v1/generate", "/v1/completions"
+_RUNS_LABEL = re.compile(r"\d+-[0-9a-f]{32}")
+"""What `load` calls a version of the weights."""
+_MOST_STOPS = 4
+"""In OpenAI's API."""
 _SAMPLE = "The 12 quick foxes, they jump.\n"
 
 
@@ -58,11 +65,14 @@ class ExternalServer:
             ids, logprobs = self._ids(choice), _logprobs(choice)
         if label and ids and {span["version"] for span in choice.get("weight_versions") or ()} != {label}:
             raise ReplicaDown(f"{self.url} has lost the run's weights: it was restarted, or another run uses it.")
+        self._refuse_trained(span["version"] for span in choice.get("weight_versions") or ())
         if not (self.exact_ids and self._fits(params) and len(logprobs) == len(ids)):
             logprobs = [math.nan] * len(ids)
         reason = choice.get("finish_reason")
         if reason == "abort" and aborts == self._http.aborts:
             raise ReplicaDown(f"{self.url} has aborted a request.")
+        if params.stop and (length := kept_length(self._tokenizer, request, ids)) is not None:
+            ids, logprobs, reason = ids[:length], logprobs[:length], "stop"
         return Generation(ids, logprobs, reason if reason in ("length", "abort") else "stop", [(0, version)])
 
     async def abort(self) -> None:
@@ -135,6 +145,8 @@ class ExternalServer:
             theirs = self._http.ask("/tokenize", {"model": self._name, "prompt": _SAMPLE, "add_special_tokens": False})
             if theirs["tokens"] not in ([], self._tokenizer.encode(_SAMPLE, add_special_tokens=False)):
                 raise ConfigError(f"rollout.urls: {self.url} has another vocabulary than {path}. Serve that model.")
+        with contextlib.suppress(Refused, KeyError):
+            self._refuse_trained([self._http.ask("/weight_info")["weight_version"]])
         try:
             if self._updates:
                 self._http.ask("/resume", {})
@@ -146,13 +158,22 @@ class ExternalServer:
                 f"Start it as `VLLM_SERVER_DEV_MODE=1 vllm serve {path}`. {error}"
             ) from None
         params = SamplingParams.of(self._config)
-        if params.top_k and not self.exact_ids:
-            raise ConfigError(f"rollout.top_k={params.top_k} can't be sent to {self.url}, as OpenAI's API lacks it.")
+        for name in ("top_k", "min_p"):
+            if (value := getattr(params, name)) and not self.exact_ids:
+                raise ConfigError(f"rollout.{name}={value} can't be sent to {self.url}, as OpenAI's API lacks it.")
         if self._updates and not self._fits(params):
             raise ConfigError(
-                f"rollout.urls: the log-probs of {self.url} aren't those that training needs. Without rollout.top_p "
-                "and rollout.top_k, start it with --logprobs-mode processed_logprobs. With either, use "
-                "rollout.temperature=1 and --logprobs-mode raw_logprobs, or rollout.backend=vllm."
+                f"rollout.urls: the log-probs of {self.url} aren't those that training needs. Without "
+                "rollout.top_p, rollout.top_k and rollout.min_p, start it with --logprobs-mode processed_logprobs. "
+                "With one of them, use rollout.temperature=1 and --logprobs-mode raw_logprobs, or rollout.backend=vllm."
+            )
+
+    def _refuse_trained(self, versions: Iterable[Any]) -> None:
+        """A server that we only sample from must hold the weights that it was started with."""
+        if not self._updates and any(_RUNS_LABEL.fullmatch(str(version)) for version in versions):
+            raise ConfigError(
+                f"rollout.urls: {self.url} holds weights that a training run sent to it, not those of model.path. "
+                "Restart the server."
             )
 
     def _find_route(self) -> None:
@@ -169,14 +190,15 @@ class ExternalServer:
             except Refused:
                 if (self._route, self._sends_ids) == ways[-1]:
                     raise
+        self._refuse_trained(span["version"] for choice in choices for span in choice.get("weight_versions") or ())
         self.exact_ids = all(choice.get("token_ids") for choice in choices)
         # After top-k the only token left is certain, unless it has a tie. Before, it is at least as likely as any.
         best = max((value for choice in choices for value in _logprobs(choice)), default=math.nan)
         self._processed, self._raw = best == 0, -math.log(last + 1) <= best < 0
 
     def _fits(self, params: SamplingParams) -> bool:
-        """Whether the server's log-probs are at the temperature, and before top-p and top-k."""
-        unfiltered = params.temperature == 0 or (params.top_p == 1 and not params.top_k)
+        """Whether the server's log-probs are at the temperature, and before top-p, top-k and min-p."""
+        unfiltered = params.temperature == 0 or (params.top_p == 1 and not params.top_k and not params.min_p)
         return (self._processed and unfiltered) or (self._raw and params.temperature in (0, 1))
 
     def _body(self, ids: list[int], params: SamplingParams, room: int, seed: int) -> dict[str, Any]:
@@ -184,14 +206,20 @@ class ExternalServer:
         if not self._sends_ids:
             # The server adds its own.
             text = str(self._tokenizer.decode(ids)).removeprefix(self._tokenizer.bos_token or "")
-            return {"model": self._name, "prompt": text, **common}
+            # A server leaves a stop string out of its text, so `serve` looks for those. The end of a turn can go.
+            ends = sorted({*params.stop_ids} - self._info.stop_ids - {self._tokenizer.eos_token_id})[:_MOST_STOPS]
+            stop = {"stop": [self._tokenizer.decode([end]) for end in ends]} if ends else {}
+            return {"model": self._name, "prompt": text, **common, **stop}
         # All that a server would take from the model's generation config.
-        common |= {"top_k": params.top_k or -1, "min_p": 0, "repetition_penalty": 1}
+        common |= {"top_k": params.top_k or -1, "min_p": params.min_p, "repetition_penalty": 1}
         common |= {"presence_penalty": 0, "frequency_penalty": 0, "logprobs": 0}
         stops: dict[str, Any] = {"stop_token_ids": sorted({*self._info.stop_ids, *params.stop_ids})}
+        if params.stop:
+            # These only save the server's time: `serve` makes the cut.
+            stops |= {"stop": list(params.stop), "skip_special_tokens": False, "spaces_between_special_tokens": False}
         if self._route == _COMPLETIONS:
             return {"model": self._name, "prompt": ids, "return_token_ids": True, **common, **stops}
-        own = common | stops | {"ignore_eos": True, "detokenize": False}
+        own = common | stops | {"ignore_eos": True, "detokenize": bool(params.stop)}
         return {"model": self._name, "token_ids": ids, "sampling_params": own}
 
     def _ids(self, choice: dict[str, Any]) -> list[int]:

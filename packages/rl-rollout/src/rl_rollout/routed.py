@@ -40,4 +40,5 @@ class RoutedSampler:
                 return Generation(ids, logprobs, "length", versions)
             if len(ids):
                 params, seed = replace(request.params, max_new_tokens=left), derive_seed(request.seed, len(ids))
-                rest = replace(request, params=params, seed=seed, history=[*request.history, *ids.tolist()])
+                history, resumed = [*request.history, *ids.tolist()], request.resumed + len(ids)
+                rest = replace(request, params=params, seed=seed, history=history, resumed=resumed)

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from rl_rollout.base import Request
+
 _PART_OF_A_CHARACTER = "\ufffd"
 _CHARACTER_BYTES = 4
 
@@ -29,8 +31,7 @@ def stop_length(
     first = max(0, checked - max(len(string.encode()) for string in stop) - _CHARACTER_BYTES)
 
     def decode(begin: int, end: int) -> str:
-        window = known[begin:end].tolist()
-        return str(tokenizer.decode(window, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return str(tokenizer.decode(known[begin:end], skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     # Where a window parts a character, tokenizers with byte fallback spoil the whole run of byte tokens next to it.
     def whole_text(end: int) -> str:
@@ -49,6 +50,16 @@ def stop_length(
         return None
     end = bisect.bisect_left(range(len(known)), True, lo=checked + 1, key=has_stop)
     return int(positions[end - 1]) + 1
+
+
+def kept_length(
+    tokenizer: PreTrainedTokenizerBase, request: Request, ids: Sequence[int] | NDArray[np.int64], checked: int = 0
+) -> int | None:
+    """`stop_length` for the ids that a request has given. A stop string may begin in those from before an abort."""
+    earlier = np.asarray(request.history[len(request.history) - request.resumed :], dtype=np.int64)
+    whole = np.concatenate([earlier, np.asarray(ids, dtype=np.int64)])
+    length = stop_length(tokenizer, whole, request.params.stop, len(earlier) + checked)
+    return None if length is None else length - len(earlier)
 
 
 @functools.lru_cache(maxsize=8)

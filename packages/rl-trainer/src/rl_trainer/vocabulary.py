@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_ANY_LENGTH = 2**31
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -32,37 +35,69 @@ class Vocabulary:
     config: Config
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
+    """Those that the model declares, and the token with which its template ends a turn."""
     context_length: int | None
     processor: Processor | None = None
     """That of a vision-language model."""
+    vocab_size: int | None = None
+    """The rows of the embedding."""
 
     @classmethod
     def load(cls, config: Config) -> Vocabulary:
         from rl_controller.models import load_info, load_tokenizer
+        from rl_controller.models.source import exact_dtype
+        from rl_rollout.template import ChatTemplate
 
-        processor = None
+        config.model.dtype = exact_dtype(config.model)
+        processor, own_template = None, _read_template(config.model)
         if (info := load_info(config.model)).sees:
             from rl_controller.models.processor import Processor
 
-            processor = Processor(config.model)
+            processor = Processor(config.model, own_template)
         elif config.model.processor:
             raise ConfigError(f"model.processor is for vision-language models, and {config.model.path} is none.")
         tokenizer = processor.tokenizer if processor else load_tokenizer(config.model)
-        own = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
-        return cls(config, tokenizer, info.stop_ids | own, info.context_length, processor)
+        if own_template and not processor:
+            tokenizer.chat_template = own_template
+        template = ChatTemplate(tokenizer, info.stop_ids, config.data)
+        for name in sorted(template.defaults):
+            if template.source and name not in template.source:
+                log.warning("data.chat_template_kwargs.%s has no effect: the chat template never reads it.", name)
+        return cls(config, tokenizer, template.stop_ids, info.context_length, processor, info.vocab_size)
 
     @functools.cached_property
     def agent(self) -> AgentLoop:
         from rl_rollout import load_agent
 
-        return load_agent(self.config.rollout, self.tokenizer, self.stop_ids, self.context_length)
+        rollout, data, context = self.config.rollout, self.config.data, self.context_length
+        return load_agent(rollout, self.tokenizer, self.stop_ids, context, data=data, vocab_size=self.vocab_size)
+
+    @property
+    def trained_template(self) -> str | dict[str, str] | None:
+        """The chat template that writes what was trained on, with no settings. None if the model's own does."""
+        from rl_rollout.template import ChatTemplate
+
+        config, rollout = self.config, self.config.rollout
+        with_tools = bool(rollout.tools or rollout.environment or rollout.agent)
+        changed = ChatTemplate(self.tokenizer, self.stop_ids, config.data).standalone(with_tools)
+        return changed or (self.tokenizer.chat_template if config.model.chat_template else None)
 
     def prompts(self, examples: Sequence[Example], split: str) -> Sequence[Prompt]:
+        """Those that fit. Validation would flatter the model without its long rows, so only the context limits them."""
         key, data, context = f"data.{split}", self.config.data, self.context_length
+        if split == "val":
+            data = replace(data, max_prompt_tokens=context or _ANY_LENGTH)
         if (first := next((example for example in examples if example.pictures), None)) and (why := self._blindness()):
             raise ConfigError(f"{first.origin}: this row has pictures, but {why}.")
         prompts, dropped = tokenize(
-            examples, data, self.tokenizer, self.agent, key=key, context_length=context, processor=self.processor
+            examples,
+            data,
+            self.tokenizer,
+            self.agent,
+            key=key,
+            context_length=context,
+            processor=self.processor,
+            vocab_size=self.vocab_size,
         )
         if dropped:
             limit = f"data.max_prompt_tokens={data.max_prompt_tokens}"
@@ -127,3 +162,16 @@ class Vocabulary:
         if (dtype := self.config.model.dtype) != "auto" and not self.config.model.lora.rank:
             settings = json.loads((folder / "config.json").read_text()) | {"dtype": dtype}
             (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _read_template(model: ModelConfig) -> str | None:
+    """The text of `model.chat_template`. A JSON file that holds one would be shown to the model as it is."""
+    if not model.chat_template:
+        return None
+    try:
+        text = Path(model.chat_template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"model.chat_template must be a file with a Jinja template in UTF-8. {error}") from None
+    if re.match(r'\s*\{\s*"', text) or "messages" not in text:
+        raise ConfigError(f"model.chat_template: {model.chat_template} is no Jinja template that reads `messages`.")
+    return text

@@ -22,7 +22,8 @@ _TEXT_AS_BLOCKS = (
 class Processor:
     """A vision-language model's processor with `model.processor` applied. Nothing else processes pictures."""
 
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, chat_template: str | None = None) -> None:
+        """`chat_template` is the text of one to use instead of the model's."""
         self._body: Any = load_skeleton(model).base_model
         with loading(model, "processor") as (path, options):
             self._own: Any = AutoProcessor.from_pretrained(path, **options)
@@ -40,7 +41,7 @@ class Processor:
         self.form = config.model_type, *(getattr(own.image_processor, name, None) for name in names)
         """Equal for two models of which each can take the other's `Media`."""
         self.tokenizer = tokenizer = own.tokenizer
-        tokenizer.chat_template = own.chat_template or tokenizer.chat_template
+        tokenizer.chat_template = chat_template or own.chat_template or tokenizer.chat_template
         probe = [{"role": "user", "content": "qzprobezq"}]
         if tokenizer.chat_template and "qzprobezq" not in tokenizer.apply_chat_template(probe, tokenize=False):
             # Some templates read only lists of blocks, and leave other content out.

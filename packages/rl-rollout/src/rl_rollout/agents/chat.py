@@ -1,213 +1,210 @@
 """Between messages and ids, in the way of the model's chat template."""
 
 import functools
-import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from rl_config import ConfigError
 from rl_controller.models.opening import opened, opening_ids
-from rl_rollout.agent import AgentLoop, Messages
-from rl_rollout.agents.calls import FORMATS, Format, from_json, hermes, understood
-from rl_rollout.base import Generation
-
-Schemas = list[dict[str, Any]]
-
-INSTRUCTION = (
-    'You have these tools:\n{}\nTo call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
+from rl_rollout.agent import AgentLoop
+from rl_rollout.agents.calls import FORMATS, HERMES, LFM2, Format, own_formats
+from rl_rollout.agents.escaping import Escaper
+from rl_rollout.agents.messages import has_pictures, tidy
+from rl_rollout.base import Generation, Request
+from rl_rollout.reading import ANALYSIS, MESSAGE_END, Turn
+from rl_rollout.template import (
+    MARK,
+    NEXT,
+    PROBE,
+    USER,
+    ChatTemplate,
+    Messages,
+    Schemas,
+    any_of,
+    marked_calls,
+    tool_call,
 )
-BROKEN = "broken_call"
-"""The name of a call that can't be read."""
 
-_MARK, _NEXT = "7_304_918_256", "qzprobezq"
-_MEDIA_BLOCKS = ("image", "image_url", "video", "audio", "input_audio")
-_USER = {"role": "user", "content": "Hi"}
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
-_PROBE = [{"type": "function", "function": {"name": _NEXT, "description": "Probe.", "parameters": _PARAMETERS}}]
+_STAND_IN = tool_call("c00000000", {"name": "unknown"})
+"""The call that a template is told of before a result that follows no readable one."""
+_GPT_OSS_HEADER = r"<\|start\|>assistant|<\|channel\|>\w+"
 
 
 class ChatLoop(AgentLoop):
-    """The base of the loops with several turns. What the template does is found out by rendering small chats."""
+    """The base of the loops with several turns."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int], key: str) -> None:
-        super().__init__(tokenizer)
-        if not tokenizer.chat_template:
-            raise ConfigError(f"{key} needs a chat template, and the tokenizer of model.path has none.")
-        self._key, self._stops = key, _any_of(self.decode([stop], special=True) for stop in stop_ids)
-        self._special = _any_of(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-        self._shows_schemas = _NEXT in self._probe([_USER], _PROBE)
-        self._shows_calls = self._shows_schemas and _MARK in self._probe([_USER, _marked([_NEXT])], _PROBE, False)
-        self._has_system = _MARK in self._probe([{"role": "system", "content": _MARK}, _USER], [])
-        self._opening = opening_ids(tokenizer)
+    def __init__(self, template: ChatTemplate, key: str) -> None:
+        super().__init__(template.tokenizer, template)
+        if not template.source:
+            raise ConfigError(
+                f"{key} needs a chat template, and the tokenizer of model.path has none. Set model.chat_template."
+            )
+        self._key, self._opening = key, opening_ids(self.tokenizer)
+        self._special = re.compile(f"{_GPT_OSS_HEADER}|{any_of(template.special).pattern}")
+        source, rows = template.tool_prelude + template.source, template.vocab_size
+        markers = {*self.reader.markers, *self.reader.markers.values()}
+        control = [
+            token for token in template.added if token in template.special or token in markers or token in source
+        ]
+        beyond = [token for token, number in template.added.items() if rows and number >= rows]
+        self.escaper = Escaper(self.tokenizer, [*control, *beyond])
+        closers = self.reader.markers | {ANALYSIS: MESSAGE_END}
+        self._closers, self._thinking = closers, any_of([*closers, *set(closers.values()) - {MESSAGE_END}])
+
+        self._ends = {template.turn_end, template.first_token(template.after_turn(last=False))}
+        self._ends |= {self.reader.decode([number], special=True) for number in self.stop_ids}
+        """What the template may have where the model ends a turn."""
+        before_user = template.probe([{"role": "user", "content": MARK}], []).partition(MARK)[0]
+        self._openers = set(any_of(template.added).findall(before_user)[-1:])
+        """Tokens that begin a message. If one ends the model's turn too, the next message can't do without it."""
 
     @functools.cached_property
     def format(self) -> Format:
-        """How the model writes a call."""
-        prompt = self._probe([_USER], _PROBE)
-        if getattr(self.tokenizer, "response_template", None):
-            return functools.partial(self._by_response_template, prompt)
-        if not self._shows_schemas or (not self._shows_calls and "<tool_call>" in prompt):
-            return hermes
-        whole = self._probe([_USER, _marked([_NEXT])], _PROBE, False)
-        turn = self._stops.split(whole[len(os.path.commonprefix([prompt, whole])) :])[0]  # noqa: RUF071
-        for candidate in FORMATS:
-            if [understood(call, []) for call in candidate(turn)[1]] == [{"name": _NEXT, "arguments": {"x": _MARK}}]:
-                return candidate
+        """How the model writes a call. From now on, the tokens that end such a turn are stops."""
+        found = self._find_format()
+        own = {*found.ends, found.result_opener or ""} & self.template.added.keys()
+        self.stop_ids |= {self.template.added[token] for token in own}
+        self._ends, self._openers = self._ends | own, self._openers | (own - set(found.ends))
+        return found
+
+    def _find_format(self) -> Format:
+        template, own = self.template, own_formats(getattr(self.tokenizer, "response_template", None))
+        prompt = template.probe([USER], PROBE)
+        if template.has_python_calls and not own and LFM2.field["content"] not in CONTENT_PARSERS:
+            raise ConfigError(f"{self._key}: the tool calls of LFM2 need a newer transformers. Install 5.25 or later.")
+        if template.shows_calls:
+            whole = template.probe([USER, marked_calls([NEXT])], PROBE, prompt=False)
+            turn = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+            end = any_of(self._ends).search(turn, turn.find(MARK))
+            for candidate in [*own, *FORMATS]:
+                text = turn[: end.start()] if end else turn
+                calls = self._calls(
+                    candidate, text[self._thinking_end(text, candidate) :], end[0] if end else "", PROBE
+                )
+                if [(call["name"], call["arguments"]) for call in calls or []] == [(NEXT, {"x": MARK})]:
+                    return candidate
+        if own:
+            return own[-1]
+        if template.has_python_calls:
+            return LFM2
+        if not template.shows_schemas or (not template.shows_calls and "<tool_call>" in prompt):
+            return HERMES
+        names = ", ".join(dict.fromkeys(known.name for known in FORMATS))
         raise ConfigError(
             f"{self._key}: the chat template of {self.tokenizer.name_or_path} writes tool calls in none of the known "
-            "formats (Hermes, Qwen XML, Llama 3, Mistral). Give its tokenizer a response_template."
+            f"formats ({names}). Give its tokenizer a response_template, or set model.chat_template."
         )
 
-    def chat_text(self, messages: Messages, schemas: Schemas) -> str:
-        messages = [message if _has_pictures(message) else tidy(message) for message in messages]
-        if schemas and not self._shows_schemas:
-            listed = ({k: v for k, v in schema["function"].items() if k != "return"} for schema in schemas)
-            text = INSTRUCTION.format("\n".join(json.dumps(one, ensure_ascii=False) for one in listed))
-            if messages[0]["role"] == "system" or not self._has_system:
-                messages[0] = extended(messages[0], f"\n\n{text}")
-            else:
-                messages.insert(0, {"role": "system", "content": text})
-        return self._apply(self._folded(messages), schemas)
+    def chat_text(
+        self, messages: Messages, schemas: Schemas, arguments: Mapping[str, Any], continued: bool = False
+    ) -> str:
+        messages = [message if has_pictures(message) else tidy(message) for message in messages]
+        before = self.template.tool_prelude
+        return self.template.render(messages, schemas, arguments, continued=continued, before=before)
 
-    def prompt_ids(self, messages: Messages, schemas: Schemas) -> list[int]:
-        return opened(self._encode(self.chat_text(messages, schemas)), self._opening)
+    def prompt_ids(
+        self, messages: Messages, schemas: Schemas, arguments: Mapping[str, Any], continued: bool = False
+    ) -> list[int]:
+        return opened(self._encode(self.chat_text(messages, schemas, arguments, continued)), self._opening)
 
-    def observation_ids(self, reply: dict[str, Any], stopped: bool, new: Messages, schemas: Schemas) -> list[int]:
+    def observation_ids(
+        self, reply: dict[str, Any], ending: str, new: Messages, schemas: Schemas, arguments: Mapping[str, Any]
+    ) -> list[int]:
         """What comes between the sampled `reply` and the next turn, to show the `new` messages.
 
-        It is cut from a small chat of its own, so it doesn't matter how the template rewrites earlier turns.
+        `ending` is what ended the reply, if the model ended it. The result is cut from a small chat of its own, so it
+        doesn't matter how the template rewrites earlier turns.
         """
-        calls = reply.get("tool_calls") if self._shows_calls else None
-        turn = {"role": "assistant", "content": _MARK}
-        if calls:
-            turn = _marked([call["function"]["name"] for call in calls], [call["id"] for call in calls])
-        new = self._folded([tidy(message) for message in new])
+        calls = reply.get("tool_calls")
+        if not calls and new[0]["role"] == "tool":
+            calls = [_STAND_IN]
+            new = [{"name": _STAND_IN["function"]["name"], "tool_call_id": _STAND_IN["id"]} | new[0], *new[1:]]
+        turn = {"role": "assistant", "content": MARK}
+        if calls and self.template.shows_calls:
+            turn = marked_calls([call["function"]["name"] for call in calls], [call["id"] for call in calls])
+        turn, *new = self.escaper.escaped([turn, *new])
         text, blank = (
-            self._apply([_USER, turn, *after], schemas).partition(_MARK)[2]
-            for after in (new, [{**new[0], "content": _NEXT}, *new[1:]])
+            self.chat_text([USER, turn, *after], schemas, arguments).partition(MARK)[2]
+            for after in (new, [{**new[0], "content": NEXT}, *new[1:]])
         )
         if not text:
             raise ConfigError(f"{self._key}: the chat template of model.path leaves out the model's earlier turns.")
-        gap = blank.partition(_NEXT)[0]
-        stop = self._stops.search(gap)
-        end = stop or self._special.search(gap)
+        gap = blank.partition(NEXT)[0]
+        found = any_of(self._ends).search(gap)
+        start = found or self._special.search(gap)
+        text = text[start.start() if start else 0 :]
+        if not (found and ending) or (found[0] in self._openers and found[0] != ending):
+            return self._encode(text)
+        if found[0] not in self.template.added:
+            return self._encode(text.removeprefix(found[0]))
         # With the token that ends the turn in front, no tokenizer takes the text for the start of a sequence.
-        return self._encode(text[end.start() if end else 0 :])[bool(stop and stopped) :]
+        return self._encode(text)[1:]
 
-    def reply(self, generation: Generation, schemas: Schemas, turn: int) -> dict[str, Any]:
-        """The message that the model wrote."""
-        ids = generation.ids[:-1] if generation.finish_reason == "stop" else generation.ids
-        if schemas:
-            text = self.decode(ids, special=True)
-            # A call that the model only thinks about isn't made. A response template knows that itself.
-            thought = "".join(text.rpartition("</think>")[:2]) if self.format in FORMATS else ""
-            left, written = self.format(text[len(thought) :])
-            calls = [
-                _call(f"c{turn:04}{index:04}", understood(call, schemas) or {"name": BROKEN, "arguments": {}})
-                for index, call in enumerate(written)
-            ]
-            if calls:
-                content = self._special.sub("", thought + left).strip()
-                return {"role": "assistant", "content": content, "tool_calls": calls}
-        return {"role": "assistant", "content": self.decode(ids)}
-
-    def _by_response_template(self, prompt: str, text: str) -> tuple[str, list[Any]]:
-        try:
-            message: Any = self.tokenizer.parse_response(text, prefix=prompt)
-        except (ValueError, TypeError, KeyError):
-            return "", [None]
-        return message.get("content") or "", [call.get("function", call) for call in message.get("tool_calls") or []]
-
-    def _folded(self, messages: Messages) -> Messages:
-        """Writes into the content the calls and results that the template would leave out."""
-        folded: Messages = []
-        for index, message in enumerate(messages):
-            if not self._shows_calls and "tool_calls" in message:
-                calls = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
-                parts = [message["content"], *(f"<tool_call>{call}</tool_call>" for call in calls)]
-                message = {"role": message["role"], "content": "\n".join(filter(None, parts))}
-            elif not self._shows_schemas and message["role"] == "tool":
-                earlier = folded.pop()["content"] + "\n" if index and messages[index - 1]["role"] == "tool" else ""
-                message = {"role": "user", "content": f"{earlier}<tool_response>{message['content']}</tool_response>"}
-            folded.append(message)
-        return folded
-
-    def _apply(self, messages: Messages, schemas: Schemas, prompt: bool = True) -> str:
-        tools: Any = schemas or None
-        return str(self.tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt))
-
-    def _probe(self, messages: Messages, schemas: Schemas, prompt: bool = True) -> str:
-        try:
-            return self._apply(messages, schemas, prompt)
-        except Exception:  # A template is a program, and refuses what it can't show by raising anything.
+    def ending(self, request: Request, generation: Generation) -> str:
+        """The text of what ended a turn. Empty if it was cut, by a limit or by one of the user's stop strings."""
+        ids, own = generation.id_array, self.template.stop_text
+        if generation.finish_reason != "stop":
             return ""
+        if int(ids[-1]) in request.params.stop_ids or not request.params.stop:
+            return self.reader.decode(ids[-1:], special=True) or " "
+        return own if own and own in self.reader.decode(ids[-len(own.encode()) :], special=True) else ""
+
+    def read(
+        self, request: Request, generation: Generation, schemas: Schemas, number: int, prefill: str | None = None
+    ) -> Turn:
+        """The episode's turn of that `number`. Without `schemas`, nothing in it is a call."""
+        context = request.history or request.prompt_ids
+        written = functools.partial(self.reader.written, context, generation.id_array, request.params.stop_ids, prefill)
+        if not schemas:
+            return self.reader.turn(written())
+        text, ending = written(special=True), self.ending(request, generation)
+        start = self._thinking_end(text, self.format)
+        left, has_calls = self.format.without_calls(text[start:] + ending)
+        if not has_calls:
+            return self.reader.turn(written())
+        thought, left = self.reader.unshown.sub("", text[:start]), self._special.sub("", left.removesuffix(ending))
+        parts = (thought + left).strip(), self.reader.split(thought)[0], left.strip()
+        if (found := self._calls(self.format, text[start:], ending, schemas)) is None:
+            return Turn(*parts, broken=thought + text[start:])
+        calls = [
+            tool_call(self._call_id(call.pop("id")) or f"c{number:04}{index:04}", call)
+            for index, call in enumerate(found)
+        ]
+        return Turn(*parts, calls=calls)
+
+    def _calls(self, form: Format, text: str, ending: str, schemas: Schemas) -> list[dict[str, Any]] | None:
+        # A tokenizer's response template may close a call with the token that ends the turn.
+        return form.calls(text, schemas) or (form.calls(text + ending, schemas) if ending else None)
+
+    def _call_id(self, written: Any) -> str | None:
+        """The id that the model gave its call, if the template takes it."""
+        if isinstance(written, str) and written and self.template.probe([USER, marked_calls([NEXT], [written])], PROBE):
+            return written
+        return None
+
+    def _thinking_end(self, text: str, form: Format) -> int:
+        """Where calls may begin. One that the model only thinks about isn't made."""
+        end = 0
+        while marker := self._thinking.search(text, end):
+            if marker[0] not in self._closers:
+                end = marker.end()
+            elif form.without_calls(text[end : marker.start()])[1]:
+                break  # The marker is in a call's arguments.
+            elif (found := text.find(closer := self._closers[marker[0]], marker.end())) < 0:
+                return len(text)
+            else:
+                end = found + len(closer)
+        return end
 
     def _encode(self, text: str) -> list[int]:
-        # A call's JSON can spell half of a surrogate pair, and a tool can return it. No tokenizer takes that.
-        text = text.encode(errors="replace").decode()
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-
-def tidy(message: dict[str, Any]) -> dict[str, Any]:
-    """A copy in the form that templates expect, from that of the OpenAI API or of a data file."""
-    result = {key: value for key, value in message.items() if value}
-    result["content"] = as_text(message.get("content"))
-    if result["role"] == "developer":
-        result["role"] = "system"
-    if calls := result.pop("tool_calls", None):
-        for index, call in enumerate(calls):
-            name, given = call["function"]["name"], call["function"].get("arguments") or {}
-            function = {"name": name, "arguments": from_json(given, given) if isinstance(given, str) else given}
-            result.setdefault("tool_calls", []).append(_call(call.get("id") or f"p{index:08}", function))
-    return result
-
-
-def extended(message: dict[str, Any], text: str) -> dict[str, Any]:
-    if _has_pictures(message):
-        return {**message, "content": [*message["content"], {"type": "text", "text": text}]}
-    return {**message, "content": as_text(message.get("content")) + text}
-
-
-def _has_pictures(message: dict[str, Any]) -> bool:
-    """Only a row's prompt can, since all other messages are tidied first."""
-    content = message.get("content")
-    return isinstance(content, list) and ({"type": "image"} in content or {"type": "video"} in content)
-
-
-def as_text(content: Any) -> str:
-    if isinstance(content, list) and content and all(isinstance(part, dict) and "type" in part for part in content):
-        if other := [part["type"] for part in content if part["type"] != "text"]:
-            raise ValueError(f"Content of the type {other[0]} is not supported.")
-        return "".join(part["text"] for part in content)
-    if any(hasattr(part, "getexif") for part in (content if isinstance(content, list | tuple) else [content])):
-        raise ValueError("Images from tools and environments are not supported.")
-    return "" if content is None else str(content)
-
-
-def observation_text(value: Any) -> str:
-    """What a tool or an environment gave. Records that merely have a `type` are no blocks of content."""
-
-    def is_block(part: dict[str, Any]) -> bool:
-        return part.get("type") in _MEDIA_BLOCKS or (part.get("type") == "text" and isinstance(part.get("text"), str))
-
-    records = isinstance(value, list) and any(isinstance(part, dict) and not is_block(part) for part in value)
-    return str(value) if records else as_text(value)
-
-
-def _call(identifier: str, function: dict[str, Any]) -> dict[str, Any]:
-    return {"id": identifier, "type": "function", "function": function}
-
-
-def _marked(names: list[str], ids: Iterable[str] = ("c00000000",)) -> dict[str, Any]:
-    """A turn with these calls, whose last argument is the mark. Mistral's template wants ids of nine characters."""
-    calls = [_call(i, {"name": name, "arguments": {}}) for i, name in zip(ids, names, strict=True)]
-    calls[-1]["function"]["arguments"] = {"x": _MARK}
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
+        ids = self.escaper.encode(text)
+        if ids and (rows := self.template.vocab_size) and max(ids) >= rows:
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise ConfigError(
+                f"{self._key}: the chat has the token {token}, for which the model's embedding has no row."
+            )
+        return ids

@@ -6,24 +6,21 @@ import copy
 import inspect
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from transformers import PreTrainedTokenizerBase
 
 from rl_config import ConfigError, RolloutConfig
 from rl_config.code import load_object
-from rl_rollout.agent import Messages, Rollout, Task
-from rl_rollout.agents.chat import BROKEN, ChatLoop, Schemas, tidy
+from rl_rollout.agent import Rollout, Task
+from rl_rollout.agents.chat import ChatLoop
+from rl_rollout.agents.chat_request import ChatRequest
 from rl_rollout.agents.server import ChatServer, Json
 from rl_rollout.agents.threads import Failure, Lane
-from rl_rollout.agents.transcript import Transcript, as_reward, is_number, own_text
+from rl_rollout.agents.transcript import Transcript, as_reward, is_number, rollout_of
 from rl_rollout.base import Generation, Request, Sampler
+from rl_rollout.reading import Turn
+from rl_rollout.template import ChatTemplate, Messages, Schemas
 
-_HONOURED = {"messages", "tools", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
-_HONOURED |= {"parallel_tool_calls", "model", "user", "metadata"}
-_THE_RUNS = {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "repetition_penalty"}
-_ONLY: dict[str, list[Any]] = {"n": [1], "tool_choice": ["auto", "none"], "response_format": [{"type": "text"}]}
 # Building a client takes CPU time. If thousands did so at once, each would seem silent.
 _STARTING_AT_ONCE = 64
 
@@ -31,10 +28,8 @@ _STARTING_AT_ONCE = 64
 class EndpointLoop(ChatLoop):
     """Each episode's agent has a thread and an event loop of its own, so one that blocks holds up no other."""
 
-    def __init__(
-        self, config: RolloutConfig, tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int], context: int | None
-    ) -> None:
-        super().__init__(tokenizer, stop_ids, "rollout.agent")
+    def __init__(self, config: RolloutConfig, template: ChatTemplate, context: int | None) -> None:
+        super().__init__(template, "rollout.agent")
         self.config, self.context, self._agent = config, context, load_object(str(config.agent), "rollout.agent")
         try:
             inspect.signature(self._agent).bind({}, "")
@@ -63,10 +58,7 @@ class EndpointLoop(ChatLoop):
                 raise episode.broken.result()
             silent = Failure(f"It did nothing for {limit:g} s (rollout.tool_timeout_seconds).")
             outcome = result.result() if result.done() else silent
-        try:
-            return episode.rollout(outcome)
-        except Failure as failure:
-            return Rollout([], error=f"rollout.agent failed. {failure.detail}")
+        return episode.rollout(outcome)
 
     async def aclose(self) -> None:
         server, self._server, self._starting = self._server, None, asyncio.Semaphore(_STARTING_AT_ONCE)
@@ -78,8 +70,11 @@ class EndpointLoop(ChatLoop):
 class _Conversation:
     transcript: Transcript
     schemas: Schemas
-    messages: Messages
-    """Those that the transcript holds."""
+    arguments: dict[str, Any]
+    messages: Messages = field(default_factory=list)
+    """Those that the transcript holds, as the agent knows them."""
+    ending: str = ""
+    """What ended the last turn, if the model ended it."""
     busy: bool = False
 
 
@@ -92,9 +87,10 @@ class _Episode:
         self.called: asyncio.Future[None] = self._loop.create_future()
         self.broken: asyncio.Future[Exception] = self._loop.create_future()
         self._conversations: list[_Conversation] = []
-        self._turns: Messages = []
-        self._replies: Messages = []
-        self._calls = self._broken_calls = 0
+        self._opening: Messages | None = None
+        self._messages: Messages = []
+        self._turns: list[Turn] = []
+        self._calls = 0
         self._truncated = self._over = False
         self._cancels: list[Callable[[], Any]] = []
 
@@ -117,40 +113,41 @@ class _Episode:
 
     def accept(self, body: Json) -> Coroutine[Any, Any, Json]:
         chat, max_turns = self._chat, self._chat.config.max_turns
-        for name, value in body.items():
-            if value and name not in _HONOURED and name not in _THE_RUNS and value not in _ONLY.get(name, []):
-                raise ValueError(f"`{name}`: {value!r:.80} is not supported.")
-        at_most = next(
-            (body[key] for key in ("max_completion_tokens", "max_tokens") if body.get(key) is not None), None
-        )
-        if at_most is not None and (type(at_most) is not int or at_most < 1):
-            raise ValueError(f"`max_tokens` must be a whole number of 1 or more, not {at_most!r:.80}.")
-        if not body.get("messages"):
-            raise ValueError("`messages` is empty.")
+        asked = ChatRequest.of(body, chat.template, self._task.row)
         if self._calls > max_turns:
             raise ValueError(f"The episode has had its {max_turns} turns (rollout.max_turns).")
-        messages, schemas = [tidy(message) for message in body["messages"]], body.get("tools") or []
-        if not all(isinstance(schema.get("function", {}).get("name"), str) for schema in schemas):
-            raise ValueError("Each of `tools` must be a function with a name.")
-        if schemas:
+        if asked.schemas:
             _ = chat.format
-
-        said = [_gist(message) for message in messages]
-        earlier = [c for c in self._conversations if c.messages and not c.busy and c.schemas == schemas]
-        earlier = [c for c in earlier if [_gist(message) for message in c.messages] == said[:-1][: len(c.messages)]]
-        if conversation := max(earlier, key=lambda c: len(c.messages), default=None):
-            stopped, new = not conversation.transcript.trajectory.truncated, messages[len(conversation.messages) :]
-            observation = chat.observation_ids(conversation.messages[-1], stopped, new, schemas)
+        if conversation := self._extended_by(asked):
+            reply, new = conversation.messages[-1], asked.messages[len(conversation.messages) :]
+            observation = chat.observation_ids(reply, conversation.ending, new, asked.schemas, asked.arguments)
         else:
-            transcript, observation = Transcript(self._task, chat.prompt_ids(messages, schemas), chat.context), []
-            self._conversations.append(conversation := _Conversation(transcript, schemas, []))
-        turn, self._calls = self._calls, self._calls + 1
-        request = conversation.transcript.request(observation, turn, self._calls < max_turns, at_most)
+            # A user's message may hold an observation too. The other two roles write markers on purpose.
+            escaped = chat.escaper.escaped
+            shown = [one if one["role"] in ("system", "assistant") else escaped(one) for one in asked.messages]
+            ids = chat.prompt_ids(shown, asked.schemas, asked.arguments, asked.prefill is not None)
+            conversation = _Conversation(Transcript(self._task, ids, chat.context), asked.schemas, asked.arguments)
+            self._conversations.append(conversation)
+            observation = []
+        number, self._calls = self._calls, self._calls + 1
+        params = chat.with_stops(replace(self._task.params, stop=(*self._task.params.stop, *asked.stop)))
+        request = conversation.transcript.request(observation, params, number, self._calls < max_turns, asked.at_most)
         conversation.busy = True
-        return self._answer(conversation, messages, observation, request if turn < max_turns else None, turn, body)
+        return self._answer(conversation, asked, observation, request if number < max_turns else None, number)
+
+    def _extended_by(self, asked: ChatRequest) -> _Conversation | None:
+        """The longest conversation that the request goes on with. One that prefills the reply goes on with none."""
+        said = [_gist(message) for message in asked.messages[:-1]] if asked.prefill is None else []
+        earlier = [
+            one
+            for one in self._conversations
+            if one.messages and not one.busy and (one.schemas, one.arguments) == (asked.schemas, asked.arguments)
+            if [_gist(message) for message in one.messages] == said[: len(one.messages)]
+        ]
+        return max(earlier, key=lambda one: len(one.messages), default=None)
 
     async def _answer(
-        self, to: _Conversation, messages: Messages, shown: list[int], request: Request | None, turn: int, body: Json
+        self, to: _Conversation, asked: ChatRequest, shown: list[int], request: Request | None, number: int
     ) -> Json:
         try:
             if request is None:
@@ -158,21 +155,26 @@ class _Episode:
                 self._truncated = True
                 return _reply({"role": "assistant", "content": ""}, "length", 0, 0)
             generation = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._sample(request), self._loop))
-            stopped = generation.finish_reason == "stop"
-            calling = stopped and body.get("tool_choice") != "none"
-            reply = self._chat.reply(generation, to.schemas if calling else [], turn)
-            if any(call["function"]["name"] == BROKEN for call in reply.get("tool_calls", [])):
-                self._broken_calls += 1
-                reply = self._chat.reply(generation, [], turn)
-            if body.get("parallel_tool_calls") is False:
-                del reply.get("tool_calls", [])[1:]
+            chat, stopped = self._chat, generation.finish_reason == "stop"
+            turn = chat.read(
+                request, generation, to.schemas if stopped and asked.may_call else [], number, asked.prefill
+            )
+            if not asked.parallel_calls:
+                turn = replace(turn, calls=turn.calls[:1])
+            served = asked.served(turn, chat.reader.has_special_markers)
             if not self._over:
+                given = asked.messages if asked.prefill is None else asked.messages[:-1]
                 to.transcript.add(shown, generation)
-                self._turns += [*(messages[len(to.messages) :] if self._turns else []), reply]
-                self._replies.append(reply)
-                to.messages = [*messages, reply]
-            reason = "tool_calls" if "tool_calls" in reply else "stop" if stopped else "length"
-            return _reply(reply, reason, len(request.prompt_ids) + len(request.history), len(generation.ids))
+                if self._opening is None:
+                    self._opening = given
+                else:
+                    self._messages += given[len(to.messages) :]
+                self._messages.append(turn.message)
+                self._turns.append(turn)
+                whole = served | {"content": (asked.prefill or "") + served["content"]}
+                to.messages, to.ending = [*given, whole], chat.ending(request, generation)
+            reason = "tool_calls" if turn.calls else "stop" if stopped else "length"
+            return _reply(served, reason, len(request.prompt_ids) + len(request.history), len(generation.id_array))
         finally:
             self.active_at, to.busy = time.monotonic(), False
 
@@ -192,24 +194,42 @@ class _Episode:
             raise asyncio.CancelledError from None
 
     def rollout(self, outcome: Any) -> Rollout:
+        """`outcome` is what the agent returned, or its `Failure`."""
+        transcripts = [one.transcript for one in self._conversations if one.messages]
+        trajectories = [one.trajectory(truncated=one.cut or self._truncated) for one in transcripts]
+        broken = sum(bool(turn.broken) for turn in self._turns)
+        calls = sum(len(turn.calls) for turn in self._turns) + broken
+        metrics = {"turns": float(len(self._turns)), "tool_calls": float(calls), "tool_errors": float(broken)}
+        reward, failure = None, None
+        try:
+            reward = self._reward(outcome)
+        except Failure as error:
+            failure = error
+        if isinstance(outcome, dict):
+            metrics |= {str(name): float(x) for name, x in outcome.items() if name != "score" and is_number(x)}
+        return rollout_of(
+            trajectories,
+            self._turns,
+            "rollout.agent",
+            failure,
+            reward=reward,
+            opening=self._opening,
+            messages=self._messages,
+            metrics=metrics,
+            tool_results=[message["content"] for message in self._messages if message["role"] == "tool"],
+        )
+
+    def _reward(self, outcome: Any) -> float | None:
+        if self._truncated and not self._turns:
+            raise Failure("Its prompt fills the model's context.", outage=True)
         if isinstance(outcome, Failure):
-            # An agent that goes on past its turns is refused, which is no fault of its code.
-            if self._calls <= self._chat.config.max_turns:
-                raise outcome
-            outcome = None
+            raise outcome
         if isinstance(outcome, dict) and "score" not in outcome:
             raise Failure(f"It returned a dict without `score`: {outcome!r:.200}.")
-        values = outcome if isinstance(outcome, dict) else {"score": outcome}
-        reward = next(iter(as_reward(values["score"], "It")), None)
-        trajectories = [c.transcript.trajectory for c in self._conversations if c.messages]
-        if not trajectories:
-            raise Failure("Its prompt fills the model's context." if self._truncated else "It never called the model.")
-        for trajectory in trajectories if self._truncated else []:
-            trajectory.finish_reason = "length"
-        calls = sum(len(reply.get("tool_calls", [])) for reply in self._replies) + self._broken_calls
-        metrics = {"turns": len(self._replies), "tool_calls": calls, "tool_errors": self._broken_calls} | values
-        numbers = {str(name): float(value) for name, value in metrics.items() if name != "score" and is_number(value)}
-        return Rollout(trajectories, own_text(self._replies), self._turns, reward, numbers)
+        rewards = as_reward(outcome["score"] if isinstance(outcome, dict) else outcome, "It")
+        if not self._turns:
+            raise Failure("It never called the model.", outage=True)
+        return rewards[0] if rewards else None
 
 
 def _gist(message: Json) -> tuple[Any, ...]:

@@ -17,16 +17,22 @@ from rl_config.code import summary
 class Failure(Exception):
     """The user's code raised or hung. Its text is fit for the model; `detail` also says where."""
 
-    def __init__(self, text: str, detail: str | None = None) -> None:
+    def __init__(self, text: str, detail: str | None = None, *, outage: bool = False, refused: bool = False) -> None:
         super().__init__(text)
         self.detail = detail or text
+        self.outage = outage
+        """Whether it says nothing of the policy."""
+        self.refused = refused
+        """Whether a connection failed. That is an outage if the policy hasn't acted yet, and so can't be its cause."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(("rl_rollout.", "asyncio.")):
             trace = trace.tb_next
-        return cls(f"{type(error).__name__}: {error}", summary(error.with_traceback(trace)))
+        # The errors of requests, httpx and openai don't derive from Python's own.
+        refused = any(kind.__name__.endswith(("ConnectionError", "ConnectError")) for kind in type(error).__mro__)
+        return cls(f"{type(error).__name__}: {error}", summary(error.with_traceback(trace)), refused=refused)
 
 
 class Lane:

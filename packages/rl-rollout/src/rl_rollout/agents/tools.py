@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_config import ConfigError
-from rl_rollout.agent import Messages
-from rl_rollout.agents.chat import observation_text
+from rl_rollout.agents.messages import observation_text
+from rl_rollout.template import Messages
 
 _UNDESCRIBED = "-"
 

@@ -1,57 +1,88 @@
-"""The ids of one conversation, which only ever grow."""
+"""The ids of one conversation, which only ever grow, and the record of a whole episode."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rl_controller import Trajectory
-from rl_rollout.agent import Messages, Task, derive_seed
+from rl_rollout.agent import Rollout, Task, derive_seed
 from rl_rollout.agents.threads import Failure
-from rl_rollout.base import Generation, Request
+from rl_rollout.base import Generation, Request, SamplingParams
+from rl_rollout.reading import Turn
 
 
 class Transcript:
     def __init__(self, task: Task, prompt_ids: Sequence[int], context_length: int | None) -> None:
-        self._task, self._limit = task, task.params.max_new_tokens
+        self._task, self._prompt_ids, self._limit = task, list(prompt_ids), task.params.max_new_tokens
         if context_length:
             self._limit = min(self._limit, context_length - len(prompt_ids))
-        self.trajectory = Trajectory(
-            prompt_ids=list(prompt_ids),
-            response_ids=[],
-            loss_mask=[],
-            logprobs=[],
-            versions=[],
-            finish_reason="stop",
-            group_id=task.group_id,
-            episode_id=task.episode_id,
-            row=task.row,
-            media=task.media,
-        )
+        self._ids: NDArray[np.int64] = np.empty(0, np.int64)
+        self._masks: list[NDArray[np.bool_]] = []
+        self._logprobs: list[NDArray[np.float32]] = []
+        self._versions: list[tuple[int, int]] = []
+        self.cut = False
+        """Whether a limit ended the last turn."""
 
-    def request(self, observation: list[int], turn: int, continues: bool, at_most: int | None = None) -> Request | None:
+    def request(
+        self, observation: list[int], params: SamplingParams, turn: int, continues: bool, at_most: int | None = None
+    ) -> Request | None:
         """For the turn after `observation`, if that leaves room for one."""
-        history = self.trajectory.response_ids + observation
-        if (room := self._limit - len(history)) < 1:
+        if (room := self._limit - len(self._ids) - len(observation)) < 1:
             return None
-        params = replace(self._task.params, max_new_tokens=min(room, at_most or room))
-        seed = derive_seed(self._task.seed, turn)
-        return Request(self.trajectory.prompt_ids, params, seed, history, continues, self._task.media)
+        params = replace(params, max_new_tokens=min(room, at_most or room))
+        seed, history = derive_seed(self._task.seed, turn), self._ids.tolist() + observation
+        return Request(self._prompt_ids, params, seed, history, continues, self._task.media)
 
     def add(self, observation: list[int], generation: Generation) -> None:
-        made = self.trajectory
-        start = len(made.response_ids) + len(observation)
-        made.versions += [(start + offset, version) for offset, version in generation.versions]
-        made.response_ids += observation + generation.ids
-        made.loss_mask += [False] * len(observation) + [True] * len(generation.ids)
-        made.logprobs += [0.0] * len(observation) + generation.logprobs
-        made.finish_reason = "stop" if generation.finish_reason == "stop" else "length"
+        start, shown = len(self._ids) + len(observation), len(observation)
+        self._versions += [(start + offset, version) for offset, version in generation.versions]
+        self._ids = np.concatenate([self._ids, np.asarray(observation, np.int64), generation.id_array])
+        self._masks.append(np.arange(shown + len(generation.id_array)) >= shown)
+        self._logprobs += [np.zeros(shown, np.float32), generation.logprob_array]
+        self.cut = generation.finish_reason != "stop"
+
+    def trajectory(self, truncated: bool) -> Trajectory:
+        """It needs one turn or more."""
+        return Trajectory(
+            prompt_ids=self._prompt_ids,
+            response_ids=self._ids,
+            loss_mask=np.concatenate(self._masks),
+            logprobs=np.concatenate(self._logprobs),
+            versions=list(self._versions),
+            finish_reason="length" if truncated else "stop",
+            group_id=self._task.group_id,
+            episode_id=self._task.episode_id,
+            row=self._task.row,
+            media=self._task.media,
+        )
+
+
+def rollout_of(
+    trajectories: list[Trajectory], turns: list[Turn], key: str, failure: Failure | None, **more: Any
+) -> Rollout:
+    """`key` is the setting that names the code which may have failed."""
+
+    def joined(part: str) -> str:
+        return "\n".join(filter(None, (getattr(turn, part) for turn in turns)))
+
+    # What earlier turns said is no answer if the model was still thinking at the end.
+    reply = "" if turns and turns[-1].thinking and not turns[-1].reply else joined("reply")
+    rollout = Rollout(trajectories, joined("text"), thinking=joined("thinking"), reply=reply, **more)
+    if failure:
+        rollout.error, rollout.reward = f"{key} failed. {failure.detail}", None
+        rollout.outage = failure.outage or (failure.refused and not turns)
+    return rollout
 
 
 def as_reward(value: Any, source: str) -> list[float]:
-    """The number, or nothing for None."""
+    """The number, or nothing for None. NaN says that the episode can't be scored."""
     if value is not None and not is_number(value):
-        raise Failure(f"{source} gave the reward {value!r:.200}, which is not a finite number.")
+        is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+        raise Failure(f"{source} gave the reward {value!r:.200}, which is not a finite number.", outage=is_nan)
     return [] if value is None else [float(value)]
 
 
@@ -60,9 +91,3 @@ def is_number(value: Any) -> bool:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):
         return False
-
-
-def own_text(messages: Messages) -> str:
-    return "\n".join(
-        message["content"] for message in messages if message["role"] == "assistant" and message["content"]
-    )

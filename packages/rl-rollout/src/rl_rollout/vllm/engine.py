@@ -33,6 +33,7 @@ def start_engine(
         raise ConfigError(f"{key}.backend=vllm can't use this machine's {device.kind}. Use {key}.backend=local.")
     ours = {
         "model": serving.model.path,
+        **dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), serving.model.revision),
         "trust_remote_code": serving.model.trust_remote_code,
         "dtype": device.compute_dtype(serving.model.dtype),
         "runner": "generate" if serving.task == "generate" else "pooling",

@@ -47,8 +47,9 @@ class Executor(MultiprocExecutor):  # type: ignore[misc]
 class Extension:
     """vLLM mixes this into the class of its workers, of which each device has one."""
 
-    def rl_prepare(self: Any, path: str, trust_remote_code: bool) -> None:
-        self.rl_skeleton = skeleton = load_skeleton(ModelConfig(path=path, trust_remote_code=trust_remote_code))
+    def rl_prepare(self: Any, path: str, trust_remote_code: bool, revision: str | None) -> None:
+        model = ModelConfig(path=path, trust_remote_code=trust_remote_code, revision=revision)
+        self.rl_skeleton = skeleton = load_skeleton(model)
         # A stream needn't have the buffers, of which vLLM holds some as parameters. Those must outlive a sleep.
         buffers = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()} - {"weight", "bias"}
         names = [name for name, _ in self.get_model().named_parameters() if name.rpartition(".")[2] in buffers]
@@ -56,7 +57,7 @@ class Extension:
         if sees(skeleton.config):
             use_given_positions(self.get_model())
         if sampler := self.model_runner.sampler:
-            sampler._sample_random = _reporting_unfiltered(sampler._sample_random)
+            _report_unfiltered(sampler)
 
     def rl_connect(self: Any, sources: list[Source]) -> None:
         layout = self.parallel_config
@@ -79,14 +80,20 @@ class Extension:
         return None
 
 
-def _reporting_unfiltered(sample: Any) -> Any:
-    """vLLM takes log-probs either before the temperature or after top-p and top-k. A trainer's lie in between."""
+def _report_unfiltered(sampler: Any) -> None:
+    """vLLM takes log-probs before the temperature, or after min-p, top-p and top-k. A trainer's lie in between."""
+    sample, states = sampler._sample_random, sampler.sampling_states
 
     def wrapped(logits: Tensor, rows: Any, rows_np: Any, places: Any, k: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
         filtered = logits if k is None and p is None else logits.clone()
+        if states.min_p.np[rows_np].any():
+            # After top-k and top-p, as in transformers and the local sampler.
+            filtered, k, p = states.apply_top_k_top_p(filtered, rows, rows_np), None, None
+            lowest = logits.amax(-1, keepdim=True) + states.min_p.gpu[rows.long()].log()[:, None]
+            filtered = filtered.masked_fill(filtered < lowest, -torch.inf)
         return sample(filtered, rows, rows_np, places, k, p, *args, **kwargs)[0], logits
 
-    return wrapped
+    sampler._sample_random, states.apply_min_p = wrapped, lambda *_: None
 
 
 def _checked_copies(skeleton: PreTrainedModel, weights: Weights) -> Weights:

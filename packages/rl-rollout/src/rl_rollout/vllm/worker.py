@@ -1,24 +1,30 @@
 """A replica whose rank 0 runs one vLLM engine over the devices of all its ranks."""
 
 import asyncio
+import functools
 import gc
 import itertools
-import math
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from rl_config.serving import Serving
 from rl_config.vllm_options import check_vllm_temperature
 from rl_controller import Execute, register
 from rl_controller.media import Media
-from rl_controller.models import Device, load_info
+from rl_controller.models import Device, load_info, load_tokenizer
 from rl_controller.replicas import ReplicaDown
 from rl_controller.served import ReplicaWorker
 from rl_controller.transport import Source
 from rl_rollout.base import Generation, Request
+from rl_rollout.stops import kept_length
 from rl_rollout.vllm.processes import confine, gather_gpus, note_shared_memory
 
 _DEAD = "Its vLLM engine has died. The cause is in the output above."
+# Looking for stop strings after each token would take longer than sampling a few tokens in vain.
+_TOKENS_BETWEEN_LOOKS = 16
 
 
 class VllmWorker(ReplicaWorker):
@@ -141,20 +147,38 @@ class VllmWorker(ReplicaWorker):
             temperature=own.temperature,
             top_p=own.top_p,
             top_k=own.top_k,
+            min_p=own.min_p,
             seed=request.seed % 2**63,
             stop_token_ids=[*self._stop_ids, *own.stop_ids],
             ignore_eos=True,
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if own.stop else RequestOutputKind.FINAL_ONLY,
         )
-        result, version = await self._run([*request.prompt_ids, *request.history], params, request.media)
+        checked = 0
+
+        def has_stop(result: Any) -> bool:
+            nonlocal checked
+            if len(ids := result.outputs[0].token_ids) < checked + _TOKENS_BETWEEN_LOOKS:
+                return False
+            start, checked = checked, len(ids)
+            return kept_length(self._tokenizer, request, ids, start) is not None
+
+        result, version = await self._run([*request.prompt_ids, *request.history], params, request.media, has_stop)
         (output,) = result.outputs
-        logprobs = list(output.logprobs.logprobs)
-        if not all(map(math.isfinite, logprobs)):
+        ids, reason = np.asarray(output.token_ids, np.int64), output.finish_reason
+        if own.stop and (length := kept_length(self._tokenizer, request, ids)) is not None:
+            ids, reason = ids[:length], "stop"
+        logprobs = np.asarray(output.logprobs.logprobs[: len(ids)], np.float32)
+        if not np.isfinite(logprobs).all():
             raise FloatingPointError("The model's logits are not finite. Its weights may have diverged.")
-        return Generation(list(output.token_ids), logprobs, output.finish_reason, [(0, version)])
+        return Generation(ids, logprobs, reason, [(0, version)])
+
+    @functools.cached_property
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
+        """Only stop strings need it."""
+        return load_tokenizer(self._model)
 
     async def _classify(self, ids: list[int]) -> list[float]:
         from vllm.pooling_params import PoolingParams
@@ -162,7 +186,10 @@ class VllmWorker(ReplicaWorker):
         result, _ = await self._run(list(ids), PoolingParams(task="classify", use_activation=False))
         return list(result.outputs.data.tolist())
 
-    async def _run(self, ids: list[int], params: Any, media: Media | None = None) -> tuple[Any, int]:
+    async def _run(
+        self, ids: list[int], params: Any, media: Media | None = None, enough: Callable[[Any], bool] | None = None
+    ) -> tuple[Any, int]:
+        """The request's last output, and the version of the weights. It ends early once an output is `enough`."""
         from rl_rollout.vllm.media import engine_input
 
         if media and self._vision is None:
@@ -178,7 +205,9 @@ class VllmWorker(ReplicaWorker):
                 self._running.add(name)
                 results = await self._engine.add_request(name, prompt, params)
             while not (result := await results.get()).finished:
-                pass
+                if enough and enough(result):
+                    await self._engine.abort(name)
+                    break
             return result, version
         except asyncio.CancelledError:
             await self._engine.abort(name)
@@ -189,7 +218,8 @@ class VllmWorker(ReplicaWorker):
     async def _prepare(self) -> None:
         # The constructor can't, since the engine's calls need the event loop.
         if not self._prepared:
-            await self._on_devices("rl_prepare", self._model.path, self._model.trust_remote_code)
+            model = self._model
+            await self._on_devices("rl_prepare", model.path, model.trust_remote_code, model.revision)
             self._prepared = True
 
     async def _pause(self, mode: str) -> None:

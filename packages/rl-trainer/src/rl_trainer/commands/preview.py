@@ -22,10 +22,12 @@ def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = F
             sys.stdout.write(json_line({**row, "tokens": len(prompt.ids)}))
         return
     for prompt in prompts[:3]:
-        print(f"--- {prompt.example.origin}: {len(prompt.ids)} tokens\n{prompt.text}")
+        display.show(f"--- {prompt.example.origin}: {len(prompt.ids)} tokens\n{prompt.text}")
         if prompt.example.answer is None:
-            print("--- no answer. A reward can read any column; to see one here and in reports, set data.answer_key.\n")
+            display.show(
+                "--- no answer. A reward can read any column; to see one here and in reports, set data.answer_key.\n"
+            )
         else:
-            print(f"--- answer: {display.excerpt(repr(prompt.example.answer))}\n")
+            display.show(f"--- answer: {display.excerpt(repr(prompt.example.answer))}\n")
     lengths = [len(prompt.ids) for prompt in prompts]
-    print(f"{len(prompts)} prompts of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average.")
+    display.show(f"{len(prompts)} prompts of {min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average.")

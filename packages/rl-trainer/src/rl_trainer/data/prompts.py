@@ -115,16 +115,20 @@ def tokenize(
     key: str,
     context_length: int | None = None,
     processor: Processor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Sequence[Prompt], int]:
-    """The prompts that fit, in order, and the number that were dropped as overlong."""
+    """The prompts that fit, in order, and the number that were dropped as overlong.
+
+    `vocab_size` is the number of rows of the model's embedding, which a tokenizer with added tokens may exceed.
+    """
     if not examples:
         return [], 0
     renderer = _Renderer(config, agent, _why_no_template(config, tokenizer), processor)
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
     cached = len(examples) >= _CACHED_FROM and not any(example.pictures for example in examples)
-    name = _cache_key(examples, renderer, tokenizer, limit) if cached else None
+    name = _cache_key(examples, renderer, tokenizer, (limit, vocab_size)) if cached else None
     if not (numbers := cache.load(name) if name else None):
-        numbers = _encode(examples, renderer, tokenizer, limit)
+        numbers = _encode(examples, renderer, tokenizer, limit, vocab_size)
         if name:
             cache.store(name, numbers)
     if not (kept := _Prompts(examples, numbers, limit, renderer)):
@@ -149,12 +153,17 @@ def _why_no_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> 
         reason = "the model's tokenizer has no chat template"
     if config.chat_template is True:
         raise ConfigError(f"data.chat_template is true, but {reason}. Use a chat model, or set it to auto.")
+    for name in ("chat_template_kwargs", "continue_final_message"):
+        if getattr(config, name):
+            raise ConfigError(f"data.{name} needs a chat template, but {reason}. Set model.chat_template.")
     if config.system_prompt:
         raise ConfigError(f"data.system_prompt needs a chat template, but {reason}. Put its text into the prompts.")
     return reason
 
 
-def _cache_key(examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int) -> str:
+def _cache_key(
+    examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limits: tuple[int, int | None]
+) -> str:
     # The first prompt's text shows what else a template reads, such as today's date.
     probe = renderer.text(examples[0])
     # This call also clears a saved truncation or padding, which would be part of the tokenizer's description.
@@ -162,13 +171,13 @@ def _cache_key(examples: Sequence[Example], renderer: _Renderer, tokenizer: PreT
     backend = getattr(tokenizer, "backend_tokenizer", None)
     described = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     model = described, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens
-    settings = limit, renderer.config.system_prompt, renderer.no_template, renderer.agent.fingerprint
+    settings = limits, renderer.config.system_prompt, renderer.no_template, renderer.agent.fingerprint
     start = _CACHE_FORMAT, version("transformers"), probe, ids, model, settings
     return cache.checksum(itertools.chain([start], ((example.prompt, example.row) for example in examples)))
 
 
 def _encode(
-    examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int
+    examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int, rows: int | None
 ) -> array[int]:
     """Ids that begin with the model's opening exactly once, whether or not the text spells it, and get no EOS."""
     from rl_controller.models.opening import opened, opening_ids
@@ -193,5 +202,11 @@ def _encode(
                     growth[example.shapes] = known = len(renderer.illustrated(example)[0]) - len(ids)
                 lengths[-1] += known if len(ids) + known > limit else 0
             if lengths[-1] <= limit:
+                if rows and max(ids, default=0) >= rows:
+                    raise ConfigError(
+                        f"{example.origin}: this prompt has the token {tokenizer.convert_ids_to_tokens(max(ids))}, for "
+                        f"which the embedding of model.path has no row: its id is {max(ids)}, of {rows} rows. "
+                        "Save the model again after `resize_token_embeddings`, or use its original tokenizer."
+                    )
                 kept.extend(ids)
     return lengths + kept
