@@ -103,7 +103,8 @@ class _SourceLayout:
         for name, tensor in self._state.items():
             if name in self._sources:
                 names.setdefault(id(tensor), []).append(name)
-        seen, waiting = set(), {}
+        seen: set[str] = set()
+        waiting: dict[str, Tensor] = {}
         for name, tensor in weights:
             stored = names.get(id(self._state[name]), [name])
             seen.add(name)
@@ -119,7 +120,7 @@ class _SourceLayout:
             yield from ((key, tensor) for key, _ in self._sources[name])
         for published in stored_layers(self._skeleton, layer.items()):
             # The source's keys may differ from the family's usual ones, by a wrapper's prefix for one.
-            own = {}
+            own: dict[str, str] = {}
             for name, keys in self._naming.sources(published).items():
                 if name in self._sources:
                     own |= dict(zip(_in_order(keys), _in_order(self._sources[name]), strict=True))

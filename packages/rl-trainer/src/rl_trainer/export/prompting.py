@@ -1,0 +1,77 @@
+"""Changes an export's settings where the run differed from its source, so that it answers as it did in validation."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rl_trainer.vocabulary import Vocabulary
+
+_NAMED_TEMPLATES = "additional_chat_templates"
+
+
+def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
+    from rl_controller.models.folder import write_config
+    from rl_controller.models.source import source_folder
+
+    model = vocabulary.config.model
+    # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
+    # An adapter computed beside the weights, and rounding their sum would lose much of it.
+    if model.dtype != "auto" and not model.lora.rank:
+        write_config(source_folder(model), folder, model.dtype)
+    if model.processor:
+        _write_processor(vocabulary, folder)
+    if template := vocabulary.trained_template:
+        _write_templates(template if isinstance(template, dict) else {"default": template}, folder)
+    _add_stop_ids(vocabulary.stop_ids, folder)
+
+
+def _write_processor(vocabulary: Vocabulary, folder: Path) -> None:
+    assert vocabulary.processor
+    with tempfile.TemporaryDirectory() as scratch:
+        vocabulary.processor.save(Path(scratch))
+        settings = _read(Path(shutil.copy(Path(scratch, "processor_config.json"), folder)))
+    # Older readers take these files.
+    for part, name in ("image_processor", "preprocessor_config"), ("video_processor", "video_preprocessor_config"):
+        if (file := folder / f"{name}.json").exists():
+            _update(file, settings.get(part, {}))
+
+
+def _write_templates(templates: dict[str, str], folder: Path) -> None:
+    """Into every file that had one, since readers differ in which they prefer."""
+    shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
+    for name, text in templates.items():
+        file = folder / ("chat_template.jinja" if name == "default" else f"{_NAMED_TEMPLATES}/{name}.jinja")
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(text.encode())
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    for file in (folder / f"{name}.json" for name in ("tokenizer_config", "processor_config", "chat_template")):
+        if file.exists() and "chat_template" in _read(file):
+            _update(file, {"chat_template": templates["default"] if templates.keys() == {"default"} else listed})
+
+
+def _add_stop_ids(stop_ids: frozenset[int], folder: Path) -> None:
+    """The source's come first: transformers pads with the first id."""
+    file = folder / "generation_config.json"
+    if file.exists():
+        settings = _read(file)
+    else:
+        config = _read(folder / "config.json")
+        config = config.get("text_config", {}) | {key: value for key, value in config.items() if value is not None}
+        settings = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    own = settings.get("eos_token_id")
+    listed = [own] if isinstance(own, int) else own or []
+    if missing := sorted(stop_ids.difference(listed)):
+        _update(file, settings | {"eos_token_id": listed + missing})
+
+
+def _read(file: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(file.read_bytes())
+    return settings
+
+
+def _update(file: Path, changes: dict[str, Any]) -> None:
+    from rl_controller.models.folder import write_json
+
+    write_json(file, (_read(file) if file.exists() else {}) | changes)
