@@ -126,6 +126,8 @@ def test_any_bytes_are_read_or_refused_by_name(tmp_path_factory, content, suffix
         ("prompt\na; text\n", {}, [("a; text", None)]),
         (",prompt,answer\n0,question,answer\n", {}, [("question", "answer")]),
         ("prompt,answer,\na,b,\nquestion,answer,x\n", {}, [("a", "b"), ("question", "answer")]),
+        ("prompt,answer\ntext,(km)\na,1\n", {}, [("a", "1")]),
+        ("|prompt|answer|\n|---|---:|\n|a|1|\n", {}, [("a", "1")]),
         ("prompt,kind\nquestion,label\n", {}, [("question", None)]),
         ("en,de\ntext,label\nb,c\n", {"prompt_key": "en", "answer_key": "de"}, [("text", "label"), ("b", "c")]),
         ("en;de\na, text, b;c\nd;e\n", {"prompt_key": "en"}, [("a, text, b", None), ("d", None)]),

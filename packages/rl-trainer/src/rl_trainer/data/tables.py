@@ -23,6 +23,7 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _STATISTIC = re.compile(r"sum|average|avg|mean|count", re.IGNORECASE)
+_UNIT = re.compile(r":?-+:?|–|[(\[][A-Za-z%$€ /]{1,20}[)\]]|str|string|text|int|integer|float|number", re.IGNORECASE)
 _FIGURE = re.compile(r"[-+($€£ ]*\d[\d.,' \xa0]*[%)$€£ ]*")
 
 
@@ -40,6 +41,9 @@ def named_rows(lines: Lines, name: object, unit: str, config: DataConfig) -> Ite
         seen.add(column)
     if unit == "row":
         _refuse_tall_header(head[position : position + 2], name)
+    if len(head) > position + 1 and _describes_columns(head[position + 1][1]):
+        log.warning("%s: %s %d describes the columns, and is skipped.", name, unit, head[position + 1][0])
+        del head[position + 1]
 
     names = _plain(written)
     name_set = set(names)
@@ -81,6 +85,12 @@ def _header_position(head: list[Line], name: object, unit: str, config: DataConf
     if header.position:
         log.warning("%s: %s %d is taken for the header, and what is above it is skipped.", name, unit, start)
     return header.position
+
+
+def _describes_columns(cells: list[str]) -> bool:
+    """Whether the row holds only units, types or dashes, as may stand under a header."""
+    filled = list(filter(None, map(str.strip, cells)))
+    return len(filled) > 1 and all(map(_UNIT.fullmatch, filled))
 
 
 def _refuse_tall_header(rows: list[Line], name: object) -> None:
