@@ -23,7 +23,7 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _STATISTIC = re.compile(r"sum|average|avg|mean|count", re.IGNORECASE)
-_UNIT = re.compile(r":?-+:?|–|[(\[][A-Za-z%$€ /]{1,20}[)\]]|str|string|text|int|integer|float|number", re.IGNORECASE)
+_UNIT = re.compile(r":?-+:?|[(\[][A-Za-z%$€ /]{1,20}[)\]]|str|string|text|int|integer|float|number", re.IGNORECASE)
 _FIGURE = re.compile(r"[-+($€£ ]*\d[\d.,' \xa0]*[%)$€£ ]*")
 
 
