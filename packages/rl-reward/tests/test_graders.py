@@ -44,6 +44,7 @@ def graded(pairs):
         ("At 7:45", 45, False),
         ("#### 3:00 pm", 3, True),
         ("#### 18 or 19", 18, False),
+        ("#### 1. Setup\nSo it is 5.", 5, True),
         ("#### 9 * 2 = 18", 18, True),
         ("#### 9 * 2 = 18", 9, False),
         (r"\boxed{18 \text{ or } 19}", 18, False),
@@ -194,6 +195,14 @@ y = 2x + 3                  | \boxed{y = 3 + 2x}                          | 1
 $\frac{1}{2}$               | <answer>0.5</answer> and 7                  | 1
 12                          | <answer>So it is 12</answer>                | 1
 12                          | #### 12 apples in all                       | 1
+23                          | \boxed{2 3}                                 | 0
+5                           | \boxed{5\text{ or more}}                    | 0
+5 \text{ cm}                | \boxed{5 \text{ m}}                         | 0
+5 \text{ cm}                | \boxed{5 \text{ centimeters}}               | 1
+4:30 \text{ p.m.}           | \boxed{4:30 \text{ a.m.}}                   | 0
+4:30 \text{ p.m.}           | \boxed{4:30\text{ PM}}                      | 1
+The answer is 18.           | \boxed{18}                                  | 1
+1 1/2                       | \boxed{1.5}                                 | 1
 12                          | \boxed{\textbf{12}}                         | 1
 """
 

@@ -14,7 +14,7 @@ _WRAPPED = re.compile(r"\$+([^$]+)\$+\.?|\\\(((?:(?!\\\().)+)\\\)\.?|\\\[((?:(?!
 _JOINT = re.compile(r"(?:[\s,;$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\b[a-z](?:_\d)? ?=)*+")
 _STATED = re.compile(r"(?i)answer(?: is:?|:)[\s*]*+(?P<text>[^\n]+)")
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*+)\}")
-_SPACING = re.compile(r"\\[ ,;!]|\\left|\\right|[\s~$]|\*\*")
+_SPACING = re.compile(r"\\[ ,;!]|\\left|\\right|(?!(?<=\d) \d(?!\d\d))\s|[~$]|\*\*")
 _DECIMAL = r"(?<![\w.,])(?P<digits>\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d++(?:\.\d++)?)"
 _SCIENTIFIC = re.compile(rf"{_DECIMAL}[eE](?P<power>[-+]?\d{{1,3}})(?![\w^{{]|\.\d)")
 _SCALED = re.compile(
@@ -26,8 +26,18 @@ _SCALE_WORD = re.compile(rf"(?i)\b(?:hundred|dozen|{'|'.join(SCALES)})")
 _WORDS = re.compile(r"[^\W\d_]+(?:[ '-]+[^\W\d_]{2,})*")
 _BASE = re.compile(r"(?P<digits>-?(?:\d[\dA-Z.]*|[A-Z]+\d[\dA-Z]*|[A-F]{2,}))_\{?\(?(?P<base>\d+|[a-z]{3,})\)?\}?")
 _BASE_NAMES = "zero one two three four five six seven eight nine ten eleven twelve".split()
-# A time or a ratio; a decimal comma or a pair.
-_TWO_READINGS = re.compile(r"\d+(?::\d\d)+(?:[ap]\.?m\.?)?|-?\d+(?:\.\d{3})*(?:,|\{,\})(?!\d{3}$)\d+", re.IGNORECASE)
+# A time or a ratio; a date or a difference; a decimal comma or a pair.
+_TWO_READINGS = re.compile(
+    r"(?i)\d+(?::\d\d)+(?:[ap]\.?m)?|\d{4}-\d\d-\d\d|\d+/\d+/\d+|-?\d+(?:\.\d{3})*(?:,|\{,\})(?!\d{3}$)\d+"
+)
+_UNITS = [
+    re.compile(rf"(?i)[\d}}](?:{names})s?(?:\^\{{?\d\}}?)?\Z")
+    for names in (
+        "mm|millimet(?:er|re) cm|centimet(?:er|re) m|met(?:er|re) km|kilomet(?:er|re) in|inch|inche ft|foot|feet "
+        "yd|yard mi|mile g|gram kg|kilogram lb|pound oz|ounce ml|millilit(?:er|re) l|lit(?:er|re) s|sec|second "
+        r"min|minute h|hr|hour day week month year cent dollar a\.?m p\.?m"
+    ).split()
+]
 _NUMERAL = re.compile(r"-?\b[A-F]*\d(?:[:,]\d|\w|(?<=_)\{\d+\})*+")
 # math-verify drops these as units, and so takes `2t` for 2.
 _VARIABLE_AT_END = re.compile(r"(?:(?<=[\d}])|(?<=[^\d\s]\s))([cdghlmost]|ab|bc)\Z")
@@ -38,7 +48,7 @@ def reference_formula(reference: str) -> str:
     """The answer in a reference, which may be a whole solution."""
     formula = marked_formula(reference) if "####" not in reference else None
     if formula is None:
-        formula = reference.rpartition("####")[2].strip()
+        formula = _stated(reference.rpartition("####")[2])
     if not _bare(formula) or formula.count("{") - formula.count(r"\{") != formula.count("}") - formula.count(r"\}"):
         raise UnreadableReference(reference)
     return _unwrapped(formula)
@@ -77,7 +87,9 @@ def answers(reply: str, expected: str, *, cut: bool) -> bool:
     if _BASE.fullmatch(_bare(expected)) or _BASE.fullmatch(_bare(given)):
         (digits, base), (wanted_digits, wanted_base) = _in_base(given), _in_base(expected)
         return digits == wanted_digits and base in (None, wanted_base or "10")
-    if has_two_readings(expected) and _bare(given).casefold() == _bare(expected).casefold():
+    if len({_unit(given), _unit(expected)} - {None}) > 1:
+        return False
+    if has_two_readings(expected) and _without_half_day(given) == _without_half_day(expected):
         return True
     if _is_mixed(expected) or (marked is not None and _is_mixed(marked)):
         return False
@@ -110,6 +122,16 @@ def _bare(formula: str) -> str:
     return _SPACING.sub("", _TEXT.sub(r"\1", formula)).rstrip(".")
 
 
+def _unit(formula: str) -> int | None:
+    """Which of the common units it ends in, however that is spelled."""
+    bare = _bare(formula)[-40:]
+    return next((index for index, unit in enumerate(_UNITS) if unit.search(bare)), None)
+
+
+def _without_half_day(formula: str) -> str:
+    return re.sub(r"(?i)[ap]\.?m\Z", "", _bare(formula))
+
+
 def _is_words(formula: str) -> bool:
     """`listen` and `no` are words. `xy`, `abc` and `mgh` are products, whose letters may come in any order."""
     text = _TEXT.sub(r"\1", formula).strip().rstrip(".")
@@ -130,7 +152,7 @@ def _in_base(formula: str) -> tuple[str, str | None]:
 def _is_mixed(formula: str) -> bool:
     r"""Whether it has words that count, as `3 \text{ hours } 15 \text{ minutes}` has. math-verify would drop them."""
     formula = _spelled_out(formula)
-    if _SCALE_WORD.search(formula):
+    if _SCALE_WORD.search(formula) or re.search(r"\bor (?:more|less|fewer|so)\b", formula):
         return True
     return re.search(r"\d\s*\\(?:text|mbox)\{[^{}]*\}[\s\\,;]*\d.*\}\Z", formula) is not None
 
@@ -155,6 +177,7 @@ def _parsed(text: str, *, bare: bool) -> list[Any]:
         return list(parse(_spelled_out(text), parsing_timeout=None))
     # Outside a box it would read only the first number of `2\sqrt{3}`, as it would if the box didn't parse.
     formula = _VARIABLE_AT_END.sub(r"{\1}", _spelled_out(text))
+    formula = re.sub(r"\A(-?\d+) (\d+)/(\d+)\Z", r"\1\\frac{\2}{\3}", formula)
     return list(parse(rf"\boxed{{{formula}}}", [LatexExtractionConfig()], "first_match", "first_match", None))
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 _BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\[{}\\]|[{}]")
-# Markdown's headings start the same way, so only a number counts.
+# Markdown's headings start the same way, so only a number counts, and not that of `#### 1. Setup`.
 _HASHES = re.compile(
     r"####[\s*:]*+(?i:(?:the )?(?:final )?answer(?: is)?[\s*:]*+)?"
+    r"(?!\d\d?[.)] +\**[A-Z][^\n]*+\n\s*+\S)"
     r"(?=(?:[-\N{MINUS SIGN}]|\\?[$€£¥]){0,2}(?:\.?\d|\\[dt]?frac))(?P<text>[^\n#]*+)"
 )
 _TAG = re.compile(r"<answer>(?P<text>(?:[^<]++|<(?!/?answer>))*+)</answer>")
