@@ -44,7 +44,7 @@ GEMMA = (
     + ARGUMENTS
     + '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>'
     "{% endfor %}{{ '<|tool_response>' if m.tool_calls else '<turn|>' }}{% endif %}{% endfor %}"
-    "{{ '<|turn>assistant:' if add_generation_prompt and messages[-1].role != 'tool' }}"
+    "{{ '<|turn>assistant:<|channel>thought<channel|>' if add_generation_prompt and messages[-1].role != 'tool' }}"
 )
 MISTRAL = "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"

@@ -139,7 +139,9 @@ class ChatTemplate:
     def after_turn(self, last: bool) -> str:
         """What follows an assistant's text, up to the end of the chat or to the text of the user's next message."""
         chat = [USER, {"role": "assistant", "content": MARK}, *([] if last else [{"role": "user", "content": NEXT}])]
-        return self.probe(chat, [], prompt=False).partition(MARK)[2].partition(NEXT)[0]
+        # Some templates fail without tools.
+        text = self.probe(chat, [], prompt=False) or self.probe(chat, PROBE, prompt=False)
+        return text.partition(MARK)[2].partition(NEXT)[0]
 
     def first_token(self, text: str) -> str:
         """The first special token in `text`, or else the first added one."""

@@ -31,6 +31,7 @@ from rl_rollout.template import (
 
 _STAND_IN = tool_call("c00000000", {"name": "unknown"})
 """The call that a template is told of before a result that follows no readable one."""
+_HALF_A_MARKER = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _GPT_OSS_HEADER = r"<\|start\|>assistant|<\|channel\|>\w+"
 
 
@@ -78,7 +79,9 @@ class ChatLoop(AgentLoop):
             raise ConfigError(f"{self._key}: the tool calls of LFM2 need a newer transformers. Install 5.25 or later.")
         if template.shows_calls:
             whole = template.probe([USER, marked_calls([NEXT])], PROBE, prompt=False)
-            turn = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+            # A marker that only the prompt has, such as <think>, may begin as that of a call does.
+            shared = _HALF_A_MARKER.sub("", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
+            turn = whole[len(shared) :]
             end = any_of(self._ends).search(turn, turn.find(MARK))
             for candidate in [*own, *FORMATS]:
                 text = turn[: end.start()] if end else turn
