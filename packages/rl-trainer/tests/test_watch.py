@@ -88,6 +88,14 @@ def test_divergence_exits_with_1_saves_nothing_and_is_in_the_report(rl, project,
     assert "failed" in rl("report", "run")[1]
 
 
+def test_weights_too_large_for_a_gradient_end_the_run_and_displace_no_sound_checkpoint(run, project, monkeypatch):
+    monkeypatch.setattr("rl_trainer.update.learning_rate", lambda _, step, steps: 1e9 if step == 3 else 1e-3)
+    with pytest.raises(TrainingError, match=r"no finite gradient in steps 4 to 5.*may have diverged"):
+        run("trainer={steps: 5, save_every: 1}", "data.val=[]")
+    assert Checkpoints(project / "run/checkpoints").steps()[0] == 2
+    assert not (project / "run/model").exists()
+
+
 def test_warnings_are_kept_once_and_outlast_a_resume(run, project):
     for steps in (1, 2):
         run(f"trainer.steps={steps}", "data.max_prompt_tokens=14", rewards=lambda completion: 0)

@@ -150,7 +150,7 @@ def _run(
                 hardware = _record_choices(plan, roles)
                 display.settings(config, len(prompts), len(val), hardware, folder.resume_step)
                 if (every := validation_interval(config.trainer)) != config.trainer.eval_every and val:
-                    display.say(f"For trainer.keep_best, it validates every {every} step(s) (trainer.eval_every).")
+                    display.say(f"trainer.keep_best has the run validate as with trainer.eval_every={every}.")
                 with phase("saving"):
                     run(roles, stack.enter_context(display.Progress(config.trainer.steps, folder.resume_step)))
             return folder.history()

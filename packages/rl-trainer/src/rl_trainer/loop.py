@@ -15,6 +15,7 @@ from rl_trainer.display import Progress
 from rl_trainer.episodes import Episode
 from rl_trainer.errors import TrainingError
 from rl_trainer.experience import Experience
+from rl_trainer.export import save_model
 from rl_trainer.failures import UnusableSamples
 from rl_trainer.metrics import validation_metrics
 from rl_trainer.report import report_afterwards
@@ -69,7 +70,9 @@ class Loop:
         if self._trains:
             self._watch.check_gradients(finished=True)
             with self.roles.training():
-                self.folder.save_model(self._export)
+                save_model(
+                    self.vocabulary, self.folder.path, self.config.trainer.steps, self.roles.engines["actor"].export
+                )
 
     def _step(self, step: int) -> None:
         began = time.perf_counter()
@@ -138,11 +141,7 @@ class Loop:
             self._updater.save(checkpoint)
 
         with phase("saving"):
-            self.folder.save_checkpoint(step, write)
-
-    def _export(self, folder: Path) -> None:
-        self.roles.engines["actor"].export(folder)
-        self.vocabulary.save(folder)
+            self.folder.save_checkpoint(step, write, prune=not self._watch.in_doubt)
 
     @contextlib.contextmanager
     def _saving_on_failure(self, step: int) -> Iterator[None]:

@@ -5,7 +5,7 @@ import errno
 import logging
 import math
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -37,9 +37,9 @@ class Watch:
         self._config, self._given = config, set[str]()
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
         self._highest_entropy = 0.0
-        # By role: the steps whose gradient wasn't finite since the last that was, and whether one ever was.
+        # By role: the steps whose gradient wasn't finite since the last that was, and how many were.
         self._not_finite: dict[str, list[int]] = {"actor": [], "critic": []}
-        self._was_finite = set[str]()
+        self._finite = Counter[str]()
 
     def resumed(self, history: Iterable[Mapping[str, Any]]) -> None:
         for line in history:
@@ -62,6 +62,11 @@ class Watch:
                 "The model ignores its prompt. Lower actor.optimizer.lr, or give less credit for a wrong answer.",
             )
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the last gradient wasn't finite, so that the weights may have diverged."""
+        return any(self._not_finite.values())
+
     def would_stop(self, metrics: Metrics) -> bool:
         """Whether `check_gradients` ends the run once it has had this step."""
         return any(
@@ -70,12 +75,12 @@ class Watch:
         )
 
     def check_gradients(self, *, finished: bool = False) -> None:
-        """Ends a run in which several gradients in a row weren't finite; and a `finished` one in which none was."""
+        """Ends a run in which several gradients in a row weren't finite. At its end two do, or one of two."""
         for role, steps in self._not_finite.items():
-            if len(steps) >= _WINDOW or (finished and steps and role not in self._was_finite):
+            if steps and len(steps) >= (min(self._finite[role], 2) if finished else _WINDOW):
                 when = f"steps {steps[0]} to {steps[-1]}" if len(steps) > 1 else f"step {steps[0]}"
                 remedy = "Look for a division by 0 in a loss or an advantage of your own, or for huge rewards"
-                if role in self._was_finite:
+                if self._finite[role]:
                     remedy = f"The run may have diverged. Lower {role}.optimizer.lr in another trainer.output_dir"
                 if self._config.model.dtype != "float32":
                     remedy += ", or try model.dtype=float32"
@@ -88,7 +93,7 @@ class Watch:
                 steps.append(step)
             elif norm:
                 steps.clear()
-                self._was_finite.add(role)
+                self._finite[role] += 1
         self._recent.append(metrics)
         self._highest_entropy = max(self._highest_entropy, metrics["rollout/entropy"])
 

@@ -9,6 +9,7 @@ from rl_trainer.report.contents import Json
 def table(runs: Sequence[Json]) -> str:
     """Takes what `describe_runs` gives. Of the settings, it shows those in which the runs differ."""
     differing = [key for key in runs[0]["settings"] if len({run["settings"][key] for run in runs}) > 1]
+    differing = [key for key in differing if key != "trainer.steps"]
     rows = [["run", "step", *differing, "reward/mean", "val/reward", "best", "notes"]]
     for run in runs:
         planned, best = run["trainer.steps"], run["best"]

@@ -22,7 +22,6 @@ from rl_trainer.run.files import (
     step_name,
     sync,
     write_bytes,
-    write_folder,
     write_records,
     write_text,
 )
@@ -134,13 +133,13 @@ class RunFolder:
     def write_samples(self, kind: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         write_records(samples_file(self.path, kind, step), records)
 
-    def save_checkpoint(self, step: int, write: Callable[[Path], None]) -> None:
+    def save_checkpoint(self, step: int, write: Callable[[Path], None], *, prune: bool) -> None:
         """Writes nothing if that step is saved already, or is step 0. Older ones go only once this one is whole."""
         if step > self._saved_step:
             sync(self._metrics)
             self.checkpoints.save(step, write)
             self._saved_step, self._saved_at = step, time.monotonic()
-        if step:
+        if step and prune:
             self.checkpoints.prune(step, self._trainer.keep_checkpoints, self._best_steps(self.checkpoints.steps()))
 
     def is_best(self, step: int) -> bool:
@@ -149,9 +148,6 @@ class RunFolder:
 
     def minutes_since_save(self) -> float:
         return (time.monotonic() - self._saved_at) / 60
-
-    def save_model(self, write: Callable[[Path], None]) -> None:
-        write_folder(self.path / "model", write)
 
     def _best_steps(self, among: Collection[int]) -> list[int]:
         """One for each version of the code, since their scores can't be compared."""
