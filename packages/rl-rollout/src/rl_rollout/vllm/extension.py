@@ -83,14 +83,16 @@ class Extension:
 def _report_unfiltered(sampler: Any) -> None:
     """vLLM takes log-probs before the temperature, or after min-p, top-p and top-k. A trainer's lie in between."""
     sample, states = sampler._sample_random, sampler.sampling_states
+    apply_min_p = states.apply_min_p
 
     def wrapped(logits: Tensor, rows: Any, rows_np: Any, places: Any, k: Any, p: Any, *args: Any, **kwargs: Any) -> Any:
-        filtered = logits if k is None and p is None else logits.clone()
-        if states.min_p.np[rows_np].any():
+        # The GPU's runner keeps a copy on the host. The CPU's has one tensor.
+        if getattr(states.min_p, "np", states.min_p)[rows_np].any():
             # After top-k and top-p, as in transformers and the local sampler.
-            filtered, k, p = states.apply_top_k_top_p(filtered, rows, rows_np), None, None
-            lowest = logits.amax(-1, keepdim=True) + states.min_p.gpu[rows.long()].log()[:, None]
-            filtered = filtered.masked_fill(filtered < lowest, -torch.inf)
+            filtered, k, p = states.apply_top_k_top_p(logits.clone(), rows, rows_np), None, None
+            apply_min_p(filtered, rows, rows_np)
+        else:
+            filtered = logits if k is None and p is None else logits.clone()
         return sample(filtered, rows, rows_np, places, k, p, *args, **kwargs)[0], logits
 
     sampler._sample_random, states.apply_min_p = wrapped, lambda *_: None
