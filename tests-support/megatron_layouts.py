@@ -9,6 +9,7 @@ PADDED, RECOMPUTED, INTERLEAVED = {"input_format": "bshd"}, {"gradient_checkpoin
 LAYOUTS = [
     ("megatron", 1, "llama", {}, {}),
     ("megatron", 1, "yarn-moe", {}, PADDED, LANGUAGE),
+    ("megatron", 1, "qwen2", {}, {"compile": True}, LANGUAGE),
     ("megatron", 2, "qwen3", {}, {}),
     ("megatron", 2, "qwen2", {"tensor": 2}, {"head_chunk_tokens": 7}),
     ("megatron", 2, "llama", {"pipeline": 2}, {}),

@@ -4,8 +4,11 @@ import importlib
 
 import pytest
 import torch._dynamo
-import torch.distributed.fsdp  # noqa: F401
+import torch.distributed.fsdp
+from torch.nn.attention import flex_attention
 
+from rl_controller.models import compiling
+from rl_engines import flex
 from rl_engines.megatron.runtime import import_megatron
 
 # Not VeOmni itself, since tests watch what its import does.
@@ -24,3 +27,13 @@ def _libraries(request):
     if request.node.get_closest_marker("veomni"):
         for name in _USED_BY_VEOMNI:
             importlib.import_module(name)
+
+
+@pytest.fixture(autouse=True)
+def _traced(monkeypatch):
+    """Without a GPU, a layout with `compile` traces a GPU's graphs and runs torch's reference for flex attention."""
+    if not torch.cuda.device_count():
+        monkeypatch.setattr(compiling, "BACKEND", "eager")
+        monkeypatch.setattr(flex, "DEVICES", ("cpu",))
+        monkeypatch.setattr(flex_attention, "_validate_device", lambda query, key, value: None)
+        monkeypatch.setattr(compiling.Compiled, "give_way", lambda _, reason: pytest.fail(f"It gave way: {reason}"))

@@ -50,6 +50,9 @@ LAYOUTS = [
     fsdp(4, "qwen3", sequence=4, heads=[LANGUAGE]),
     fsdp(2, "logit-scale", sequence=2, head_chunk_tokens=7, heads=[LANGUAGE]),
     fsdp(2, "gpt2", shard_devices=1, heads=[LANGUAGE]),
+    fsdp(2, "sliding-window", sequence=2, gradient_checkpointing=True, heads=[LANGUAGE]),
+    fsdp(2, compile=True, heads=[LANGUAGE]),
+    fsdp(2, "qwen2", sequence=2, compile=True, heads=[VALUE]),
     fsdp(2, "recurrent", heads=[VALUE]),
 ]
 # These go through everything else.

@@ -153,7 +153,7 @@ def test_sequence_ranks_share_a_prompt_and_the_heads_work(path):
     def work():
         engine = build(path, sequence=2)
         with Operations() as operations:
-            engine.forward(batch)
+            engine.forward(batch, entropy=True)
         return operations.shapes("embedding"), operations.shapes("_log_softmax")
 
     assert ranks.run(2, work) == [([(1, 30, 32)], [(6, tiny.VOCAB)])] * 2

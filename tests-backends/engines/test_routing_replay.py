@@ -23,6 +23,7 @@ RECOMPUTED, PADDED = {"gradient_checkpointing": True}, {"input_format": "bshd"}
 MORE = {
     "four-layers": ("qwen3-moe", {"num_hidden_layers": 4}),
     "windowed": ("mixtral", {"num_local_experts": 4, "sliding_window": 16}),
+    "plain-path": ("mixtral", {"num_local_experts": 4, "attention_chunk_size": 4096}),
     "300-experts": ("qwen3-moe", {"num_experts": 300, "moe_intermediate_size": 4, "num_hidden_layers": 1}),
 }
 
@@ -64,6 +65,7 @@ def routes_of(batch):
     [
         fsdp(1, "stored-buffer", heads=[LANGUAGE], **RECOMPUTED),
         fsdp(1, "windowed", heads=[LANGUAGE]),
+        fsdp(1, "plain-path", heads=[LANGUAGE]),
         fsdp(1, "300-experts", heads=[LANGUAGE]),
         fsdp(2, "yarn-moe", sequence=2, heads=[LANGUAGE], **RECOMPUTED),
         Layout("veomni", 2, "qwen3-moe", {"expert": 2}, {}, [LANGUAGE]),

@@ -54,6 +54,7 @@ def test_logprobs_entropy_and_gradients_are_equal_for_each_cut(family):
     reference = expected(tiny.model_path(family), batch)
     engine = engine_for(family, head_chunk_tokens=40)
     assert (engine.model.declined is None) == (family in tiny.FAST)
+    assert engine.model.packs == (family in [*tiny.FAST, "sliding-window"])
     for budget in (1, 30, 45, 60, 90, 130, 10_000):
         engine.max_tokens_per_micro_batch = budget
         assert_equal(engine, batch, reference)
@@ -97,6 +98,25 @@ def test_a_long_prompts_keys_are_not_kept_once_for_each_response(checkpointing):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.numel()), x)[1], lambda x: x):
         assert_equal(engine, batch, reference)
     assert max(sizes) < 24 * 120 * engine.model.info.key_size
+
+
+def test_a_window_that_a_model_leaves_to_its_mask_takes_the_plain_path(monkeypatch):
+    monkeypatch.setattr("rl_controller.models.info._windows", lambda config, layers: (4096,) * layers)
+    assert not engine_for("llama").model.packs
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_log_probs_alone_are_equal_over_parts_of_the_vocabulary(monkeypatch, temperature):
+    monkeypatch.setattr("rl_engines.logits._PART", 16)
+    batch, model = tiny.uneven_batch(0), tiny.reference(tiny.model_path())
+    rows = zip(batch.rows("prompt_ids"), batch.rows("response_ids"), strict=True)
+    logprobs = torch.cat([tiny.logprobs(model, p.tolist(), r.tolist(), temperature) for p, r in rows])
+    (logprobs * batch.flat("loss_mask") @ batch.flat("weight")).backward()
+    engine = engine_for("llama", head_chunk_tokens=25)
+    engine.forward_backward(batch, lambda out, own: (out.logprobs @ own.flat("weight"), {}), temperature=temperature)
+    for name, gradient in engine.named_gradients():
+        wanted = model.get_parameter(name).grad
+        assert (gradient.cpu() - wanted).abs().max() <= 1e-4 * wanted.abs().max(), name
 
 
 def test_changing_one_sample_moves_no_other():

@@ -38,7 +38,7 @@ def estimate(info, devices, sequence=1, head="language_model", trainable=True, t
         ("llama", {"data": 2}, {}, "critic.parallel.data=2 can't be set"),
         ("llama", {"sequence": 3}, {}, "critic.parallel.sequence=3 must divide critic.devices=8"),
         ("llama", {"sequence": 8}, {}, "critic.parallel.sequence=8 exceeds the model's 4 attention heads"),
-        ("sliding-window", {"sequence": 2}, {}, "critic.parallel.sequence=2 .*sliding_window"),
+        ("softcap", {"sequence": 2}, {}, "critic.parallel.sequence=2 .*attn_logit_softcapping"),
         ("alibi", {"sequence": 2}, {}, "critic.parallel.sequence=2 .*can't be replaced"),
         ("llama", {}, {"options": {"shard_devices": 3}}, "critic.options.shard_devices=3 must divide critic.devices=8"),
         ("llama", {"sequence": 2}, {"micro_batch_size": 3}, "critic.micro_batch_size=3 .* which is 4"),
@@ -88,7 +88,8 @@ def test_a_lora_target_that_matches_nothing_is_refused_with_those_that_exist(tar
     [
         ("llama", {}, True, True),
         ("llama", {"devices": 2}, False, True),
-        ("sliding-window", {"offload_weights": True}, False, False),
+        ("sliding-window", {"offload_weights": True}, False, True),
+        ("softcap", {}, True, False),
         ("llama", {"backend": "veomni"}, False, True),
         ("llama", {"backend": "megatron"}, False, True),
         ("llama", {"backend": "megatron", "options": {"input_format": "bshd"}}, False, False),

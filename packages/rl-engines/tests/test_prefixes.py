@@ -11,7 +11,9 @@ from rl_controller import Batch
 from rl_controller.models import products
 from rl_controller.models.attention import attend_by_kernel
 from rl_controller.models.lean import LeanLayer
-from rl_engines import FsdpEngine
+from rl_engines import FsdpEngine, tiles
+from rl_engines.inputs import packed
+from rl_engines.micro_batches import Sequence
 
 
 def engine_and_passes(budget=None):
@@ -51,12 +53,16 @@ def test_a_system_prompt_and_earlier_turns_are_computed_once():
     assert passes == [60 + 2 * (1 + 2 * 2) + 1 + 20 + 2]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_trees_equal_transformers_within_the_budget(seed):
-    rng, texts = random.Random(seed), [[]]
+def random_tree(rng):
+    texts = [[]]
     for _ in range(12):
         texts.append((earlier := rng.choice(texts))[: rng.randint(len(earlier) // 2, 60)] + tiny.random_ids(rng, 2, 30))
-    rows = [(text[: (cut := rng.randint(1, len(text) - 1))], text[cut:]) for text in rng.choices(texts[1:], k=16)]
+    return [(text[: (cut := rng.randint(1, len(text) - 1))], text[cut:]) for text in rng.choices(texts[1:], k=16)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_trees_equal_transformers_within_the_budget(seed):
+    rows = random_tree(rng := random.Random(seed))
     engine, passes = engine_and_passes(budget := rng.randint(90, 300))
     assert_equal(engine, rows)
     assert max(passes) <= budget
@@ -75,7 +81,29 @@ def test_both_attentions_equal_a_dense_one(monkeypatch, attend, queries, keys):
     wanted = torch.einsum("bhqk,bkhd->bqhd", (0.3 * scores).softmax(-1), value)
     actual, gradient = attend(*(x.to(tiny.device().place) for x in inputs), 0.3).cpu(), torch.randn_like(wanted)
     torch.testing.assert_close(actual, wanted)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, gradient) for output in (actual, wanted)))
+    if attend is attend_by_kernel:
+        torch.testing.assert_close(*(torch.autograd.grad(output, inputs, gradient) for output in (actual, wanted)))
+
+
+@pytest.mark.parametrize("window", [None, 1, 20])
+@pytest.mark.parametrize("seed", range(4))
+def test_tiles_and_gathered_blocks_equal_a_dense_attention_for_each_sequence(monkeypatch, seed, window):
+    for name, size in {"_QUERIES": 16, "_KEY_STEP": 8, "_KEPT": 4}.items():
+        monkeypatch.setattr(tiles, name, size)
+    own = packed([Sequence.of(*row) for row in random_tree(random.Random(seed))])
+    tree, count = own.keywords["attention"], own.ids.shape[1]
+    torch.manual_seed(seed)
+    inputs = [torch.randn(count, *shape, requires_grad=True) for shape in [(6, 8), (2, 8), (2, 16)]]
+    wanted, gradient = torch.zeros(count, 6, 16), torch.randn(count, 6, 16)
+    for path in own.places.values():
+        query, key, value = (x[path].repeat_interleave(6 // x.shape[1], dim=1) for x in inputs)
+        sees = torch.ones(len(path), len(path)).tril().triu(1 - (window or count)).bool()
+        scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~sees, -torch.inf)
+        wanted[path] = torch.einsum("hqk,khd->qhd", (0.3 * scores).softmax(-1), value)
+    expected = torch.autograd.grad(wanted, inputs, gradient)
+    for actual in (tree(None, *inputs, 0.3, window), tree.by_blocks(*inputs, 0.3, window)):
+        torch.testing.assert_close(actual, wanted)
+        torch.testing.assert_close(torch.autograd.grad(actual, inputs, gradient), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "lean"), [("llama", True), ("qwen2", True), ("qwen3-moe", True), ("gpt2", False)])

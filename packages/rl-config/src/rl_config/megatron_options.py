@@ -19,6 +19,9 @@ class MegatronOptions:
     gradient_checkpointing: bool | None = setting(
         None, "Recompute each layer in the backward pass. Null: only where a micro-batch wouldn't fit otherwise."
     )
+    compile: bool | None = setting(
+        None, "Compile the attention, head and loss. Null: on a GPU, for a model of 20M parameters or more."
+    )
     head_chunk_tokens: int | None = setting(
         None, "Tokens whose logits exist at one time. Null: chosen from the vocabulary's size.", at_least=1
     )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rl_controller.models.attention import fused_attention
+from rl_engines.tiles import Tile, attend_by_tiles, tiles_of
 from rl_engines.transfer import send
 
 
@@ -22,7 +23,7 @@ class Branch(NamedTuple):
 
 
 class TreeAttention:
-    """A row's branches, which lie depth first. Calling it attends by gathered blocks, which needs no compiler.
+    """A row's branches, which lie depth first. Calling it attends with no compiler: by tiles on a CPU, else by blocks.
 
     Attributes:
         depths: Each token's place in its sequences.
@@ -34,6 +35,7 @@ class TreeAttention:
         self.depths = np.repeat(shifts, [len(own) for _, own in self._branches])
         self.depths += np.arange(len(self.depths))
         self._blocks: _Blocks | None = None
+        self._tiles: dict[int | None, list[Tile]] = {}
 
     @functools.cached_property
     def ends(self) -> NDArray[np.int32]:
@@ -46,6 +48,13 @@ class TreeAttention:
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
     ) -> Tensor:
+        if not query.is_cpu:
+            return self.by_blocks(query, key, value, scale, window)
+        if window not in self._tiles:
+            self._tiles[window] = tiles_of(self.ends, self.depths, window, query.dtype)
+        return attend_by_tiles(self._tiles[window], query, key, value, scale)
+
+    def by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         blocks = self._blocks = self._blocks or _Blocks(self._branches, query.device)
         # Each branch gets a copy of its stem's keys and values. Where those would dwarf the layer's other
         # activations (long prompts, many short responses), the backward pass gathers them again.

@@ -20,6 +20,7 @@ from rl_engines import inputs, lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.head import Head
+from rl_engines.kernels import CompiledLayers, Kernels
 from rl_engines.layout import DataParallel
 from rl_engines.memory import EngineMemory, Footprint
 from rl_engines.micro_batches import Sequence, cut_equally, cut_packed, cut_padded, cut_rows
@@ -71,8 +72,13 @@ class FsdpEngine(PassEngine):
         self._optimizer = MasterOptimizer(self._trained, config.optimizer, world) if trainable else None
 
         sequence = config.parallel.sequence
-        _check_sequence(self._weights.model.declined, config, self._key)
+        _check_sequence(None if self._weights.model.packs else self._weights.model.declined, config, self._key)
         self.data_parallel = DataParallel(world.rank // sequence, data_size(config), world.rank % sequence == 0)
+
+        options = parse_options(FsdpOptions, config.options, f"{self._key}.options")
+        self._kernels = Kernels(self._weights.model.info, device, options.compile)
+        self._layers = CompiledLayers(self._weights.model, self._kernels, split=sequence > 1)
+        self._layers.check(self._probe, backward=trainable)
 
     @classmethod
     def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
@@ -83,7 +89,7 @@ class FsdpEngine(PassEngine):
                     f"over {key}.devices and can split sequences with {key}.parallel.sequence."
                 )
         check_layout(config, key)
-        _check_sequence(info.unshareable, config, key)
+        _check_sequence(info.unpackable, config, key)
         if (sequence := config.parallel.sequence) > info.heads:
             raise ConfigError(f"{key}.parallel.sequence={sequence} exceeds the model's {info.heads} attention heads.")
         shards = parse_options(FsdpOptions, config.options, f"{key}.options").shard_devices
@@ -96,7 +102,7 @@ class FsdpEngine(PassEngine):
 
     @classmethod
     def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
-        return not info.unshareable
+        return not info.unpackable
 
     @classmethod
     def estimate_memory(
@@ -237,7 +243,8 @@ class FsdpEngine(PassEngine):
 
     def _run(self, call: Call) -> None:
         passes = self._cut(call.sequences)
-        with self._weights.passes():
+        self._layers.check(self._probe, backward=torch.is_grad_enabled())
+        with self._weights.passes(), self._weights.model.packing():
             for count, rows in enumerate(passes, 1):
                 own = self._lay_out(call.sequences_at(rows))
                 # A layer that the backward pass computes again must take the same experts.
@@ -245,6 +252,12 @@ class FsdpEngine(PassEngine):
                     loss = call.finish(rows, self._score(own, call.head, count == len(passes)))
                     if torch.is_grad_enabled():
                         (loss * self._weights.loss_scale).backward()
+
+    def _probe(self, own: inputs.Inputs) -> None:
+        model, own = self._weights.model, own.to(self._device.place)
+        if model.packs:
+            with self._weights.passes(), model.packing():
+                self._weights.run(lambda: model.hidden(own.ids, **own.keywords))
 
     @contextlib.contextmanager
     def _routed(self, call: Call, rows: list[int], own: inputs.Inputs) -> Iterator[None]:
@@ -260,15 +273,15 @@ class FsdpEngine(PassEngine):
         budget, enough = self.max_tokens_per_micro_batch, self._device.busy_tokens * self._config.parallel.sequence
         if size := self._config.micro_batch_size:
             return cut_equally(lambda limit: cut_rows(sequences, limit), size // self.data_parallel.size, self._world)
-        if self._weights.model.declined:
+        if not self._weights.model.packs:
             return cut_equally(lambda limit: cut_padded(sequences, limit), min(budget, 2 * enough), self._world)
         return cut_equally(lambda limit: cut_packed(sequences, limit, enough), budget, self._world)
 
     def _lay_out(self, sequences: list[Sequence]) -> inputs.Inputs:
         place, footprint = self._device.place, self._footprint
-        if self._weights.model.declined:
+        if not self._weights.model.packs:
             return inputs.padded(sequences).to(place)
-        whole = inputs.packed(sequences, multiple=footprint.sequence)
+        whole = self._kernels.packed(sequences, footprint.sequence, traced=self._layers.whole.active)
         group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"
         return (whole if group is None else sliced(whole, group, self._attend, positions)).to(place)
 
@@ -278,7 +291,7 @@ class FsdpEngine(PassEngine):
         recompute = torch.is_grad_enabled() and self._recomputes(tokens)
 
         def run() -> Tensor:
-            with recomputing(model.module) if recompute else contextlib.nullcontext():
+            with self._layers.running(), recomputing(model.module) if recompute else contextlib.nullcontext():
                 hidden = model.hidden(own.ids, **own.keywords)
             return own.spread(head.scores(model, own.select(hidden), own.labels, footprint.head_chunk_tokens))
 

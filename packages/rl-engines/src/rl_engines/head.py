@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -11,6 +10,7 @@ from transformers import PreTrainedModel
 from rl_config import ModelConfig
 from rl_controller.models import CausalLM, ModelInfo, load_skeleton
 from rl_engines.base import TokenOutputs
+from rl_engines.logits import LogitKernels, Scoring, scores_of, slices
 from rl_engines.memory import tile_logits
 
 
@@ -23,8 +23,8 @@ class Head:
     float32_names: ClassVar[tuple[str, ...]] = ()
     """Patterns for the head's parameters that compute in float32 whatever the model does."""
 
-    def __init__(self, temperature: float, entropy: bool) -> None:
-        self._temperature, self._entropy = temperature, entropy
+    def __init__(self, temperature: float, entropy: bool, kernels: LogitKernels) -> None:
+        self._temperature, self._entropy, self._kernels = temperature, entropy, kernels
 
     @staticmethod
     def install(module: PreTrainedModel, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -45,129 +45,60 @@ class Head:
 
     def scores(self, model: CausalLM, hidden: Tensor, labels: Tensor, chunk_tokens: int) -> Tensor:
         """A float32 column for each label, from the hidden state that predicts it."""
-        return score_tokens(
-            model, hidden, labels, temperature=self._temperature, entropy=self._entropy, chunk_tokens=chunk_tokens
-        )
+        if (head := model.linear_head) is not None:
+            return self.linear_scores(hidden, head.weight, labels, chunk_tokens, split=False, bias=head.bias)
 
-    def linear_scores(self, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, split: bool) -> Tensor:
+        def score(hidden: Tensor, labels: Tensor) -> Tensor:
+            return scores_of(model.logits(hidden), labels, self._temperature, self._entropy)
+
+        # What such a model does to its logits makes float32 copies of them.
+        size = min(chunk_tokens, max(4 * tile_logits("cuda") // model.info.vocab_size, 16))
+        chunks = zip(hidden.split(size), labels.split(size), strict=True)
+        return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
+
+    def linear_scores(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, chunk_tokens: int, split: bool, bias: Tensor | None = None
+    ) -> Tensor:
         """The same from an output layer's weight. If that is `split` from a larger one, the scores are those within
         its part of the vocabulary, and a last row has the logarithm of that part's sum of exponentials.
         """
-        arguments = labels, self._temperature, self._entropy, chunk_tokens, split
-        scores: Tensor = _LinearHead.apply(hidden, weight, None, *arguments)
+        scoring = Scoring(self._temperature, self._entropy, split, self._kernels)
+        scores: Tensor = _LinearHead.apply(hidden, weight, bias, labels, scoring, chunk_tokens)
         return scores
 
-    def outputs(self, scores: Tensor) -> TokenOutputs:
+    def outputs(self, scores: Tensor | tuple[Tensor, ...]) -> TokenOutputs:
         return TokenOutputs(*scores)
 
 
-def score_tokens(
-    model: CausalLM, hidden: Tensor, labels: Tensor, *, temperature: float, entropy: bool, chunk_tokens: int
-) -> Tensor:
-    """Row 0 holds each label's log-prob; with `entropy`, row 1 holds the entropy at its place."""
-    if (head := model.linear_head) is not None:
-        arguments = labels, temperature, entropy, chunk_tokens, False
-        scores: Tensor = _LinearHead.apply(hidden, head.weight, head.bias, *arguments)
-        return scores
-
-    def score(hidden: Tensor, labels: Tensor) -> Tensor:
-        return _scores(_log_softmax(model.logits(hidden), temperature), labels, entropy)
-
-    chunks = zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True)
-    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
-
-
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
-
-
-def _scores(logprobs: Tensor, labels: Tensor, entropy: bool) -> Tensor:
-    chosen = logprobs.gather(1, labels[:, None])[:, 0]
-    if not entropy:
-        return chosen[None]
-    return torch.stack([chosen, -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)])
-
-
-def _slices(count: int, size: int) -> list[slice]:
-    """At least one, so that a rank with nothing to score still has a gradient to reduce with the others."""
-    return [slice(start, start + size) for start in range(0, max(count, 1), size)]
-
-
-def _tiles(logits: Tensor) -> list[slice]:
-    return _slices(len(logits), max(tile_logits(logits.device.type) // logits.shape[1], 1))
-
-
 class _LinearHead(torch.autograd.Function):
-    """The backward pass starts with the last chunk's logits, which are kept, and computes the others again.
-
-    It turns logits into their gradient in place, so a chunk takes one buffer, in the type that the model computes in.
-    """
+    """The backward pass starts with the last chunk's logits, which are kept, and computes the others again."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        temperature: float,
-        entropy: bool,
-        chunk_tokens: int,
-        split: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scoring: Scoring, tokens: int
     ) -> Tensor:
-        scores = hidden.new_empty(1 + entropy + split, len(labels), dtype=torch.float32)
-        ctx.chunks, ctx.settings = _slices(len(labels), chunk_tokens), (temperature, entropy, split)
+        ctx.chunks, ctx.scoring, parts = slices(len(labels), tokens), scoring, []
         for chunk in ctx.chunks:
             ctx.kept = None
-            ctx.kept = F.linear(hidden[chunk], weight, bias)
-            for tile in _tiles(ctx.kept):
-                logprobs = _log_softmax(ctx.kept[tile], temperature)
-                scores[: 1 + entropy, chunk][:, tile] = _scores(logprobs, labels[chunk][tile], entropy)
-            if split:
-                scores[-1, chunk] = (
-                    ctx.kept.gather(1, labels[chunk, None])[:, 0].float() / temperature - scores[0, chunk]
-                )
-        ctx.save_for_backward(hidden, weight, bias, labels, scores)
+            ctx.kept = scoring.logits(hidden[chunk], weight, bias, labels[chunk])
+            parts.append(ctx.kept.scores())
+        ctx.save_for_backward(hidden, weight, bias, labels, scores := torch.cat(parts, dim=1))
         return scores
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, scores = ctx.saved_tensors
-        grad_hidden, grad_weight = torch.empty_like(hidden), None
-        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        grad_hidden, totals = torch.empty_like(hidden), [None, None]
         for chunk in reversed(ctx.chunks):
-            grad, ctx.kept = ctx.kept, None
-            if grad is None:
-                grad = F.linear(hidden[chunk], weight, bias)
-            own, factor = hidden[chunk], None
-            if ctx.settings == (1, False, False) and grad_bias is None:
-                # One pass over the logits: the factor of each row is applied to the far smaller hidden states.
-                factor, missing = -grad_scores[0, chunk, None], scores[0, chunk].expm1().to(grad.dtype)
-                for tile in _tiles(grad):
-                    grad[tile] = grad[tile].softmax(-1)
-                # On a CPU, `scatter_` would copy all of them to float32 and back.
-                grad[torch.arange(len(grad), device=grad.device), labels[chunk]] = missing
-                own = (own * factor).to(own.dtype)
-            else:
-                for tile in _tiles(grad):
-                    columns = (x[..., chunk][..., tile, None] for x in (labels, scores, grad_scores))
-                    grad[tile] = _logit_gradient(grad[tile], *ctx.settings, *columns)
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            grad_hidden[chunk] = grad @ weight if factor is None else grad @ weight * factor
-            if ctx.needs_input_grad[1]:
-                part = grad.T @ own
-                grad_weight = part if grad_weight is None else grad_weight.float().add_(part)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+            logits, ctx.kept = ctx.kept, None
+            logits = logits or ctx.scoring.logits(hidden[chunk], weight, bias, labels[chunk])
+            wanted = ctx.needs_input_grad[1:3]
+            grad_hidden[chunk], *parts = logits.gradients(scores[:, chunk], grad_scores[:, chunk], *wanted)
+            totals = list(map(_added, totals, parts))
+            del parts
+        return grad_hidden, *totals, None, None, None
 
 
-def _logit_gradient(
-    logits: Tensor, temperature: float, entropy: bool, split: bool, labels: Tensor, scores: Tensor, grad_scores: Tensor
-) -> Tensor:
-    """With p the probabilities: d(log p[y]) = onehot(y) - p, d(entropy) = -p (log p + entropy), d(log sum) = p."""
-    logprobs, grad_scores = _log_softmax(logits, temperature), grad_scores / temperature
-    factor = grad_scores[-1] - grad_scores[0] if split else -grad_scores[0]
-    if entropy:
-        factor = factor - (logprobs + scores[1]) * grad_scores[1]
-    return logprobs.exp_().mul_(factor).scatter_add_(1, labels, grad_scores[0])
+def _added(total: Any, part: Any) -> Any:
+    return part if total is None else total.float().add_(part)

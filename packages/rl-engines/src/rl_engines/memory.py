@@ -60,6 +60,10 @@ class Footprint:
     @property
     def head_chunk_tokens(self) -> int:
         logits = min(2**26 if self.device.kind == "cpu" else 2**28, self.device.memory_bytes // 256)
+        if self.device.kind != "cpu":
+            # Only the last chunk's logits aren't computed twice. From 2**31 on, kernels need wider indices.
+            roomy = self.device.working_bytes(sum(self.state(trainable=True))) // (6 * self.dtype.itemsize)
+            logits = max(logits, min(roomy, 2**31 - 1))
         return self.chosen_chunk_tokens or max(logits // self.info.vocab_size, 16)
 
     def budget(self, config: EngineConfig) -> int:

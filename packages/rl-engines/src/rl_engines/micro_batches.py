@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from rl_controller import Batch
 from rl_controller.media import WORTH_SHARING, Media
@@ -32,6 +32,11 @@ class Sequence:
     media: Media | None = None
     prompt_routes: bytes = b""
     response_routes: bytes = b""
+
+    @classmethod
+    def of(cls, prompt: ArrayLike, response: ArrayLike) -> "Sequence":
+        """A row of text in which every response token is scored."""
+        return cls(np.append(prompt, response).astype(_ID).tobytes(), b"\1" * np.size(response))
 
     @property
     def ids(self) -> NDArray[np.uint32]:
@@ -63,7 +68,7 @@ class Sequence:
         return self.root, self.tokens[: self.length * _ID.itemsize]
 
 
-FILLER = Sequence(bytes(2 * _ID.itemsize), b"\1")
+FILLER = Sequence.of([0], [0])
 """What a rank runs in a pass for which it has no rows."""
 
 

@@ -17,6 +17,7 @@ from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo
 from rl_engines.base import Engine, LossFunction, TokenOutputs
 from rl_engines.head import Head
+from rl_engines.kernels import Kernels
 from rl_engines.micro_batches import FILLER, ROUTES, Sequence, sequences_of
 from rl_engines.offload import Stash
 from rl_engines.routers import Routers
@@ -49,6 +50,7 @@ class PassEngine(Engine):
     _device: Device
     _world: World
     _stash: Stash
+    _kernels: Kernels
     _optimizer: object | None
     _share_groups: list[dist.ProcessGroup]
     """The groups over which this rank's share is split, by tokens or by layers."""
@@ -67,7 +69,8 @@ class PassEngine(Engine):
         adapter: bool = True,
         routes: bool = False,
     ) -> TokenOutputs:
-        head, lengths = self._head(temperature, entropy), batch.lengths("response_ids") if len(batch) else []
+        head = self._head(temperature, entropy, self._kernels.logits)
+        lengths = batch.lengths("response_ids") if len(batch) else []
         scores = torch.zeros(1 + entropy, sum(lengths), device=self._device.place)
         by_row = scores.split(lengths, dim=1)
 
@@ -90,11 +93,13 @@ class PassEngine(Engine):
         self, batch: Batch, loss_function: LossFunction, *, temperature: float = 1.0, entropy: bool = False
     ) -> dict[str, float]:
         self._training()
-        head = self._head(temperature, entropy)
+        head = self._head(temperature, entropy, self._kernels.logits)
         totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
 
         def add(rows: list[int], scores: Tensor) -> Tensor:
-            loss, metrics = loss_function(head.outputs(scores), send_batch(batch[rows], self._device.place))
+            loss, metrics = self._kernels.losses(
+                loss_function, head, scores, send_batch(batch[rows], self._device.place)
+            )
             for name, value in {**metrics, "loss": loss}.items():
                 totals[name] += value.detach() if isinstance(value, Tensor) else value
             return loss

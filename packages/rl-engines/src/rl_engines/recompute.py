@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -11,13 +13,21 @@ from rl_controller.models.info import repeated_blocks
 
 
 @contextlib.contextmanager
-def recomputing(module: PreTrainedModel) -> Iterator[None]:
-    """The forward passes inside keep only each layer's input, and the backward pass computes the layer again."""
-    layers = dict.fromkeys(repeated_blocks(module))
-    for layer in layers:
-        vars(layer)["forward"] = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+def wrapping(layers: Iterable[nn.Module], wrapped: Callable[[nn.Module], Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each layer's `forward` is `wrapped(layer)`. Its hooks, and so FSDP's, still run around that."""
+    before = {layer: vars(layer).get("forward") for layer in layers}
+    for layer in before:
+        vars(layer)["forward"] = wrapped(layer)
     try:
         yield
     finally:
-        for layer in layers:
+        for layer, forward in before.items():
             del layer.forward
+            if forward is not None:
+                vars(layer)["forward"] = forward
+
+
+def recomputing(module: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
+    """The forward passes inside keep only each layer's input, and the backward pass computes the layer again."""
+    layers = repeated_blocks(module)
+    return wrapping(layers, lambda layer: functools.partial(checkpoint, layer.forward, use_reentrant=False))

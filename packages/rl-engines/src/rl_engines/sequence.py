@@ -11,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_controller.models.attention import Attention
 from rl_engines.inputs import Inputs
 
 
@@ -65,13 +64,14 @@ def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor
 
 
 def attend_across_ranks(
-    attention: Attention,
+    attention: Callable[..., Tensor],
     group: dist.ProcessGroup,
     layer: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     scale: float,
+    **window: int,
 ) -> Tensor:
     """From this rank's tokens to its heads, through `attention` over the whole row, and back."""
     size, heads = group.size(), query.shape[1]
@@ -85,7 +85,7 @@ def attend_across_ranks(
     outgoing = torch.cat([part.flatten(2) for part in parts], dim=2).flatten(0, 1)
     arrived = _Exchange.apply(outgoing, None, None, group).split([part.shape[2:].numel() for part in parts], dim=1)
     query, key, value = (x.unflatten(1, part.shape[2:]) for x, part in zip(arrived, parts, strict=True))
-    output: Tensor = _Exchange.apply(attention(layer, query, key, value, scale), None, None, group)
+    output: Tensor = _Exchange.apply(attention(layer, query, key, value, scale, **window), None, None, group)
     return output.view(size, -1, *output.shape[1:]).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 

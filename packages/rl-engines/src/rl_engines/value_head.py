@@ -12,6 +12,7 @@ from rl_config import ModelConfig
 from rl_controller.models import CausalLM, ModelInfo
 from rl_engines.base import TokenOutputs
 from rl_engines.head import Head
+from rl_engines.logits import LogitKernels
 
 
 def initial_value_head(hidden_size: int) -> dict[str, Tensor]:
@@ -25,10 +26,10 @@ class ValueHead(Head):
 
     float32_names = (r"^score\.",)
 
-    def __init__(self, temperature: float, entropy: bool) -> None:
+    def __init__(self, temperature: float, entropy: bool, kernels: LogitKernels) -> None:
         if entropy:
             raise ValueError("A value model has no entropy.")
-        super().__init__(temperature, entropy)
+        super().__init__(temperature, entropy, kernels)
 
     @staticmethod
     def install(module: PreTrainedModel, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -64,5 +65,5 @@ class ValueHead(Head):
         score: Any = model.module.score
         return F.linear(hidden.float(), score.weight, score.bias).T
 
-    def outputs(self, scores: Tensor) -> TokenOutputs:
+    def outputs(self, scores: Tensor | tuple[Tensor, ...]) -> TokenOutputs:
         return TokenOutputs(values=scores[0])

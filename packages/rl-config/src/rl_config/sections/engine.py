@@ -27,6 +27,9 @@ class FsdpOptions:
     gradient_checkpointing: bool | None = setting(
         None, "Recompute each layer in the backward pass. Null: only for a micro-batch that wouldn't fit otherwise."
     )
+    compile: bool | None = setting(
+        None, "Compile the layers, attention, head and loss. Null: on a GPU, for a model of 20M parameters or more."
+    )
     head_chunk_tokens: int | None = setting(
         None, "Tokens whose logits exist at one time. Null: chosen from the vocabulary's size.", at_least=1
     )

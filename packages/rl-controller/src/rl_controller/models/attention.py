@@ -4,6 +4,7 @@ A model on the fast path sees one row of packed tokens. The caller passes a func
 to which, so no mask over the whole row is ever built.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -23,7 +24,10 @@ _INCIDENTAL = frozenset({"position_ids", "cache_position", "use_cache", "return_
 
 class Attention(Protocol):
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, /) -> Tensor:
-        """Inputs are [tokens, heads, size], keys and values perhaps with fewer heads. The result is laid out alike."""
+        """Inputs are [tokens, heads, size], keys and values perhaps with fewer heads. The result is laid out alike.
+
+        Inside `CausalLM.packing`, a layer with a sliding window also passes that, as `window`.
+        """
 
 
 class Declined(RuntimeError):
@@ -38,7 +42,7 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, win
     if window and window < key.shape[1]:
         return _attend_in_window(query, key, value, scale, window)
     follows = key.shape[1] > query.shape[1]
-    if query.is_cpu and (follows or query.dtype != torch.float32):
+    if query.is_cpu and not torch.is_grad_enabled() and (follows or query.dtype != torch.float32):
         return attend_by_products(query, key, value, scale)
     return attend_by_kernel(query, key, value, scale)
 
@@ -84,14 +88,15 @@ def _delegate(
     is_causal: bool | None = None,
     **arguments: Any,
 ) -> tuple[Tensor, None]:
-    attention: Attention | None = arguments.pop(KEYWORD, None)
+    attention: Callable[..., Tensor] | None = arguments.pop(KEYWORD, None)
     if attention is None:
         raise Declined("its layers were called without the layout of the packed tokens")
+    window = {"window": size} if (size := arguments.pop("sliding_window", None)) else {}
     unknown = [name for name, x in arguments.items() if x is not None and x is not False and name not in _INCIDENTAL]
     if unknown or attention_mask is not None or dropout or is_causal is False:
         raise Declined(f"its attention uses {', '.join(unknown) or 'a mask or dropout of its own'}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output = attention(layer, query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), scale)
+    output = attention(layer, *(x[0].transpose(0, 1) for x in (query, key, value)), scale, **window)
     return output.contiguous()[None], None
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class CausalLM:
     Attributes:
         module: The transformers model.
         declined: Why the model takes the plain path, or None if it takes the fast path, with packed tokens.
+        packs: Whether it takes packed tokens inside `packing`. A model with sliding windows does so only there.
         linear_head: The output layer, if the logits are its result unchanged (no soft cap or scale follows).
         cache_values: On the fast path, the numbers in one token's keys and values over all layers.
     """
@@ -44,6 +45,7 @@ class CausalLM:
         self.arguments = frozenset(inspect.signature(module.forward).parameters)
         self.cache_values = 2 * self.info.layers * self.info.key_size
         self.declined: str | None = "it has not been checked"
+        self.packs = False
         self.linear_head: nn.Linear | None = None
         self._head = module.get_output_embeddings()
         capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
@@ -79,9 +81,23 @@ class CausalLM:
         """
         pictures = showing(self.module, inputs.pop("shown", ())) if self.info.sees else contextlib.nullcontext()
         if self.declined is None:
-            inputs[KEYWORD] = attention or (lambda _, *arguments: causal_attention(*arguments))
+            inputs[KEYWORD] = attention or (lambda _, *arguments, **window: causal_attention(*arguments, **window))
         with pictures, self._head.register_forward_pre_hook(lambda _, arguments: (head_input(arguments[0]),)):
             return self.module(input_ids=ids, **{"use_cache": False, **inputs})
+
+    @contextlib.contextmanager
+    def packing(self) -> Iterator[None]:
+        """Inside, a model that `packs` is on the fast path. Outside, a sampler that shares it needs the plain one."""
+        if self.declined is None or not self.packs:
+            yield
+            return
+        config = language_model(self.module).config
+        before = self.declined, config._attn_implementation
+        self.declined, config._attn_implementation = None, IMPLEMENTATION
+        try:
+            yield
+        finally:
+            self.declined, config._attn_implementation = before
 
     def hidden(self, ids: Tensor, attention: Attention | None = None, **inputs: Any) -> Tensor:
         """What the output layer would get, as [tokens, size]. No logits are computed."""
@@ -122,13 +138,16 @@ class CausalLM:
         if not agree(plain[0][:5], plain[1][:5], self.dtype):
             raise ConfigError(f"model.path: this {name} is not causal: its tokens see the tokens after them.")
 
-        self.declined = self.info.unshareable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
+        unpackable = self.info.unpackable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
+        self.declined, self.packs = self.info.unshareable or unpackable, not unpackable
         if self.declined and self.info.sees:
             raise ConfigError(
                 f"model.path: pictures need packed tokens, which this {name} can't take: {self.declined}."
             )
         if self.declined:
-            log.warning("%s takes the plain path, which is slower and doesn't share prompts: %s.", name, self.declined)
+            where = "In the local sampler, " if self.packs else ""
+            message = "%s%s takes the plain path, which is slower and doesn't share prompts: %s."
+            log.warning(message, where, name, self.declined)
 
         self._body = self._find_body()
         if type(self._head) is nn.Linear:
@@ -153,11 +172,16 @@ class CausalLM:
         rows = self.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 9, 10, 11, 12]])
         places, values = self.tensor([[*range(9), *range(5, 9)]]), dict[nn.Module, int]()
 
-        def attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attention(
+            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+        ) -> Tensor:
             if layer in values:
                 raise Declined("it runs an attention layer more than once")
+            # These few tokens would not show a window that a model leaves to its mask.
+            if len(values) < len(self.info.windows) and window != self.info.windows[len(values)]:
+                raise Declined("it doesn't tell its attention the sliding window that its configuration has")
             values[layer] = key[0].numel() + value[0].numel()
-            first, second = (causal_attention(query[row], key[row], value[row], scale) for row in rows)
+            first, second = (causal_attention(query[row], key[row], value[row], scale, window) for row in rows)
             return torch.cat([first, second[5:]])
 
         def agrees() -> bool:
@@ -176,6 +200,9 @@ class CausalLM:
         except Exception as error:  # Whatever stops the trial, the model's own forward pass is known to work.
             text.set_attn_implementation(plain_implementation)
             return str(error)
+        if self.info.unshareable:
+            text.set_attn_implementation(plain_implementation)
+            return None
         self.cache_values = sum(values.values())
         make_lean(text, agrees)
         return None

@@ -23,6 +23,8 @@ BACKEND = "inductor"
 _WORTHWHILE_PARAMETERS = 20_000_000
 # A function has a graph for each of: with or without a gradient, an adapter, a window, a kind of layer.
 _GRAPHS = 64
+# This fusion is chosen by the number of tokens, so a longer row would be compiled again.
+_INDUCTOR = {"triton.mix_order_reduction": False}
 
 
 def worth_compiling(info: ModelInfo, device: Device) -> bool:
@@ -43,13 +45,14 @@ class Compiled[**P, T]:
     provided that it reads nothing that differs between them, such as `layer_idx`. Sizes are fixed unless `varying`.
 
     Attributes:
+        function: The function as it is written.
         active: False if it was not `enabled`, or has given way.
         graphs: The number of graphs compiled or read from the disk so far.
     """
 
     def __init__(self, function: Callable[P, T], what: str, enabled: bool = True) -> None:
         """`function` is a plain function, and `what` names it in the log, as in "the training layer"."""
-        self._function, self._what = function, what
+        self.function, self._what = function, what
         self.active, self.graphs = enabled, 0
         if enabled:
             _keep_on_disk()
@@ -63,7 +66,7 @@ class Compiled[**P, T]:
                     return self._compiled(*arguments, **keywords)
             except errors as error:
                 self.give_way(_first_line(error))
-        return self._function(*arguments, **keywords)
+        return self.function(*arguments, **keywords)
 
     def check(self, agrees: Callable[[], bool]) -> bool:
         """Gives way unless `agrees`, which calls this function, returns true. Returns whether it is still active.
@@ -85,8 +88,8 @@ class Compiled[**P, T]:
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
         self.graphs += 1
         log.info("Compiling %s (graph %d). Later runs read it from the disk.", self._what, self.graphs)
-        began = time.monotonic()
-        result = torch._dynamo.lookup_backend(BACKEND)(graph, inputs)
+        began, options = time.monotonic(), {"config_patches": _INDUCTOR} if BACKEND == "inductor" else {}
+        result = torch._dynamo.lookup_backend(BACKEND)(graph, inputs, **options)
         log.info("Compiled %s in %.0f s.", self._what, time.monotonic() - began)
         return result
 

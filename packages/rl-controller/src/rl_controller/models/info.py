@@ -34,6 +34,10 @@ class ModelInfo:
     stop_ids: frozenset[int]
     unshareable: str | None
     """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
+    unpackable: str | None
+    """The same for training alone, which also implements sliding windows."""
+    windows: tuple[int | None, ...]
+    """Each layer's sliding window: the keys that a query sees, its own included."""
     config: Any = field(compare=False, repr=False)
     """The transformers configuration, for what is particular to a family."""
     adapter: Adapter | None = field(default=None, hash=False)
@@ -77,6 +81,8 @@ class ModelInfo:
             context_length=_rope_limit(text) or size("max_position_embeddings", default=0) or None,
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
             unshareable=_unshareable(text) or _irreplaceable(module),
+            unpackable=_unshareable(text, windows=True) or _irreplaceable(module),
+            windows=_windows(text, size("num_hidden_layers", "num_layers", default=1)),
             config=config,
             routers={name: part for name, part in module.named_modules() if type(part).__name__.endswith("Router")},
         )
@@ -118,12 +124,19 @@ def _rope_limit(config: Any) -> int | None:
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
-def _unshareable(config: Any) -> str | None:
+def _windows(config: Any, layers: int) -> tuple[int | None, ...]:
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    window = next(filter(None, _settings(config, "sliding_window")), None)
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _unshareable(config: Any, windows: bool = False) -> str | None:
     layer_types = getattr(config, "layer_types", None) or ()
-    if others := sorted(set(layer_types) - {"full_attention"}):
+    if others := sorted(set(layer_types) - {"full_attention", *(["sliding_attention"] if windows else [])}):
         return f"it has layers of type {', '.join(others)}"
-    windows = () if layer_types else ("sliding_window", "attention_chunk_size")
-    used = [name for name in (*windows, "attn_logit_softcapping") if any(_settings(config, name))]
+    limits = [*([] if windows else ["sliding_window"]), "attention_chunk_size"]
+    names = [*([] if layer_types else limits), "attn_logit_softcapping"]
+    used = [name for name in names if any(_settings(config, name))]
     return f"its attention uses {used[0]}" if used else None
 
 

@@ -30,7 +30,7 @@ class Projections:
 
     def rotated_and_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own = self.attention
-        query, key, value = (p(x).view(len(x), -1, own.head_dim) for p in (own.q_proj, own.k_proj, own.v_proj))
+        query, key, value = (p(x).unflatten(1, (-1, own.head_dim)) for p in (own.q_proj, own.k_proj, own.v_proj))
         if hasattr(own, "q_norm"):
             query, key = rms_norm(own.q_norm, query), rms_norm(own.k_norm, key)
         return rotate(query, cos, sin), rotate(key, cos, sin), value
@@ -39,7 +39,7 @@ class Projections:
         return hidden.add(self.attention.o_proj(attended))
 
     def add_fed(self, hidden: Tensor, x: Tensor) -> Tensor:
-        return hidden.add(self.mlp(x[None])[0])
+        return hidden.add(self.mlp(x[None]).squeeze(0))
 
 
 class LeanLayer:
@@ -48,11 +48,19 @@ class LeanLayer:
     projections: Projections
 
     def forward(self: Any, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **arguments: Any) -> Tensor:
-        hidden, own, attention = hidden[0], self.projections, self.projections.attention
-        parts = own.rotated_and_values(rms_norm(self.input_layernorm, hidden), *position_embeddings)
-        hidden = own.add_attended(hidden, arguments[KEYWORD](attention, *parts, attention.scaling).flatten(1))
-        output: Tensor = own.add_fed(hidden, rms_norm(self.post_attention_layernorm, hidden))
-        return output[None]
+        attention, parts = self.projections.attention, before_attention(self, hidden, position_embeddings)
+        return after_attention(self, hidden, arguments[KEYWORD](attention, *parts, attention.scaling))
+
+
+def before_attention(layer: Any, hidden: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    own: Projections = layer.projections
+    return own.rotated_and_values(rms_norm(layer.input_layernorm, hidden.squeeze(0)), *angles)
+
+
+def after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    own: Projections = layer.projections
+    hidden = own.add_attended(hidden.squeeze(0), attended.flatten(1))
+    return own.add_fed(hidden, rms_norm(layer.post_attention_layernorm, hidden))[None]
 
 
 def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> None:
@@ -96,27 +104,30 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rms_norm(norm: Any, x: Tensor) -> Tensor:
     weight = norm.weight
-    if x.is_cpu and torch.is_grad_enabled():
+    if x.is_cpu and not torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or x.numel() > 2**16):
         normed: Tensor = _RmsNorm.apply(x, weight, norm.variance_epsilon)
         return normed
     return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
-    """On a CPU torch's is not one kernel, and keeps two float32 copies of its input for the backward pass."""
+    """On a CPU torch's is many passes, and keeps two float32 copies of its input for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.epsilon = epsilon
-        ctx.save_for_backward(x, weight)
-        return F.rms_norm(x, weight.shape, weight, epsilon)
+        wide = x.to(torch.float32, copy=True)
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return wide.mul_(scale).to(x.dtype).mul_(weight)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = (saved.to(torch.float32, copy=True) for saved in ctx.saved_tensors)
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(ctx.epsilon).rsqrt_()
-        gradient = gradient.to(torch.float32, copy=True).mul_(scale)
-        products = gradient * x
-        along = (products @ weight)[..., None] * scale.square() / len(weight)
-        return gradient.mul_(weight).addcmul_(x, along, value=-1), products.flatten(0, -2).sum(0), None
+        x, weight, scale = ctx.saved_tensors
+        # A layer norm's one kernel, for a mean of 0. What it takes off for the mean's own gradient is put back.
+        wanted = [True, ctx.needs_input_grad[1], False]
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient.contiguous(), x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
+        )
+        mean = (gradient * weight).sum(-1, keepdim=True) * scale / len(weight)
+        return grad_x.add_(mean.to(x.dtype)), grad_weight, None

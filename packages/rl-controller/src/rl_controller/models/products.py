@@ -25,11 +25,14 @@ def scores_of(query: Tensor, key: Tensor, scale: float) -> Tensor:
 
 
 def attend_by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Has the job of `fused_attention`."""
+    """Has the job of `fused_attention`, where there is no gradient."""
     sequences, tokens, heads = len(query), query.shape[1], key.shape[2]
     # The query heads that share a key head stand in for tokens, so that one product serves them all.
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query.unflatten(2, (heads, -1)), key, value))
-    output: Tensor = _Products.apply(query.contiguous(), key.contiguous(), value.contiguous(), scale)
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    output = query.new_empty(*query.shape[:-1], value.shape[-1])
+    for queries, keys, probabilities in _tiles(query, key, scale):
+        output[queries].flatten(1, 2).copy_(probabilities @ value[keys])
     return output.view(sequences, heads, tokens, -1).transpose(1, 2).reshape(sequences, tokens, -1, value.shape[-1])
 
 
@@ -46,30 +49,3 @@ def _tiles(query: Tensor, key: Tensor, scale: float) -> Iterator[tuple[Any, Any,
             scores = scores_of(query[queries].flatten(1, 2), key[keys], scale)
             scores[..., -count:].add_(later)
             yield queries, keys, scores.softmax(-1).to(query.dtype)
-
-
-class _Products(torch.autograd.Function):
-    """Only one tile's scores exist at a time, so the backward pass computes them again."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        output = query.new_empty(*query.shape[:-1], value.shape[-1])
-        for queries, keys, probabilities in _tiles(query, key, scale):
-            output[queries].flatten(1, 2).copy_(probabilities @ value[keys])
-        ctx.scale = scale
-        ctx.save_for_backward(query, key, value)
-        return output
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
-        grad_query = torch.empty_like(query)
-        grad_key, grad_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
-        for queries, keys, probabilities in _tiles(query, key, ctx.scale):
-            own = gradient[queries].flatten(1, 2)
-            grad_value[keys].add_(probabilities.mT @ own)
-            grad_scores = torch._softmax_backward_data(own @ value[keys].mT, probabilities, -1, query.dtype)
-            grad_query[queries].flatten(1, 2).copy_(grad_scores @ key[keys])
-            grad_key[keys].add_(grad_scores.mT @ query[queries].flatten(1, 2), alpha=ctx.scale)
-        return grad_query.mul_(ctx.scale), grad_key, grad_value, None

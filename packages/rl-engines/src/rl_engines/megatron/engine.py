@@ -18,6 +18,7 @@ from rl_controller.models import Device, ModelInfo, load_info, read_weights
 from rl_controller.models.source import exact_dtype
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
+from rl_engines.kernels import Kernels
 from rl_engines.layout import DataParallel
 from rl_engines.megatron import runtime
 from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of
@@ -55,12 +56,15 @@ class MegatronEngine(PassEngine):
         self.max_tokens_per_micro_batch = self._footprint.budget(config)
         self._shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
         self._info, self._stash = info, Stash(device.place)
+        self._kernels = Kernels(info, device, options.compile)
 
         with runtime.building(self, config, device, self._key):
             from rl_engines.megatron.model import Model
             from rl_engines.megatron.optimizer import ShardedOptimizer
 
-            self._model = Model(info, config.parallel, options, device, dtype, values=self._head is ValueHead)
+            self._model = Model(
+                info, config.parallel, options, device, dtype, self._kernels, values=self._head is ValueHead
+            )
             self._blocks = blocks_of(self._model.stages, self._shapes)
             self._optimizer = None
             if trainable:

@@ -22,6 +22,7 @@ from rl_config import MegatronOptions, ParallelConfig
 from rl_controller.models import Device, ModelInfo
 from rl_controller.models.attention import Attention
 from rl_engines.head import Head
+from rl_engines.kernels import Kernels
 from rl_engines.megatron.families import architecture, rotary
 from rl_engines.megatron.planning import stage_layers
 from rl_engines.megatron.routers import steering
@@ -84,6 +85,7 @@ class Model:
         options: MegatronOptions,
         device: Device,
         dtype: torch.dtype,
+        kernels: Kernels,
         *,
         values: bool,
     ) -> None:
@@ -96,6 +98,7 @@ class Model:
             tensor=parallel.tensor,
             context=parallel_state.get_context_parallel_group(),
             place=device.place,
+            kernels=kernels,
         )
         self._vocabulary, self._values = info.vocab_size, values
         self._tensor = parallel_state.get_tensor_model_parallel_group()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rl_controller.models.attention import causal_attention
 from rl_engines import inputs
 from rl_engines.inputs import Inputs
+from rl_engines.kernels import Kernels
 from rl_engines.micro_batches import Sequence, cut_packed, cut_padded, packed_tokens
 from rl_engines.sequence import attend_across_ranks, sliced
 
@@ -35,6 +36,7 @@ class TokenLayout:
     tensor: int
     context: dist.ProcessGroup
     place: torch.device
+    kernels: Kernels
 
     def cut(self, sequences: list[Sequence], budget: int, enough: int) -> list[list[int]]:
         if not self.packed:
@@ -54,7 +56,7 @@ class TokenLayout:
     def lay_out(self, sequences: list[Sequence]) -> Pass:
         size = self.context.size()
         if self.packed and not self.ring:
-            whole = Pass(inputs.packed(sequences, multiple=self.tensor * size))
+            whole = Pass(self.kernels.packed(sequences, self.tensor * size))
         else:
             whole = self._unshared(sequences)
         own = whole.inputs if size == 1 else sliced(whole.inputs, self.context, attend_across_ranks, positions=True)

@@ -78,12 +78,13 @@ class VeOmniEngine(FsdpEngine):
         key: Tensor,
         value: Tensor,
         scale: float,
+        **window: int,
     ) -> Tensor:
         from veomni.ops.kernels.attention.ulysses import prepare_ulysses_qkv, restore_ulysses_output
 
         *whole, _ = prepare_ulysses_qkv(query[None], key[None], value[None], group=group, ulysses_size=group.size())
         query, key, value = (x[0] for x in whole)
-        output: Tensor = restore_ulysses_output(attention(layer, query, key, value, scale)[None], group=group)
+        output: Tensor = restore_ulysses_output(attention(layer, query, key, value, scale, **window)[None], group=group)
         return output[0]
 
 

@@ -1,0 +1,173 @@
+"""The compiled parts of a training pass. Each is tried before its first use, and gives way by itself."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_controller import Batch
+from rl_controller.models import CausalLM, Device, ModelInfo
+from rl_controller.models.attention import KEYWORD
+from rl_controller.models.compiling import Compiled, worth_compiling
+from rl_controller.models.info import repeated_blocks
+from rl_controller.models.lean import LeanLayer, after_attention, before_attention
+from rl_controller.models.vision import language_model
+from rl_engines import flex, inputs
+from rl_engines.base import LossFunction
+from rl_engines.head import Head
+from rl_engines.inputs import Inputs
+from rl_engines.logits import LogitKernels
+from rl_engines.micro_batches import Sequence
+from rl_engines.recompute import wrapping
+from rl_engines.trial import CheckedAtFirstUse, agrees, call_for_any_length
+
+
+class Kernels:
+    """One model's compiled attention, head and loss, which all engines use. Without `enabled` nothing is compiled."""
+
+    def __init__(self, info: ModelInfo, device: Device, setting: bool | None) -> None:
+        self.enabled = worth_compiling(info, device) if setting is None else setting
+        self._info, self._place = info, device.place
+        self.works = self.enabled and _compiler_works(device.place)
+        self.logits = LogitKernels(self.works)
+        self.flex = self.works and device.kind in flex.DEVICES
+        self.attention = Compiled(_attend, "the training attention", self.flex)
+        self.loss = CheckedAtFirstUse(_loss, "the loss", self.works, backward=True)
+        self._checked: set[object] = set()
+
+    def packed(self, sequences: list[Sequence], multiple: int = 1, traced: bool = False) -> Inputs:
+        """`inputs.packed` with the fastest attention. `traced` says that only compiled layers will call it."""
+        if not (traced or self.attention.active):
+            return inputs.packed(sequences, multiple)
+        whole = inputs.packed(sequences, math.lcm(multiple, flex.BLOCK), flex.SHORTEST)
+        tree = flex.FlexTree(whole.keywords["attention"], self._info.windows, self._place)
+        attention = tree if traced else functools.partial(self._attend, tree)
+        return replace(whole, keywords=whole.keywords | {"attention": attention})
+
+    def probe(self) -> list[Sequence]:
+        """Two prompts with uneven responses, long enough for blocks that are seen wholly, in part and not at all."""
+        longest, random = min(self._info.context_length or 700, 700), np.random.default_rng(0)
+        prompts = [random.integers(self._info.vocab_size, size=longest // share + 1) for share in (2, 9)]
+        responses = [random.integers(self._info.vocab_size, size=longest // share + 1) for share in (3, 4, 5, 40)]
+        return [Sequence.of(prompt, response) for prompt in prompts for response in responses]
+
+    def losses(self, function: Any, head: Head, scores: Tensor, batch: Batch) -> tuple[Tensor, Mapping[str, Any]]:
+        """Calls a `LossFunction`, compiled if it says that it is `traceable`."""
+        if not (self.loss.compiled.active and getattr(function, "traceable", False)):
+            plain: LossFunction = function
+            return plain(head.outputs(scores), batch)
+        columns = function.inputs(batch)
+        rows = [row.clone() for row in scores]
+        return self.loss((function, [*columns]), scores.shape[1], function, head, columns, *rows)
+
+    def _attend(self, tree: flex.FlexTree, layer: nn.Module, *arguments: Any, window: int | None = None) -> Tensor:
+        *parts, scale = arguments
+        parts = [part.contiguous() for part in parts]
+        kind = torch.is_grad_enabled(), window, *(part.shape[1:] for part in parts)
+        if kind not in self._checked:
+            self._checked.add(kind)
+            self.attention.check(lambda: self._attention_agrees(parts, scale, window))
+        return call_for_any_length(self.attention, len(parts[0]), tree, *parts, scale, window)
+
+    def _attention_agrees(self, like: list[Tensor], scale: float, window: int | None) -> bool:
+        tree = inputs.packed(self.probe(), flex.BLOCK, flex.SHORTEST).keywords["attention"]
+        length, random = len(tree.depths), torch.Generator().manual_seed(0)
+        parts = [torch.randn(length, *x.shape[1:], generator=random).to(x) for x in like]
+        arguments = flex.FlexTree(tree, self._info.windows, self._place), *parts, scale, window
+        # A layer that is computed again must save the same tensors both times, so these are kept out of its count.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+            return agrees(self.attention, length, torch.is_grad_enabled(), *arguments)
+
+
+class CompiledLayers:
+    """A transformers model's layers, all through one graph.
+
+    That is the whole layer, attention included. Where attention crosses ranks or isn't flex, or tokens are routed to
+    experts, it is the dense parts before and after attention of a layer that we know.
+    """
+
+    def __init__(self, model: CausalLM, kernels: Kernels, split: bool) -> None:
+        self._layers, self._kernels = repeated_blocks(language_model(model.module)), kernels
+        self._windows = dict(zip(self._layers, model.info.windows, strict=False))
+        packs, dense = kernels.works and model.packs, not model.info.routers
+        whole = packs and dense and kernels.flex and not split
+        parts = packs and not whole and all(isinstance(layer, LeanLayer) for layer in self._layers)
+        self.whole = Compiled(_whole_layer, "the training layer", whole)
+        self.before = Compiled(before_attention, "the training layer up to its attention", parts)
+        self.after = Compiled(after_attention, "the training layer after its attention", parts and dense)
+        self._checked: set[bool] = set()
+
+    def check(self, run: Callable[[Inputs], object], backward: bool) -> None:
+        """Collective: tries the graphs with or without a gradient, once. `run` is the model's forward pass.
+
+        They are tried inside each layer's call, where a sharded layer has its weights and no rank waits for another.
+        """
+        if backward in self._checked or not self._kernels.enabled:
+            return
+        self._checked.add(backward)
+        verdicts: dict[tuple[Compiled[..., Any], int | None], bool] = {}
+
+        def tried(compiled: Compiled[..., Any], length: int, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+            def note() -> bool:
+                verdicts[kind] = agrees(compiled, length, backward, layer, *arguments, **keywords)
+                return True
+
+            # A wrong graph is wrong for every layer, whereas some first layers magnify any rounding.
+            if not verdicts.get(kind := (compiled, self._windows.get(layer))):
+                compiled.check(note)
+            return compiled.function(layer, *arguments, **keywords)
+
+        probe = self._kernels.probe()
+        own = self._kernels.packed(probe, traced=True) if self.whole.active else inputs.packed(probe)
+        with torch.no_grad(), self._calling(tried):
+            run(own)
+        for (compiled, _), agreed in verdicts.items():
+            compiled.check(functools.partial(bool, agreed))
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return self._calling(call_for_any_length)
+
+    def _calling(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        def forward(layer: Any, hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
+            if torch.is_grad_enabled() and not hidden.requires_grad:
+                hidden = hidden.detach().requires_grad_()  # Or the layer after a frozen embedding is compiled again.
+            length = hidden.shape[1]
+            if whole:
+                return call(self.whole, length, layer, hidden, *arguments, **keywords)
+            parts = call(self.before, length, layer, hidden, keywords["position_embeddings"])
+            attended = keywords[KEYWORD](layer.self_attn, *parts, layer.self_attn.scaling).contiguous()
+            return call(self.after, length, layer, hidden, attended)
+
+        whole = self.whole.active
+        layers = self._layers if whole or self.before.active or self.after.active else []
+        return wrapping(layers, lambda layer: functools.partial(forward, layer))
+
+
+def _compiler_works(place: torch.device) -> bool:
+    """So that a missing compiler takes one line, and not one for each part."""
+    compiled, ones = Compiled(_doubled, "the training pass"), torch.ones(2, device=place)
+    return compiled.check(lambda: compiled(ones).tolist() == [2, 2])
+
+
+def _doubled(x: Tensor) -> Tensor:
+    return 2 * x
+
+
+def _whole_layer(layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    return type(layer).forward(layer, *arguments, **keywords)
+
+
+def _attend(tree: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    output: Tensor = tree(None, query, key, value, scale, window)
+    return output
+
+
+def _loss(function: Any, head: Head, columns: dict[str, Tensor], *scores: Tensor) -> tuple[Tensor, Mapping[str, Any]]:
+    result: tuple[Tensor, Mapping[str, Any]] = function.compute(head.outputs(scores), columns)
+    return result
