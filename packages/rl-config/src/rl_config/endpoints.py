@@ -41,14 +41,6 @@ def read_api_key(variable: str | None, section: str) -> str:
     return secret
 
 
-def redact(text: str, secret: str) -> str:
-    """A server may echo the key, also escaped or in part, so each word that shares a piece with it goes."""
-    if not secret:
-        return text
-    pieces = [secret[start : start + 8] for start in range(max(len(secret) - 7, 1))]
-    return re.sub(r"[^\s\"']+", lambda word: "***" if any(p in word[0] for p in pieces) else word[0], text)
-
-
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ip_address(host).is_loopback

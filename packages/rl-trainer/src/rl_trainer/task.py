@@ -77,7 +77,7 @@ def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: An
         text=prompt.text,
         opening=prompt.prompt if rollout.opening is None else rollout.opening,
         transcript=transcript,
-        tool_results=getattr(rollout, "tool_results", ()),
+        tool_results=rollout.tool_results,
         truncated=any(trajectory.truncated for trajectory in trajectories),
         **{name: getattr(rollout, name) for name in _FROM_ROLLOUT},
     )
