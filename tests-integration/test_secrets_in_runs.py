@@ -60,6 +60,9 @@ def test_no_file_and_no_output_holds_a_key_and_rotated_keys_resume(rl, project, 
     (project / "config.yaml").write_text(json.dumps(config))
     planted, said = [], []
 
+    def found_in(data):
+        return any(key[-12:].encode() in data for key in planted)
+
     def call(command, *more, turn, status=0):
         keys = {
             place: f"zq{turn}{number}-{7 ** (40 + 10 * turn + number):x}"[:24] for number, place in enumerate(PLACES)
@@ -96,4 +99,5 @@ def test_no_file_and_no_output_holds_a_key_and_rotated_keys_resume(rl, project, 
     written = snapshot(project) | {"output": "".join([*said, caplog.text]).encode()}
     assert any(name.endswith(".wandb") for name in written)
     assert any(name.startswith("mlruns") for name in written)
-    assert [(name, key) for name, data in written.items() for key in planted if key[-12:].encode() in data] == []
+    leaks = {(name, line[:200]) for name, data in written.items() for line in data.splitlines() if found_in(line)}
+    assert not leaks
