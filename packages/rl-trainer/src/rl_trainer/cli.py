@@ -42,7 +42,7 @@ command("plan")(plan)
 command("check")(check)
 command("bench")(bench)
 app.command("export")(export)
-app.command("from-verl")(from_verl)
+command("from-verl")(from_verl)
 
 
 def main() -> None:
