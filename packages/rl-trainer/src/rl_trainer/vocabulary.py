@@ -147,22 +147,6 @@ class Vocabulary:
         """Equal for two tokenizers in which each id means the same."""
         return hashlib.sha256(json.dumps(self.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
 
-    def save(self, folder: Path) -> None:
-        """Completes an exported model, so that it answers in plain transformers as the policy did in validation."""
-        from transformers import GenerationConfig
-
-        tokenizer = self.tokenizer
-        self.processor.save(folder) if self.processor else tokenizer.save_pretrained(folder)
-        # The first id is what transformers pads with, so the tokenizer's own comes first.
-        stops = sorted(self.stop_ids, key=lambda id: (id != tokenizer.eos_token_id, id))
-        ids = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-        GenerationConfig(eos_token_id=stops or None, **ids).save_pretrained(folder)
-        # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
-        # An adapter computed beside the weights, and rounding their sum would lose much of it.
-        if (dtype := self.config.model.dtype) != "auto" and not self.config.model.lora.rank:
-            settings = json.loads((folder / "config.json").read_text()) | {"dtype": dtype}
-            (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-
 
 def _read_template(model: ModelConfig) -> str | None:
     """The text of `model.chat_template`. A JSON file that holds one would be shown to the model as it is."""

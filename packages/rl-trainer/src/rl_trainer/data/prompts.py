@@ -203,9 +203,10 @@ def _encode(
                 lengths[-1] += known if len(ids) + known > limit else 0
             if lengths[-1] <= limit:
                 if rows and max(ids, default=0) >= rows:
+                    first = next(number for number in ids if number >= rows)
                     raise ConfigError(
-                        f"{example.origin}: this prompt has the token {tokenizer.convert_ids_to_tokens(max(ids))}, for "
-                        f"which the embedding of model.path has no row: its id is {max(ids)}, of {rows} rows. "
+                        f"{example.origin}: this prompt has the token {tokenizer.convert_ids_to_tokens(first)}, for "
+                        f"which the embedding of model.path has no row: its id is {first}, of {rows} rows. "
                         "Save the model again after `resize_token_embeddings`, or use its original tokenizer."
                     )
                 kept.extend(ids)
