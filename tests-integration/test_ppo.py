@@ -69,7 +69,7 @@ def test_warm_up_is_exact_and_an_adaptive_run_with_another_critic_resumes_exactl
     run(*settings, "trainer.steps=3")
     assert run(*settings) == unbroken
     assert torch.equal(weights(project / "run" / "model"), weights(project / "unbroken" / "model"))
-    with pytest.raises(ConfigError, match=r"critic\.model\.path is None"):
+    with pytest.raises(ConfigError, match=r"critic\.model\.path: .* is not the model that"):
         run(*settings, "critic.model={}")
 
 

@@ -20,8 +20,6 @@ from rl_trainer.run.folder import samples_file
 from rl_trainer.task import episode_sample
 from rl_trainer.vocabulary import Vocabulary
 
-__all__ = ["Collector", "Episode"]
-
 _PICTURES_AT_ONCE = 256
 
 

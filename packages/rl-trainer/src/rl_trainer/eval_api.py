@@ -20,6 +20,7 @@ from rl_trainer.data import Prompt
 from rl_trainer.episodes import Episode
 from rl_trainer.errors import TrainingError
 from rl_trainer.evaluation import Scoring
+from rl_trainer.export import loadable
 from rl_trainer.failures import FirstErrors, settle, stop_cause
 from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
 from rl_trainer.run.files import write_records
@@ -75,6 +76,7 @@ def evaluate(
         for model in models:
             model.config.trainer.mode, model.config.algorithm.teacher = "rollout_only", None
             with renaming(model.key):
+                stack.enter_context(loadable(model.config))
                 check_runnable(model.config)
         examples = read_examples(config, "val", val_rows)
         if not examples:

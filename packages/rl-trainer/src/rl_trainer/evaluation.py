@@ -108,7 +108,7 @@ def _without_row_numbers(value: Any) -> Any:
 
 
 def _by_problem(keys: Iterable[str], column: Column) -> list[list[float]]:
-    problems = defaultdict(list)
+    problems: dict[str, list[float]] = defaultdict(list)
     for key, row in zip(keys, column, strict=True):
         problems[key] += row
     return [values for values in problems.values() if values]
