@@ -24,6 +24,7 @@ from rl_trainer.export import loadable
 from rl_trainer.failures import FirstErrors, settle, stop_cause
 from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
 from rl_trainer.run.files import write_records
+from rl_trainer.run.logs import redacted_logs
 from rl_trainer.task import Reward, Rows, read_examples
 from rl_trainer.validation import warn_of_groups, with_room_for
 from rl_trainer.vocabulary import Vocabulary
@@ -45,6 +46,7 @@ class _Model:
     episodes: list[Episode] = field(default_factory=list)
 
 
+@redacted_logs()
 def evaluate(
     config: Settings,
     *,
