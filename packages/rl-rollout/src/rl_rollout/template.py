@@ -97,8 +97,8 @@ class ChatTemplate:
         given: dict[str, Any] = {**arguments, "tools": schemas or arguments.get("tools")}
         if before:
             given["chat_template"] = before + self.tokenizer.get_chat_template(None, given["tools"])
-        ending = {"continue_final_message": True} if continued else {"add_generation_prompt": prompt}
-        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **given, **ending))
+        given |= {"continue_final_message": True} if continued else {"add_generation_prompt": prompt}
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **given))
 
     def probe(self, messages: Messages, schemas: Schemas, prompt: bool = True) -> str:
         """Empty if the template refuses the chat."""

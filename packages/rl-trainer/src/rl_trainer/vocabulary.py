@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from rl_config import Config, ConfigError, ModelConfig
 from rl_config.errors import renaming
+from rl_config.stored import stored_tree
 from rl_trainer.data import Example, Prompt, tokenize
 from rl_trainer.trained import trained_models
 
@@ -79,7 +80,11 @@ class Vocabulary:
 
         config, rollout = self.config, self.config.rollout
         with_tools = bool(rollout.tools or rollout.environment or rollout.agent)
-        changed = ChatTemplate(self.tokenizer, self.stop_ids, config.data).standalone(with_tools)
+        # An export is handed on, so a secret among the arguments stays out of it.
+        stored = stored_tree(config)["data"]["chat_template_kwargs"]
+        public = {name: value for name, value in stored.items() if "${oc.env:" not in str(value)}
+        data = replace(config.data, chat_template_kwargs=public)
+        changed = ChatTemplate(self.tokenizer, self.stop_ids, data).standalone(with_tools)
         return changed or (self.tokenizer.chat_template if config.model.chat_template else None)
 
     def prompts(self, examples: Sequence[Example], split: str) -> Sequence[Prompt]:

@@ -181,7 +181,7 @@ class _Episode:
             return ids
         # The pictures come before what has changed, so their tokens stay as they are.
         bare = chat.prompt_ids(given, self._schemas, self._arguments, self._prefill is not None)
-        same = len(os.path.commonprefix([bare, ids]))  # type: ignore[type-var]  # noqa: RUF071
+        same = len(os.path.commonprefix([bare, ids]))  # noqa: RUF071
         return [*task.prompt_ids[: len(task.prompt_ids) - len(bare) + same], *ids[same:]]
 
     async def _answer(self, turn: Turn) -> Messages:
