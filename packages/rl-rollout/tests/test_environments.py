@@ -115,6 +115,13 @@ def test_an_episode_that_fails_gets_no_reward_and_keeps_its_turns(moves, reward,
     assert (rollout.completion, rollout.trajectories[0].truncated) == ("\n".join(moves), "end" not in moves)
 
 
+@pytest.mark.parametrize(("moves", "unfinished"), [("00", True), ("01", False), ("0e", False)])
+def test_an_episode_that_is_cut_off_with_only_zeros_is_unfinished(moves, unfinished):
+    environment = game(lambda self, text: ("on", float(text == "1"), text == "e"))
+    rollout, _ = say(byte_tokenizer(), *(f"{move}<|im_end|>" for move in moves), environment=environment, max_turns=2)
+    assert (rollout.unfinished, rollout.error) == (unfinished, None)
+
+
 def unreachable():
     raise ConnectionRefusedError
 

@@ -57,6 +57,8 @@ class Rollout:
     """What follows the reasoning; empty if that never ended. None: the rewards split `completion` themselves."""
     opening: str | Messages | None = None
     """What the model was given before its first turn, system prompt and environment's opening included."""
+    unfinished: bool = False
+    """Whether it was cut off while its steps had given only 0. The verdict that it escaped may have been a penalty."""
     tool_results: list[Any] = field(default_factory=list)
     """For each tool's message, what TRL gives a reward as its content: a list as it was returned, or else the text."""
 

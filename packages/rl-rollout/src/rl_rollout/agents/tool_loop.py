@@ -143,6 +143,7 @@ class _Episode:
 
     def rollout(self, reward: float | None, failure: Failure | None) -> Rollout:
         transcript, scene = self._transcript, self._scene
+        by_steps = self._environment and self._environment.steps and not hasattr(scene.environment, "get_reward")
         return rollout_of(
             [transcript.trajectory(truncated=not self._ended)] if transcript and self._turns else [],
             self._turns,
@@ -159,6 +160,7 @@ class _Episode:
             environment=scene.environment,
             tool_rewards=scene.rewards,
             tool_results=self._results,
+            unfinished=bool(by_steps) and not self._ended and not any(self._rewards),
         )
 
     async def _open(self) -> Sequence[int]:
