@@ -8,13 +8,13 @@ import peft
 import pytest
 import torch
 import yaml
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hub_server
 import sources
 import tiny
 from projects import weights
-from rl_config import load_config
+from rl_config import ModelConfig, load_config
 from rl_engines import FsdpEngine
 from rl_trainer.export import loadable
 from rl_trainer.run.checkpoints import Checkpoints
@@ -179,3 +179,24 @@ def test_a_push_is_private_has_only_the_model_and_keeps_an_edited_card(hub, rl, 
     for arguments, message in ("--push me/x", "needs a token"), ("--push a/b/c", "owner/name"), ("--public", "--push"):
         status, _, err = rl("export", "run", *arguments.split())
         assert (status, message in err) == (2, True)
+
+
+def test_a_models_own_code_is_of_its_revision_and_is_exported(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    files = {file.name: file.read_bytes() for file in Path(tiny.model_path()).iterdir()}
+    classes = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.Own"}
+    files["config.json"] = json.dumps(
+        json.loads(files["config.json"]) | {"model_type": "own", "auto_map": classes}
+    ).encode()
+    files["modeling_own.py"] = (
+        b"from transformers import LlamaConfig, LlamaForCausalLM\n"
+        b"class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        b"class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    commit = hub.repositories.setdefault("nobody/own", hub_server.Repository(False, files)).commit
+    FsdpEngine(ModelConfig(path="nobody/own", revision=commit, trust_remote_code=True)).export(tmp_path / "export")
+    assert hub.revisions == {commit}
+    assert sources.files(tmp_path / "export") == files.keys()
+    own = AutoModelForCausalLM.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    assert type(own).__name__ == "Own"
+    assert torch.equal(own(sources.IDS).logits, sources.logits(tiny.model_path()))

@@ -27,6 +27,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.large_files = {}, {}
+        self.revisions = set()
+        """Those of which a file was asked for."""
 
     def server_bind(self):
         """The standard one looks up this machine's name."""
@@ -84,7 +86,8 @@ class _Handler(BaseHTTPRequestHandler):
             case ["large", checksum]:
                 hub.large_files[checksum] = body
                 self._send({})
-            case [owner, name, "resolve", _, *path]:
+            case [owner, name, "resolve", revision, *path]:
+                hub.revisions.add(revision)
                 own = hub.repositories[f"{owner}/{name}"]
                 if (contents := own.files.get("/".join(path))) is None:
                     self._send({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": own.commit})
