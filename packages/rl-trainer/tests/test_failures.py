@@ -2,6 +2,7 @@
 
 import random
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from rl_trainer.update import Updater
 
 F = "failed"
 ONE_STEP = ["trainer.steps=1", "data.val=[]", "rollout.samples_per_prompt=8"]
+FINISHED = SimpleNamespace(unfinished=False)
 
 
 def score(given):
@@ -29,7 +31,7 @@ def score(given):
 
 
 def episodes(*groups):
-    return [Episode(None, index, None, score(given)) for index, group in enumerate(groups) for given in group]
+    return [Episode(None, index, FINISHED, score(given)) for index, group in enumerate(groups) for given in group]
 
 
 def rewards(*groups, by_group=True):
@@ -71,9 +73,9 @@ def test_a_failure_takes_the_lowest_reward_or_one_less_if_the_others_are_equal()
 
 
 def test_a_failed_greedy_sample_is_no_better_baseline_and_a_failure_never_beats_it():
-    failed_baseline = settle([Episode(None, 0, None, score(x), greedy=score(F)) for x in (3, 5)], by_group=True)
+    failed_baseline = settle([Episode(None, 0, FINISHED, score(x), greedy=score(F)) for x in (3, 5)], by_group=True)
     assert [episode.greedy.reward for episode in failed_baseline] == [3, 3]
-    low_baseline = settle([Episode(None, 0, None, score(x), greedy=score(1)) for x in (3, 5, F)], by_group=True)
+    low_baseline = settle([Episode(None, 0, FINISHED, score(x), greedy=score(1)) for x in (3, 5, F)], by_group=True)
     assert low_baseline[-1].score.reward == 1
 
 

@@ -32,6 +32,7 @@ def failure_reward(others: Sequence[float]) -> float | None:
 
 def settle(episodes: Sequence[Episode], *, by_group: bool) -> list[Episode]:
     """Gives each failed episode its reward, from the scored ones of its group, or else from all scored ones."""
+    episodes = _capped(episodes) if by_group else episodes
     earned = defaultdict(list)
     for episode in episodes:
         for score in episode.score, episode.greedy:
@@ -46,6 +47,21 @@ def settle(episodes: Sequence[Episode], *, by_group: bool) -> list[Episode]:
     return [
         replace(e, score=settled(e.score, e.group), greedy=e.greedy and settled(e.greedy, e.group)) for e in episodes
     ]
+
+
+def _capped(episodes: Sequence[Episode]) -> list[Episode]:
+    """An episode that ran out before its environment's verdict earns no more than any of its group that got one."""
+    lowest: dict[int, float] = {}
+    for episode in episodes:
+        if episode.scored and (reward := episode.score.reward) is not None and not episode.rollout.unfinished:
+            lowest[episode.group] = min(reward, lowest.get(episode.group, reward))
+
+    def capped(episode: Episode) -> Episode:
+        if not episode.rollout.unfinished or (reward := episode.score.reward) is None:
+            return episode
+        return replace(episode, score=replace(episode.score, reward=min(reward, lowest.get(episode.group, reward))))
+
+    return [capped(episode) for episode in episodes]
 
 
 def stop_cause(episodes: Sequence[Episode], occasion: str, *, needs_most: bool) -> str | None:
