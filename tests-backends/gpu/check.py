@@ -29,6 +29,7 @@ EQUALITY = {
     "models": "packages/rl-controller/tests/test_models.py",
     "engine": "packages/rl-engines/tests/test_*.py",
     "sampler": "packages/rl-rollout/tests/test_local*.py",
+    "kernels": "packages/rl-rollout/tests/local_kernel_checks.py",
     "pictures": "packages/rl-rollout/tests/test_sampling_pictures.py",
 }
 # They interpret and cross-compile the kernels, which takes minutes and shows nothing more on a GPU.
@@ -36,6 +37,7 @@ WITHOUT_A_GPU = {ROOT / "packages/rl-rollout/tests/test_local_kernels.py"}
 WORKLOADS = ["gsm8k", "context", "reasoning"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 OFFLINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+DRY = {"RL_DRY_RUN": "1", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 SECONDS = 465
 TESTS_SHARE = 0.35
 # What a benchmark leaves for each one after it.
@@ -90,11 +92,11 @@ def prepare(site, libraries, dry):
         if (project := tomllib.loads(file.read_text())["project"])["name"] not in installed:
             write_metadata(site, project)
     folders = [*sorted(ROOT.glob("packages/*/src")), site, *filter(None, [os.environ.get("PYTHONPATH")])]
-    own = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONUNBUFFERED": "1", "COLUMNS": "300"}
+    own = {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONUNBUFFERED": "1", "COLUMNS": "200"}
     # What a check leaves when it is killed goes with the folder.
     (temporary := site / ".tmp").mkdir()
     own["TMPDIR"] = str(temporary)
-    return os.environ | OFFLINE | own | ({"RL_DRY_RUN": "1", "CUDA_VISIBLE_DEVICES": ""} if dry else {})
+    return os.environ | OFFLINE | own | (DRY if dry else {})
 
 
 def write_metadata(site, project):

@@ -1,6 +1,5 @@
 """A short run of each feature that one GPU can run. They fail without one, unless RL_DRY_RUN is set."""
 
-import functools
 import logging
 import math
 import os
@@ -41,12 +40,10 @@ def project(tmp_path):
 def train(project, caplog):
     """Trains a new model, checks what holds for every run, and returns the steps' metrics."""
 
-    @functools.cache
-    def model(family, **changes):
-        return tiny.save_model(project / family, family, **SIZES | changes)
-
     def train(*overrides, family="qwen3", gap=GAP, **changes):
-        path = model(family, **changes)
+        path = project / family
+        if not path.exists():
+            tiny.save_model(path, family, **SIZES | changes)
         steps = projects.run_project(project, f"model.path={path}", *DEVICE, *STEPS, *overrides)[1:]
         assert all(math.isfinite(step["actor/loss"]) and 0 < step["actor/grad_norm"] < math.inf for step in steps)
         assert max(step["rollout/logprob_gap"] for step in steps) < gap
@@ -117,7 +114,7 @@ def test_reward_model(train, project):
 
 def test_environment(train, project):
     (project / "twice.py").write_text(ENVIRONMENT)
-    stops = (tiny.EOS, *range(30, 36))
+    stops = [tiny.EOS, *range(30, 36)]
     train(f"rollout.environment={project}/twice.py:Twice", "rollout.max_new_tokens=64", eos_token_id=stops)
     assert any(len(sample.get("messages", ())) >= 3 for sample in projects.samples(project / "run"))
 
