@@ -50,6 +50,10 @@ class Device:
         """Tokens in one pass beyond which a larger pass only costs memory."""
         return 1024 if self.kind == "cpu" else 16384
 
+    def training_tokens(self, hidden_size: int) -> int:
+        """`busy_tokens` for a training pass. A narrow model needs more, or the Python around it outweighs its work."""
+        return max(self.busy_tokens, min(2**19 // hidden_size, 16384))
+
     def working_bytes(self, state_bytes: int) -> int:
         """What sampling and training may each use in their turn: half of the memory that training's state leaves.
 
