@@ -219,14 +219,14 @@ class Batch:
         return (self[picked] for _ in range(epochs) for picked in loader)
 
     def _ragged(self, name: str) -> Tensor:
-        column = self[name]
-        if not (isinstance(column, Tensor) and column.is_nested):
+        column: Tensor = self[name]
+        if not columns.is_ragged(column):
             raise ValueError(f"column {name!r} is not ragged")
         return column
 
     def flat(self, name: str) -> Tensor:
         """The values of a ragged column, all rows end to end."""
-        return self._ragged(name).values()
+        return columns.values_of(self._ragged(name))
 
     def lengths(self, name: str) -> list[int]:
         """The length of each row of a ragged column."""

@@ -1,7 +1,8 @@
 """Columns: dense tensors with an entry per row, ragged ones stored as jagged nested tensors, and Python objects.
 
 Ragged columns are always handled as values and offsets. The operators of nested tensors are slow, and few of them
-accept an empty selection or work along the row axis.
+accept an empty selection or work along the row axis. Even making one, or asking for its values or for `is_nested`, runs
+hundreds of lines of Python, which the first functions here avoid.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 # torch.nested.nested_tensor_from_jagged builds the same view, but logs an unrelated warning about tracing.
-from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
+from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets
 
 _HUGE_PAGE_BYTES = 2**22
 _RUN_BYTES = 2**15
@@ -22,8 +23,22 @@ _RUN_BYTES = 2**15
 
 def pack(values: Tensor, offsets: Tensor) -> Tensor:
     """The ragged column whose row i is `values[offsets[i]:offsets[i + 1]]`."""
-    column: Tensor = nested_view_from_values_offsets(values, offsets.to(values.device))
+    offsets = offsets.to(values.device)
+    if not values.requires_grad:
+        return NestedTensor(values.detach(), offsets)
+    column: Tensor = nested_view_from_values_offsets(values, offsets)
     return column
+
+
+def is_ragged(column: Any) -> bool:
+    return isinstance(column, NestedTensor)
+
+
+def values_of(column: Any) -> Tensor:
+    """All rows of a ragged column, end to end."""
+    # A column that a gradient passes through needs torch's own view.
+    values: Tensor = column.values() if column.requires_grad else column._values.detach()
+    return values
 
 
 def offsets_of(column: Any) -> Tensor:
@@ -87,7 +102,7 @@ def as_column(name: str, value: Any) -> Tensor:
 def _is_packed(column: Any) -> bool:
     if column.layout != torch.jagged or column.lengths() is not None:
         return False
-    return bool(column.offsets()[0] == 0 and column.offsets()[-1] == len(column.values()))
+    return bool(column.offsets()[0] == 0 and column.offsets()[-1] == len(values_of(column)))
 
 
 def _take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
@@ -95,13 +110,13 @@ def _take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
     # Per-token columns usually share their offsets, and finding the positions costs more than copying the values.
     plans: dict[int, tuple[Tensor, Tensor]] = {}
     for name, column in columns.items():
-        index = rows.to(column.device)
-        if column.is_nested:
+        index = rows.to(offsets_of(column).device if is_ragged(column) else column.device)
+        if is_ragged(column):
             offsets = offsets_of(column)
             if id(offsets) not in plans:
                 plans[id(offsets)] = _positions(offsets, index)
             positions, new_offsets = plans[id(offsets)]
-            taken[name] = pack(column.values().index_select(0, positions), new_offsets)
+            taken[name] = pack(values_of(column).index_select(0, positions), new_offsets)
         else:
             taken[name] = column.index_select(0, index)
     return taken
@@ -109,15 +124,15 @@ def _take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
 
 def gather(parts: Sequence[Mapping[str, Tensor]], rows: list[int]) -> dict[str, Tensor]:
     """A copy of the given rows of the parts laid end to end. Large columns are copied once, in runs of rows."""
-    values = [{name: c.values() if c.is_nested else c for name, c in part.items()} for part in parts]
+    values = [{name: values_of(c) if is_ragged(c) else c for name, c in part.items()} for part in parts]
     large = [name for name in parts[0] if sum(part[name].nbytes for part in values) >= _HUGE_PAGE_BYTES]
     runs = _runs([part[large[0]].size(0) for part in parts], rows) if large else []
     gathered = {}
     for name in large if runs else ():
-        nested = {part[name].is_nested for part in parts}
+        nested = {is_ragged(part[name]) for part in parts}
         if len(nested) > 1 or sum(part[name].nbytes for part in values) < _RUN_BYTES * len(runs):
             continue
-        if not parts[0][name].is_nested:
+        if not is_ragged(parts[0][name]):
             gathered[name] = join_rows(name, [values[part][name][start:end] for part, start, end in runs])
             continue
         ends = [offsets_of(part[name]).tolist() for part in parts]
@@ -145,9 +160,9 @@ def narrow(columns: Mapping[str, Tensor], start: int, count: int) -> dict[str, T
     """A view of consecutive rows of every column."""
     views = {}
     for name, column in columns.items():
-        if column.is_nested:
+        if is_ragged(column):
             offsets = offsets_of(column)[start : start + count + 1]
-            views[name] = pack(column.values()[offsets[0] : offsets[-1]], offsets - offsets[0])
+            views[name] = pack(values_of(column)[offsets[0] : offsets[-1]], offsets - offsets[0])
         else:
             views[name] = column[start : start + count]
     return views
@@ -162,23 +177,23 @@ def _positions(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def concat(name: str, parts: Sequence[Tensor]) -> Tensor:
-    if not any(part.is_nested for part in parts):
+    if not any(is_ragged(part) for part in parts):
         return join_rows(name, parts)
-    if not all(part.is_nested for part in parts):
+    if not all(is_ragged(part) for part in parts):
         raise ValueError(f"column {name!r} is ragged in some batches and dense in others")
     lengths = torch.cat([offsets_of(part).diff() for part in parts])
-    return pack(join_rows(name, [part.values() for part in parts]), _offsets_from(lengths))
+    return pack(join_rows(name, [values_of(part) for part in parts]), _offsets_from(lengths))
 
 
 def move(column: Tensor, device: torch.device | str | int) -> Tensor:
-    return pack(column.values().to(device), offsets_of(column)) if column.is_nested else column.to(device)
+    return pack(values_of(column).to(device), offsets_of(column)) if is_ragged(column) else column.to(device)
 
 
 def equal(left: Tensor, right: Tensor) -> bool:
     """Whether two columns hold the same rows, with NaN equal to NaN."""
-    if left.is_nested and right.is_nested:
-        return equal(offsets_of(left), offsets_of(right)) and equal(left.values(), right.values())
-    if left.is_nested or right.is_nested or left.shape != right.shape:
+    if is_ragged(left) and is_ragged(right):
+        return equal(offsets_of(left), offsets_of(right)) and equal(values_of(left), values_of(right))
+    if is_ragged(left) or is_ragged(right) or left.shape != right.shape:
         return False
     return bool(((left == right) | (left.isnan() & right.isnan())).all())
 
@@ -190,7 +205,7 @@ def to_state(column: Tensor, compact: bool) -> tuple[Tensor, Tensor | None]:
         tensor = tensor.detach() if tensor.requires_grad else tensor
         return tensor.clone() if compact and tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
-    return (plain(column.values()), plain(offsets_of(column))) if column.is_nested else (plain(column), None)
+    return (plain(values_of(column)), plain(offsets_of(column))) if is_ragged(column) else (plain(column), None)
 
 
 def join_objects(parts: list[Any]) -> Any:
