@@ -53,8 +53,8 @@ def patched_once(monkeypatch):
 def unchecked(monkeypatch):
     """Samplers take the kernels. The interpreter is slow, so it is spared the trial at load."""
     if not ON_GPU:
-        monkeypatch.setattr(trial, "KERNEL_DEVICES", {"cpu"})
-        monkeypatch.setattr(trial, "_checked_kernels", lambda model, rows: graphed.GraphRunner(model, rows, False))
+        monkeypatch.setattr(trial, "runs_triton", lambda model: True)
+        monkeypatch.setattr(trial, "_checked_triton", lambda model, rows: graphed.GraphRunner(model, rows, False))
 
 
 def assert_on_kernels(local):
@@ -157,7 +157,7 @@ def test_the_trial_at_load_keeps_right_kernels_and_gives_way_with_one_line(monke
             raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
         return attend(cache, query, key, value, scale * (1.2 if fault == "wrong attention" else 1), **layout)
 
-    monkeypatch.setattr(trial, "KERNEL_DEVICES", {"cpu", "cuda"})
+    monkeypatch.setattr(trial, "runs_triton", lambda model: True)
     monkeypatch.setattr(attention, "attend", broken)
     with caplog.at_level(logging.WARNING, "rl_rollout"):
         local = sampler_for(tiny.model_path())

@@ -40,6 +40,10 @@ class Cache:
     def pages(self) -> int:
         return len(self.layers[0].keys)
 
+    def transpose_keys(self) -> None:
+        """From now on a page's keys lie in memory as [size, PAGE]. Their shape stays."""
+        self.layers = [layer._replace(keys=layer.keys.mT.new_zeros(layer.keys.mT.shape).mT) for layer in self.layers]
+
     def reserve(self, pages: int, limit: int) -> None:
         """Makes room for this many pages, and within `limit` for more, so that it seldom has to be copied."""
         if pages > self.pages:
@@ -59,6 +63,6 @@ class Cache:
 
 
 def _resized(old: Tensor, pages: int) -> Tensor:
-    new = old.new_zeros(pages, *old.shape[1:])
+    new = old.new_empty_strided((pages, *old.shape[1:]), old.stride()).zero_()
     new[: len(old)] = old[:pages]
     return new

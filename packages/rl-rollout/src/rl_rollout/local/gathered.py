@@ -1,4 +1,4 @@
-"""The runner in torch's own operations, which gathers pages for its products. It is the fastest on a CPU."""
+"""The runner in torch's own operations, which gathers pages for its products. It runs on any device."""
 
 from collections.abc import Sequence
 
@@ -54,21 +54,22 @@ class GatheringRunner(Runner):
 
         return attend
 
-    def _decode(self, burst: Burst, ids: Tensor) -> tuple[Tensor, Tensor]:
-        layout, slots = burst.layout, self._places(burst.layout.slots[0])
+    def _decoding(self, layout: Layout) -> PagedAttention:
+        slots, rows = self._places(layout.slots[0]), layout.slots.shape[1]
         widest = PAGE * (layout.prompt.tables.shape[1] + layout.own.tables.shape[1])
         size = max(_GATHERED_TOKENS // widest, 1)
-        parts = [_Rows(self, layout, slice(start, start + size)) for start in range(0, len(ids), size)]
+        parts = [_Rows(self, layout, slice(start, start + size)) for start in range(0, rows, size)]
 
         def attend(cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             cache.keys[slots], cache.values[slots] = key, value
-            if len(parts) == 1:
-                return parts[0].attend(cache, query, scale)
             return torch.cat([part.attend(cache, query[part.rows], scale) for part in parts])
 
+        return attend
+
+    def _decode(self, burst: Burst, ids: Tensor) -> tuple[Tensor, Tensor]:
+        attention, positions = self.in_layers(self._decoding(burst.layout)), self.upload(burst.layout.positions)
         with self._prepacked.active():
-            positions = self.upload(layout.positions)
-            output = self.model.run(ids[None], lambda hidden: hidden, self.in_layers(attend), position_ids=positions)
+            output = self.model.run(ids[None], lambda hidden: hidden, attention, position_ids=positions)
         tokens, logprobs = choose(output.logits[0], burst.settings, burst.draws[0])
         return tokens[None], logprobs[None]
 

@@ -11,6 +11,7 @@ from rl_rollout.base import SamplingParams
 from rl_rollout.local.choose import choose
 from rl_rollout.local.endings import Endings
 from rl_rollout.local.gathered import GatheringRunner
+from rl_rollout.local.native import NativeRunner
 from rl_rollout.local.paged import PagedDecoder
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.runner import Runner
@@ -18,24 +19,33 @@ from rl_rollout.local.seats import Sample, Seats
 
 log = logging.getLogger(__name__)
 
-KERNEL_DEVICES = {"cuda"}
-"""Tests add `cpu`, for Triton's interpreter."""
-
+# Smaller models spend their time in Python, and would not win back a compiler's.
+_NATIVE_PARAMETERS = 20_000_000
 _PAGES = 64
+_MISMATCH = "their results differ from the model's own"
 
 
 @torch.inference_mode()
 def fastest_correct_runner(model: CausalLM, max_rows: int, max_bytes: int) -> Runner:
-    if model.device.kind in KERNEL_DEVICES:
-        try:
-            return _checked_kernels(model, max_rows)
-        except Exception as error:  # Triton may be missing, find no compiler, or refuse these sizes on this device.
-            reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0].rstrip(".")
-            log.warning("Decoding without our kernels, which is slower: %s.", reason)
+    try:
+        if runs_triton(model):
+            return _checked_triton(model, max_rows)
+        if model.device.kind == "cpu" and model.info.parameters >= _NATIVE_PARAMETERS:
+            runner = NativeRunner(model, max_rows, max_bytes)
+            if not _samples_agree(runner):
+                raise ArithmeticError(_MISMATCH)
+            return runner
+    except Exception as error:  # Triton or a compiler may be missing, or refuse these sizes on this device.
+        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0].rstrip(".")
+        log.warning("Decoding without our kernels, which is slower: %s.", reason)
     return GatheringRunner(model, max_rows, max_bytes)
 
 
-def _checked_kernels(model: CausalLM, max_rows: int) -> Runner:
+def runs_triton(model: CausalLM) -> bool:
+    return model.device.kind == "cuda"
+
+
+def _checked_triton(model: CausalLM, max_rows: int) -> Runner:
     """Turns on the kernels, the compiled layer and the graphs in that order, so that each answers for itself."""
     from rl_rollout.local.graphed import GraphRunner
 
@@ -43,14 +53,14 @@ def _checked_kernels(model: CausalLM, max_rows: int) -> Runner:
     layer, captures, compiles = runner.layers.function, runner.captures, runner.layers.function.active
     layer.active = runner.captures = False
     if not _draws_agree(model) or not _samples_agree(runner):
-        raise ArithmeticError("their results differ from the model's own")
+        raise ArithmeticError(_MISMATCH)
     layer.active = compiles
     layer.check(lambda: _samples_agree(runner))
     if captures:
         runner.captures = True
         runner.forget_graphs()
         if not _samples_agree(runner):
-            runner.stop_capturing("their results differ from the model's own")
+            runner.stop_capturing(_MISMATCH)
     return runner
 
 

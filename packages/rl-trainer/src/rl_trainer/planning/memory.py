@@ -169,7 +169,7 @@ def parameters_of(path: str, trust_remote_code: bool) -> int:
         with loading(ModelConfig(path=path, trust_remote_code=trust_remote_code), "configuration") as (_, options):
             config = AutoConfig.from_pretrained(path, **options)
             with torch.device("meta"):
-                return int(AutoModel.from_config(config, **options).num_parameters())
+                return int(AutoModel.from_config(config, trust_remote_code=trust_remote_code).num_parameters())
     except ConfigError:
         return 0
 
