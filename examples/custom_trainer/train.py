@@ -63,7 +63,6 @@ async def main(overrides):
 
     folder = Path(config.trainer.output_dir, "model")
     engine.export(folder)
-    tokenizer.save_pretrained(folder)
 
 
 if __name__ == "__main__":

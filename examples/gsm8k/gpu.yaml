@@ -10,8 +10,6 @@ reward:
 rollout:
   samples_per_prompt: 8
   max_new_tokens: 512
-  options:
-    max_sequences: 512
 actor:
   optimizer:
     lr: 1.0e-6

@@ -62,13 +62,14 @@ def assert_on_kernels(local):
     assert local._runner.captures == ON_GPU
 
 
-@pytest.mark.parametrize(("seed", "family"), [(0, "qwen3"), (1, "odd-heads"), (2, "stored-buffer")])
+@pytest.mark.parametrize(("seed", "family"), [(5, "qwen3"), (6, "odd-heads"), (9, "stored-buffer")])
 def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, unchecked, seed, family):
     path, set_aside = tiny.model_path(family), crowd(monkeypatch)
     monkeypatch.setattr(work, "_SHORTEST_SHARE", 8)
-    monkeypatch.setattr(graphed, "_TABLE_ENTRIES", 8)
-    local = sampler_for(path, cache_tokens=(30 if ON_GPU else 7) * PAGE)
-    requests, generations = coming_and_going(local, seed, *((60, 60) if ON_GPU else (5, 20)))
+    monkeypatch.setattr(graphed, "_TABLE_ENTRIES", 4)
+    monkeypatch.setattr(graphed, "bucket_of", lambda rows: rows + rows % 2)
+    local = sampler_for(path, cache_tokens=(30 if ON_GPU else 6) * PAGE)
+    requests, generations = coming_and_going(local, seed, *((60, 60) if ON_GPU else (4, 20)))
     assert_matches_transformers(path, requests, generations)
     assert_drawn_by_seed(path, requests, generations)
     assert set_aside

@@ -3,11 +3,14 @@ import contextlib
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 
 import tiny
 from rl_rollout import Request, SamplingParams
 from rl_rollout.local import gathered, sampler
+from rl_rollout.local.layout import Layout
 from rl_rollout.local.pages import PAGE
 from sampling import (
     PARAMS,
@@ -22,15 +25,34 @@ from sampling import (
 )
 
 
+class RunningAhead(gathered.GatheringRunner):
+    """Takes its steps as a GPU does, in bursts that the host sees late, so that the scheduler meets that on a CPU."""
+
+    burst_steps, bursts_ahead = 8, 1
+
+    def _decode(self, burst, ids):
+        drawn, layout = [], burst.layout
+        for step in ([index] for index in range(len(burst.draws))):
+            # An idle row must see something here, or its NaN would reach the scratch page.
+            prompt, own = layout.prompt.seen[step], np.maximum(layout.own.seen[step], 1)
+            readers = layout.prompt._replace(seen=prompt), layout.own._replace(seen=own)
+            single = Layout(layout.positions[step], layout.slots[step], *readers)
+            drawn.append(super()._decode(replace(burst, layout=single, draws=burst.draws[step]), ids))
+            ids = drawn[-1][0][0]
+        return [torch.cat(parts) for parts in zip(*drawn, strict=True)]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, seed):
+    if seed % 2:
+        monkeypatch.setattr("rl_rollout.local.trial.GatheringRunner", RunningAhead)
     rng, set_aside = random.Random(seed), crowd(monkeypatch)
     path = tiny.model_path(rng.choice(["llama", "qwen3", "gpt2", "stored-buffer"]))
     monkeypatch.setattr(gathered, "_GATHERED_TOKENS", rng.choice([1, 300, 2**17]))
     local = sampler_for(path, cache_tokens=(pages := rng.randint(13, 16)) * PAGE, max_sequences=rng.randint(8, 12))
     cache, sizes = local._runner.cache, []
     monkeypatch.setattr(cache, "reserve", lambda *x, reserve=cache.reserve: (reserve(*x), sizes.append(cache.pages)))
-    requests, generations = coming_and_going(local, seed, episodes=16, longest=40)
+    requests, generations = coming_and_going(local, seed, episodes=24, longest=40)
     assert_matches_transformers(path, requests, generations)
     assert_drawn_by_seed(path, requests, generations)
     assert set_aside

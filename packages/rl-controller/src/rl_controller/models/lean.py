@@ -28,6 +28,9 @@ class Projections:
     def __init__(self, layer: Any) -> None:
         self.attention, self.mlp = layer.self_attn, layer.mlp
 
+    def normed(self, norm: Any, x: Tensor) -> Tensor:
+        return rms_norm(norm, x)
+
     def rotated_and_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own = self.attention
         query, key, value = (p(x).unflatten(1, (-1, own.head_dim)) for p in (own.q_proj, own.k_proj, own.v_proj))
@@ -54,13 +57,13 @@ class LeanLayer:
 
 def before_attention(layer: Any, hidden: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     own: Projections = layer.projections
-    return own.rotated_and_values(rms_norm(layer.input_layernorm, hidden.squeeze(0)), *angles)
+    return own.rotated_and_values(own.normed(layer.input_layernorm, hidden.squeeze(0)), *angles)
 
 
 def after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
     own: Projections = layer.projections
     hidden = own.add_attended(hidden.squeeze(0), attended.flatten(1))
-    return own.add_fed(hidden, rms_norm(layer.post_attention_layernorm, hidden))[None]
+    return own.add_fed(hidden, own.normed(layer.post_attention_layernorm, hidden))[None]
 
 
 def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> None:

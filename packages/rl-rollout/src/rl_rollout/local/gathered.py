@@ -13,7 +13,7 @@ from rl_rollout.local.cache import LayerCache
 from rl_rollout.local.choose import choose
 from rl_rollout.local.layout import Burst, Layout, Segment
 from rl_rollout.local.pages import PAGE, pages_for
-from rl_rollout.local.prepacked import Prepacked
+from rl_rollout.local.prepacked import Operations, Prepacked
 from rl_rollout.local.runner import PagedAttention, Runner
 from rl_rollout.local.seats import Integers
 
@@ -26,15 +26,15 @@ class GatheringRunner(Runner):
 
     def __init__(self, model: CausalLM, max_rows: int, max_bytes: int) -> None:
         super().__init__(model, max_rows)
-        self._max_bytes = max_bytes
+        self.operations, self._max_bytes = Operations(), max_bytes
         self.release()
 
     def prepare(self, rows: int, new_tokens: int) -> None:
-        self._prepacked = Prepacked(self.model, rows, new_tokens, self._max_bytes)
+        self._prepacked = Prepacked(self.model, self.operations, rows, new_tokens, self._max_bytes)
 
     def release(self) -> None:
         super().release()
-        self._prepacked = Prepacked(self.model, 0, 0, 0)
+        self._prepacked = Prepacked(self.model, self.operations, 0, 0, 0)
 
     def _read(self, segments: Sequence[Segment]) -> None:
         with self._prepacked.active():

@@ -60,9 +60,11 @@ class Step:
         draws[:steps, :rows], settings[:rows] = burst.draws, burst.settings
         runs, shares, tables = _work_arrays(layout, *self._spreads)
         self._runner.tables[: len(tables)] = upload(tables)
-        buffers = self.schedule, self.draws, self.settings, self.runs, self.shares
-        for buffer, array in zip(buffers, (schedule, draws, settings, runs, shares), strict=True):
-            buffer.copy_(upload(array))
+        self.schedule.copy_(upload(schedule))
+        self.runs.copy_(upload(runs))
+        self.shares.copy_(upload(shares))
+        self.settings.copy_(upload(settings))
+        self.draws.copy_(upload(draws))
         self.ids[:rows] = ids
         self.counter.zero_()
 

@@ -107,13 +107,12 @@ class _Texts:
     def _read(self, new: int) -> Tensor:
         model, width = self._model, self._ids.shape[1]
         places = torch.arange(width, device=self._ids.device)
-        logits: Tensor
         if self._mode == "uncached":
             # With the padding at the end, no token sees it.
             ids = self._ids.gather(1, (places + self._padding[:, None]) % width)
             last = torch.arange(len(ids), device=ids.device), width - 1 - self._padding
-            logits = model.run(ids, lambda hidden: hidden[last][:, None]).logits[:, 0]
-            return logits
+            anew: Tensor = model.run(ids, lambda hidden: hidden[last][:, None]).logits[:, 0]
+            return anew
         inputs = {"use_cache": True, self._cache_name: self._cache}
         if self._uneven:
             positions = places - self._padding[:, None]
@@ -121,7 +120,8 @@ class _Texts:
             if "position_ids" in model.arguments:
                 inputs["position_ids"] = positions[:, -new:].clamp(min=0)
         output = model.run(self._ids[:, -new:].contiguous(), lambda hidden: hidden[:, -1:], **inputs)
-        self._cache, logits = output[self._cache_name], output.logits[:, -1]
+        self._cache = output[self._cache_name]
+        logits: Tensor = output.logits[:, -1]
         return logits
 
 

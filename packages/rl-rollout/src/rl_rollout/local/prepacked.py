@@ -1,12 +1,12 @@
-"""On a CPU, keeps the linear layers' weights in the layout that the matrix kernel reads.
+"""On a CPU, gives the model's layers faster operations for as long as it decodes.
 
-A product with a few rows spends much of its time rearranging the weights, and decoding repeats it for each token.
+With a few rows, torch's own product spends much of its time rearranging the weights, and does so for each token.
 """
 
 import contextlib
 import functools
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,22 +20,50 @@ from rl_controller.models.vision import language_model
 # Packing takes about as long as it saves over this many tokens.
 _WORTHWHILE_TOKENS = 16
 
+Then = Literal["none", "swish", "mul", "add"]
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, then: Then = "none", other: Tensor | None = None) -> Tensor:
+        """The results of layers that read the same input, side by side. `mul` and `add` join them with `other`."""
+
+
+class Operations:
+    """What a layer is made of. These are torch's, with the weights in the layout that its matrix kernel reads."""
+
+    def copies(self, layer: nn.Linear) -> bool:
+        """Whether `linear` needs a copy of its weights."""
+        return True
+
+    def linear(self, rows: int, *layers: nn.Linear) -> Linear:
+        return _PackedLinear(rows, *layers)
+
+    def normed(self, norm: Any, x: Tensor) -> Tensor:
+        return rms_norm(norm, x)
+
+    def rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """May overwrite `x`."""
+        return rotate(x, cos, sin)
+
 
 class Prepacked:
-    """A second copy of the weights, made only where it pays and fits, and valid until they change."""
+    """Valid until the weights change. They are copied only where that pays and fits."""
 
-    def __init__(self, model: CausalLM, rows: int, new_tokens: int, max_bytes: int) -> None:
+    def __init__(self, model: CausalLM, operations: Operations, rows: int, new_tokens: int, max_bytes: int) -> None:
+        self._changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        if model.device.kind != "cpu" or not rows:
+            return
         decoding = dict.fromkeys([*language_model(model.module).modules(), model.module.get_output_embeddings()])
         linears = {m: None for m in decoding if type(m) is nn.Linear and m.weight.dtype == model.dtype}
-        pays = model.device.kind == "cpu" and new_tokens >= _WORTHWHILE_TOKENS
-        self._changes: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        if not (pays and sum(m.weight.nbytes for m in linears) <= max_bytes and _kernel_works(model.dtype)):
-            return
+        copied = sum(m.weight.nbytes for m in linears if operations.copies(m))
+        if new_tokens < _WORTHWHILE_TOKENS or copied > max_bytes or not _kernel_works(model.dtype):
+            linears = {m: None for m in linears if not operations.copies(m)}
         for layer in decoding:
-            if isinstance(layer, LeanLayer) and _PackedProjections.fit(layer.projections, linears):
-                self._changes.append((vars(layer), {"projections": _PackedProjections(layer, rows)}))
-                linears = {m: None for m in linears if m not in _parts(layer.projections)}
-        self._changes += [(vars(m), {"forward": _Linear(rows, m)}) for m in linears]
+            if isinstance(layer, LeanLayer) and _FusedProjections.fit(layer.projections, linears):
+                self._changes.append((vars(layer), {"projections": _FusedProjections(layer, operations, rows)}))
+                for part in _parts(layer.projections):
+                    del linears[part]
+        self._changes += [(vars(m), {"forward": operations.linear(rows, m)}) for m in linears]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -52,21 +80,19 @@ class Prepacked:
                 own.update(saved)
 
 
-class _Linear:
-    """Several layers that read the same input, as one."""
-
+class _PackedLinear:
     def __init__(self, rows: int, *layers: nn.Linear) -> None:
         weight = layers[0].weight.detach() if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
-    def __call__(self, x: Tensor, then: str = "none") -> Tensor:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, then, [], "")
-        return result
-
-    def joined(self, x: Tensor, how: str, other: Tensor) -> Tensor:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise.binary(x, other, self._weight, self._bias, how)
-        return result
+    def __call__(self, x: Tensor, then: Then = "none", other: Tensor | None = None) -> Tensor:
+        kernel = torch.ops.mkldnn._linear_pointwise
+        if other is None:
+            result: Tensor = kernel.default(x, self._weight, self._bias, then, [], "")
+            return result
+        joined: Tensor = kernel.binary(x, other, self._weight, self._bias, then)
+        return joined
 
 
 def _parts(own: Projections) -> list[Any]:
@@ -74,34 +100,38 @@ def _parts(own: Projections) -> list[Any]:
     return [*attention, *(getattr(own.mlp, f"{name}_proj", None) for name in ("gate", "up", "down"))]
 
 
-class _PackedProjections(Projections):
-    """The kernel also applies the activation, the gate and the residual sums."""
+class _FusedProjections(Projections):
+    """The matrix kernel also applies the activation, the gate and the residual sums."""
 
-    def __init__(self, layer: LeanLayer, rows: int) -> None:
+    def __init__(self, layer: LeanLayer, operations: Operations, rows: int) -> None:
         super().__init__(layer)
-        parts = _parts(self)
+        self._operations, parts = operations, _parts(self)
         self._heads = [part.out_features // self.attention.head_dim for part in parts[:3]]
-        self._input = _Linear(rows, *parts[:3])
-        self._output, self._gate, self._up, self._down = (_Linear(rows, part) for part in parts[3:])
+        self._input = operations.linear(rows, *parts[:3])
+        self._output, self._gate, self._up, self._down = (operations.linear(rows, part) for part in parts[3:])
 
     @staticmethod
     def fit(own: Projections, linears: Container[nn.Module]) -> bool:
         plain = is_stock(own.mlp, "MLP") and own.mlp.config.hidden_act == "silu"
         return plain and all(part in linears for part in _parts(own))
 
+    def normed(self, norm: Any, x: Tensor) -> Tensor:
+        return self._operations.normed(norm, x)
+
     def rotated_and_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own, (queries, keys, values) = self.attention, self._heads
         both, value = self._input(x).view(len(x), -1, own.head_dim).split_with_sizes([queries + keys, values], 1)
         if "q_norm" in own._modules:
-            both = torch.cat([rms_norm(own.q_norm, both[:, :queries]), rms_norm(own.k_norm, both[:, queries:])], 1)
-        query, key = rotate(both, cos, sin).split_with_sizes([queries, keys], 1)
+            query, key = both.split_with_sizes([queries, keys], 1)
+            both = torch.cat([self.normed(own.q_norm, query), self.normed(own.k_norm, key)], 1)
+        query, key = self._operations.rotated(both, cos, sin).split_with_sizes([queries, keys], 1)
         return query, key, value
 
     def add_attended(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        return self._output.joined(attended, "add", hidden)
+        return self._output(attended, "add", hidden)
 
     def add_fed(self, hidden: Tensor, x: Tensor) -> Tensor:
-        return self._down.joined(self._up.joined(x, "mul", self._gate(x, "swish")), "add", hidden)
+        return self._down(self._up(x, "mul", self._gate(x, "swish")), "add", hidden)
 
 
 @functools.cache
@@ -110,7 +140,7 @@ def _kernel_works(dtype: torch.dtype) -> bool:
     layer = nn.Linear(32, 64, bias=False, device="meta")
     layer.weight = nn.Parameter(torch.linspace(-1, 2, 64 * 32).view(64, 32).to(dtype), requires_grad=False)
     try:
-        packed, x = _Linear(4, layer), layer.weight[-3:]
-        return agree(packed.joined(x, "mul", packed(x, "swish")), F.silu(layer(x)) * layer(x), dtype)
+        packed, x = _PackedLinear(4, layer), layer.weight[-3:]
+        return agree(packed(x, "mul", packed(x, "swish")), F.silu(layer(x)) * layer(x), dtype)
     except (AttributeError, RuntimeError):
         return False

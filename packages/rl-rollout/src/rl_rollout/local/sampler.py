@@ -72,7 +72,8 @@ class LocalSampler:
         if self._unusable or self._asleep:
             raise RuntimeError(f"The sampler can't be used: {self._unusable or 'it is asleep, and needs wake'}.")
         row, loop = self._row_for(request), asyncio.get_running_loop()
-        result = self._results[row] = loop.create_future()
+        result: asyncio.Future[Generation] = loop.create_future()
+        self._results[row] = result
         self._waiting.add(row)
         if self._task is None or self._task.done():
             self._task = loop.create_task(self._serve())

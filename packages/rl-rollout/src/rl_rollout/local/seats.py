@@ -86,7 +86,8 @@ class Seats:
 
     def draws(self, seats: Integers, places: Integers) -> NDArray[np.float64]:
         """The uniform numbers that decide these rows' tokens at these places. They depend on a row's seed alone."""
-        return self._draws[seats, np.minimum(places, self.limits[seats] - 1)]
+        draws: NDArray[np.float64] = self._draws[seats, np.minimum(places, self.limits[seats] - 1)]
+        return draws
 
     def ticket(self, seats: Integers, steps: Integers) -> Ticket:
         return Ticket(seats, self.serials[seats], steps)

@@ -11,7 +11,7 @@ from rl_rollout.base import SamplingParams
 from rl_rollout.local.choose import choose
 from rl_rollout.local.endings import Endings
 from rl_rollout.local.gathered import GatheringRunner
-from rl_rollout.local.native import NativeRunner
+from rl_rollout.local.native.runner import NativeRunner
 from rl_rollout.local.paged import PagedDecoder
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.runner import Runner
@@ -92,7 +92,7 @@ def _samples_agree(runner: Runner) -> bool:
 def _some_samples(runner: Runner) -> list[Sample]:
     model, waiting, samples = runner.model, Waiting(), list[Sample]()
     tokens, room = tuple(model.probe_ids(40)), min((model.info.context_length or 80) // 4, 20)
-    shapes = [(tokens[:room], (), 10), (tokens[:room], tokens[-room:], 5), (tokens[3:6], (), 9)]
+    shapes = [(tokens[:room], (), 16), (tokens[:room], tokens[-room:], 5), (tokens[3:6], (), 9)]
     for seed, (prompt, history, limit) in enumerate(shapes):
         waiting.add(Row(prompt, history, SamplingParams(), min(limit, room), seed))
     decoder = PagedDecoder(runner, Seats(Endings(model.info.vocab_size, frozenset(), None)), _PAGES)

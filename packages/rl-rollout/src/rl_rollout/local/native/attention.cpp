@@ -1,58 +1,16 @@
-// Decoding attention for a CPU, straight from the pages. `native.py` compiles it for the processor at hand, and defines
-// PAGE, KEY_HEADS, GROUP, KEY_SIZE, VALUE_SIZE and BFLOAT16.
+// Decoding attention, straight from the pages.
 //
 // A page's keys are [size, PAGE], so one vector holds a number of each of its tokens. Its values are [PAGE, size].
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <type_traits>
 #include <vector>
+
+#include "vectors.h"
+
+static_assert(PAGE == LANES);
 
 namespace {
 
-using Floats = float __attribute__((vector_size(4 * PAGE)));
-using Integers = int32_t __attribute__((vector_size(4 * PAGE)));
-using Halves = uint16_t __attribute__((vector_size(2 * PAGE)));
-using Number = std::conditional_t<BFLOAT16, uint16_t, float>;
-
-constexpr int VALUE_VECTORS = VALUE_SIZE / PAGE;
-
-// A bfloat16 is the upper half of a float.
-inline float widened(Number x) {
-    if constexpr (!BFLOAT16) return x;
-    uint32_t bits = uint32_t(x) << 16;
-    float wide;
-    std::memcpy(&wide, &bits, sizeof wide);
-    return wide;
-}
-
-inline Number rounded(float x) {
-    if constexpr (!BFLOAT16) return x;
-    uint32_t bits;
-    std::memcpy(&bits, &x, sizeof bits);
-    return std::isnan(x) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
-inline Floats load(const Number* from) {
-    if constexpr (BFLOAT16) {
-        Halves halves;
-        std::memcpy(&halves, from, sizeof halves);
-        return (Floats)(__builtin_convertvector(halves, Integers) << 16);
-    }
-    Floats floats;
-    std::memcpy(&floats, from, sizeof floats);
-    return floats;
-}
-
-// For x <= 0, to a float's precision: a power of 2, times Taylor's series for what is left.
-inline Floats exponential(Floats x) {
-    x = x < -60.f ? Floats{} - 60.f : x;
-    Integers power = __builtin_convertvector(x * float(M_LOG2E) - 0.5f, Integers);
-    Floats rest = x - __builtin_convertvector(power, Floats) * float(M_LN2), series = Floats{} + 1.f;
-    for (int term = 7; term > 0; term--) series = series * (rest * (1.f / term)) + 1.f;
-    return series * (Floats)((power + 127) << 23);
-}
+constexpr int VALUE_VECTORS = VALUE_SIZE / LANES;
 
 struct Page {
     int64_t place;  // Among the pages of all heads.
@@ -65,17 +23,13 @@ void list_pages(std::vector<Page>& pages, const int64_t* table, int64_t tokens, 
     for (; tokens > 0; tokens -= PAGE) pages.push_back({*table++ * KEY_HEADS + head, tokens < PAGE ? tokens : PAGE});
 }
 
-inline void prefetch(const Number* from, int count) {
-    for (int at = 0; at < count; at += 64 / sizeof(Number)) __builtin_prefetch(from + at, 0, 2);
-}
-
 // The queries that share a key head, against that head's pages.
 void attend_head(const Number* query, const Number* keys, const Number* values, std::vector<Page>& pages, float scale,
                  Number* output) {
     float queries[GROUP][KEY_SIZE];
     Floats tops[GROUP];
     for (int q = 0; q < GROUP; q++) {
-        for (int at = 0; at < KEY_SIZE; at++) queries[q][at] = widened(query[q * KEY_SIZE + at]) * scale;
+        for (int at = 0; at < KEY_SIZE; at += LANES) store(queries[q] + at, load(query + q * KEY_SIZE + at) * scale);
         tops[q] = Floats{} - INFINITY;
     }
     Integers token;
@@ -97,33 +51,30 @@ void attend_head(const Number* query, const Number* keys, const Number* values, 
         }
     }
 
-    float totals[GROUP] = {};
+    float totals[GROUP];
     for (int q = 0; q < GROUP; q++) {
         float top = tops[q][0];
         for (int at = 1; at < PAGE; at++) top = tops[q][at] > top ? tops[q][at] : top;
         Floats total = {};
         for (Page& page : pages) total += page.scores[q] = exponential(page.scores[q] - top);
-        for (int at = 0; at < PAGE; at++) totals[q] += total[at];
+        totals[q] = sum(total);
     }
 
     Floats sums[GROUP][VALUE_VECTORS] = {};
     for (const Page& page : pages) {
         for (int at = 0; at < page.tokens; at++) {
             for (int part = 0; part < VALUE_VECTORS; part++) {
-                Floats value = load(values + (page.place * PAGE + at) * VALUE_SIZE + part * PAGE);
+                Floats value = load(values + (page.place * PAGE + at) * VALUE_SIZE + part * LANES);
                 for (int q = 0; q < GROUP; q++) sums[q][part] += value * page.scores[q][at];
             }
         }
     }
     for (int q = 0; q < GROUP; q++) {
-        for (int part = 0; part < VALUE_VECTORS; part++) {
-            Floats mean = sums[q][part] / totals[q];
-            for (int at = 0; at < PAGE; at++) *output++ = rounded(mean[at]);
-        }
+        for (int part = 0; part < VALUE_VECTORS; part++, output += LANES) store(output, sums[q][part] / totals[q]);
     }
 }
 
-// A line of the array that `native.py` makes for a step. The tables are offsets into `tables`.
+// A line of the array that `runner.py` makes for a step. The tables are offsets into `tables`.
 struct Row {
     int64_t slot, prompt_table, prompt_tokens, own_table, own_tokens;
 };
