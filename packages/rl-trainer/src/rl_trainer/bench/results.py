@@ -80,7 +80,7 @@ def _figures(timing: Timing, floors: Floors, rates: Rates, config: Config) -> di
     # CPU devices share one machine's cores, which the rates were measured with.
     sampling = floors.sampling_seconds(rates.times(len(placement.rollout) if on_gpu else 1))
     update = floors.update_seconds(rates.times(len(placement.actor) if on_gpu else 1))
-    figures = {}
+    figures: dict[str, float] = {}
     for phase, floor in {"sample": sampling, "update": update, "step": sampling + update}.items():
         seconds = timing.mean(f"time/{phase}")
         figures |= {f"{phase}_seconds": seconds, f"{phase}_floor_seconds": floor, f"{phase}_ratio": seconds / floor}
