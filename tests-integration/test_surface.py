@@ -45,7 +45,7 @@ def describe(name, value):
         private = own_constructor and any(argument.startswith("_") for argument in inspect.signature(value).parameters)
         yield name + (signature(value) if own_constructor and not private else "")
         for member in sorted(member for member in vars(value) if not member.startswith("_")):
-            if inspect.isroutine(method := getattr(value, member)):
+            if inspect.isroutine(method := getattr(value, member, None)):
                 yield f"{name}.{member}{signature(method)}"
             elif isinstance(method, property):
                 yield f"{name}.{member}"

@@ -135,7 +135,9 @@ class Estimator:
         else:
             # Groups share a pass until it keeps the device busy.
             own_groups = -(-self.config.trainer.prompts_per_step // shares)
-            rows = samples * min(max(device.training_tokens(info.hidden_size) * model.engine.parallel.sequence // group, 1), own_groups)
+            rows = samples * min(
+                max(device.training_tokens(info.hidden_size) * model.engine.parallel.sequence // group, 1), own_groups
+            )
         prompts = -(-rows // samples) if self._class(model).shares_prompts(info, model.engine) else rows
         estimate = partial(
             self._class(model).estimate_memory,
