@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -90,6 +90,10 @@ class AgentLoop:
 
     async def aclose(self) -> None:
         """Ends what `run` started."""
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of sampled ids. Without `special`, the only special tokens in it are the markers of thinking."""
+        return self.reader.decode(list(ids), special)
 
     def with_stops(self, params: SamplingParams) -> SamplingParams:
         """`params`, with all that ends a turn of this model."""
