@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_config.redaction import redacted
+from rl_config.terminal import printable
 from rl_trainer.run.files import json_line, read_objects, write_text
 
 WARNINGS = "warnings.jsonl"
@@ -16,7 +17,7 @@ _MOST_WARNINGS = 1000
 
 @contextlib.contextmanager
 def redacted_logs(on_warning: Callable[[str], None] = lambda _: None) -> Iterator[None]:
-    """Inside, no log record holds a secret, whichever library makes it. `on_warning` gets our packages' warnings.
+    """Inside, no log record holds a secret or an escape code, whoever makes it. `on_warning` gets our warnings.
 
     A handler wouldn't do: it sees a record only beside the user's own, and it would silence Python's default one.
     """
@@ -26,10 +27,10 @@ def redacted_logs(on_warning: Callable[[str], None] = lambda _: None) -> Iterato
         record = usual(*arguments, **more)
         # Logging reports a malformed record itself.
         with contextlib.suppress(TypeError, ValueError):
-            if (message := redacted(said := record.getMessage())) != said:
+            if (message := printable(redacted(said := record.getMessage()))) != said:
                 record.msg, record.args = message, ()
             if record.exc_info:
-                record.exc_text = redacted(logging.Formatter().formatException(record.exc_info))
+                record.exc_text = printable(redacted(logging.Formatter().formatException(record.exc_info)))
             if record.levelno >= logging.WARNING and str(record.name).startswith("rl_"):
                 on_warning(message)
         return record
