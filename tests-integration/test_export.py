@@ -104,8 +104,33 @@ def test_the_users_files_links_and_card_outlast_the_next_export(run, project):
     card = (folder / "README.md").read_text()
     assert "after step 2" in card
     (folder / "README.md").write_text(edited := card.replace("## Settings", "## My settings"))
-    run("trainer.steps=3", "data.val=[]")
+    assert not list(folder.glob("*.old*"))
+    settings = (folder / "generation_config.json").read_text()
+    for temperature in (1, 2):
+        (folder / "generation_config.json").write_text(f'{{"temperature": {temperature}}}')
+        run("trainer.steps=3", "data.val=[]")
     assert (folder / "README.md").read_text() == edited
+    assert {file.name: file.read_text() for file in folder.glob("generation_config*")} == {
+        "generation_config.json": settings,
+        "generation_config.json.old1": '{"temperature": 1}',
+        "generation_config.json.old2": '{"temperature": 2}',
+    }
+
+
+def test_a_project_that_is_its_own_base_moves_and_exports_no_private_file(rl, run, project):
+    home = shutil.copytree(tiny.model_path(), project / "home")
+    (home / "keys.env").write_text(KEY)
+    run(f"model.path={home}", *SHORT, name="home/runs/a")
+    moved = home.rename(project / "moved")
+    status, _, err = rl("export", "moved/runs/a", "--output", "out")
+    assert status == 0, err
+    assert torch.equal(weights(project / "out"), weights(moved / "runs/a/model"))
+    assert {file.name for file in (project / "out").iterdir()} == {
+        file.name for file in Path(tiny.model_path()).iterdir()
+    } | {"README.md"}
+    shutil.copy(project / "out/model.safetensors", moved)
+    status, _, err = rl("export", "moved/runs/a")
+    assert (status, "is not the model" in err) == (2, True)
 
 
 def test_the_best_step_is_exported_though_the_run_prunes_meanwhile(rl, run, project, monkeypatch):

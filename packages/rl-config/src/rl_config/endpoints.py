@@ -25,7 +25,7 @@ def check_endpoint(url: str, variable: str | None, section: str, name: str = "ur
         raise ConfigError(f"{section}.{name} must be an address such as http://127.0.0.1:8000/v1 or https://host/path.")
     if "@" in parts.netloc or any(map(_CREDENTIAL.fullmatch, parse_qs(parts.query))):
         raise ConfigError(
-            f"{section}.{name} holds credentials, which would be saved with the run. "
+            f"{section}.{name} holds credentials. "
             f"Put the key into an environment variable, and name that in {section}.api_key_env."
         )
 

@@ -27,8 +27,9 @@ def copy_files(source: Path, folder: Path) -> None:
     source, folder = source.resolve(), folder.resolve()
     if source == folder:
         return
-    # A folder that holds the export too is a project's, whose other files may be private.
-    wanted = _MODEL_PATTERNS if folder.is_relative_to(source) else ("*",)
+    # A folder that also holds the export or a run is a project's, whose other files may be private.
+    has_run = any(file.with_name("config.yaml").is_file() for file in source.rglob("run.json"))
+    wanted = _MODEL_PATTERNS if has_run or folder.is_relative_to(source) else ("*",)
     for entry in sorted(source.iterdir()):
         if matches(entry.name, wanted) and entry.name not in (ADAPTER_FOLDER, "adapter_config.json"):
             for file in _files(entry):

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from rl_config import ConfigError
+from rl_config import Config, ConfigError
 from rl_config.paths import is_hub_model
 from rl_trainer.export.folder import Export, write_export
 from rl_trainer.run.best import best_of
 from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.files import step_name
 from rl_trainer.run.folder import stored_config
-from rl_trainer.run.origin import check_base
+from rl_trainer.run.origin import check_base, read_origin
 from rl_trainer.task import require_model
 from rl_trainer.vocabulary import Vocabulary
 
@@ -52,6 +52,8 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
         raise ConfigError(f"--output: {output} exists and is not an empty folder.")
     if base and base != config.model.path:
         config.model.path, config.model.revision = base if is_hub_model(base, Path()) else os.path.abspath(base), None
+    elif moved := _base_beside(run, config):
+        config.model.path = str(moved)
     if config.model.chat_template and (template := run / "given_template.jinja").is_file():
         config.model.chat_template = str(template)  # The user's file may have changed since.
     # Held before anything slow, so that a run that goes on doesn't prune it meanwhile.
@@ -61,7 +63,8 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
         try:
             require_model(config)
         except ConfigError as error:
-            raise ConfigError(f"{error} If the run's base model has moved, name its place with --base.") from None
+            remedy = f"If the run's base model has moved, name its place: rl export {run} --base PATH"
+            raise ConfigError(f"{error} {remedy}") from None
         check_base(run, config.model)
 
         from rl_engines import EngineRegistry
@@ -77,6 +80,15 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
             return write_export(vocabulary, run, number, write_weights, output)
         except OSError as error:
             raise ConfigError(f"Can't write to {output}: {error.strerror}.") from None
+
+
+def _base_beside(run: Path, config: Config) -> Path | None:
+    """Where a base model that is gone is now, if it moved together with the run. Its checksums must confirm that."""
+    was = Path(str(config.model.path))
+    if not was.is_absolute() or was.exists() or "files" not in read_origin(run)["models"].get("model.path", {}):
+        return None
+    now = Path(os.path.normpath(run / os.path.relpath(was, str(config.trainer.output_dir))))
+    return now if (now / "config.json").is_file() else None
 
 
 @contextlib.contextmanager

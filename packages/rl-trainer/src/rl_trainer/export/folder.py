@@ -1,5 +1,7 @@
 """Puts an export in its place, whole or not at all, and keeps what the user has there."""
 
+import filecmp
+import itertools
 import logging
 import os
 import shutil
@@ -72,19 +74,32 @@ def write_export(
 
 
 def _keep_others(old: Path, new: Path, root: Path) -> None:
-    """Gives `new` each file and link of `old` that it has no successor for. `old` stays whole."""
+    """Gives `new` each file and link of `old` but the weights and our card. `old` stays whole.
+
+    One that differs from its successor may have been edited, so it is kept under another name.
+    """
     for entry in old.iterdir():
-        target = new / entry.name
+        target, name = new / entry.name, entry.relative_to(root).as_posix()
         if entry.is_dir() and not entry.is_symlink():
             if not target.exists():
                 target.mkdir()
             _keep_others(entry, target, root)
-        elif os.path.lexists(target) or is_weight_file(entry.relative_to(root).as_posix()):
+        elif is_weight_file(name):
             continue
-        elif entry.is_symlink():
-            target.symlink_to(entry.readlink())
-        else:
-            try:
-                target.hardlink_to(entry)
-            except OSError:  # Not every file system has hard links.
-                shutil.copy2(entry, target)
+        elif not os.path.lexists(target):
+            _link(entry, target)
+        elif name != card.NAME and not (entry.is_file() and filecmp.cmp(entry, target, shallow=False)):
+            spares = (entry.with_name(f"{entry.name}.old{number}") for number in itertools.count(1))
+            spare = next(own for own in spares if not os.path.lexists(own))
+            _link(entry, new / spare.name)
+            log.warning("%s differs from the new export's, and is kept as %s.", entry, spare.name)
+
+
+def _link(entry: Path, target: Path) -> None:
+    if entry.is_symlink():
+        target.symlink_to(entry.readlink())
+        return
+    try:
+        target.hardlink_to(entry)
+    except OSError:  # Not every file system has hard links.
+        shutil.copy2(entry, target)
