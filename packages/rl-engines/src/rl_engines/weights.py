@@ -92,8 +92,8 @@ class WholeWeights(Weights):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for weight, master in self._copies:
-            weight.copy_(master)
+        if self._copies:
+            torch._foreach_copy_(*map(list, zip(*self._copies, strict=True)))
 
     def _load(self, model: ModelConfig, device: Device, dtype: torch.dtype) -> CausalLM:
         return load_model(model, device, dtype)
@@ -102,5 +102,12 @@ class WholeWeights(Weights):
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
     """Runs as soon as a micro-batch's gradient exists, so that gradients add up in float32."""
     assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+    if master.grad is None:
+        master.grad = weight.grad.float()
+    elif weight.is_cpu:
+        # A CPU converts all that it is given before it adds, so it gets what fits in its cache.
+        for total, part in zip(*(x.view(-1).split(2**17) for x in (master.grad, weight.grad)), strict=True):
+            total.add_(part)
+    else:
+        master.grad.add_(weight.grad)
     weight.grad = None
