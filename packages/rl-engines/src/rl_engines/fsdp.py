@@ -270,7 +270,10 @@ class FsdpEngine(PassEngine):
             yield
 
     def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
-        budget, enough = self.max_tokens_per_micro_batch, self._device.busy_tokens * self._config.parallel.sequence
+        budget, enough = (
+            self.max_tokens_per_micro_batch,
+            self._device.training_tokens(self._info.hidden_size) * self._config.parallel.sequence,
+        )
         if size := self._config.micro_batch_size:
             return cut_equally(lambda limit: cut_rows(sequences, limit), size // self.data_parallel.size, self._world)
         if not self._weights.model.packs:

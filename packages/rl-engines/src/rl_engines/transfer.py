@@ -13,6 +13,9 @@ def send(tensor: Tensor, place: torch.device) -> Tensor:
 
 
 def send_batch(batch: Batch, place: torch.device) -> Batch:
+    if place.type == "cpu":
+        return batch
+
     def moved(column: Tensor) -> Tensor:
         if column.is_nested:
             return columns.pack(send(column.values(), place), send(columns.offsets_of(column), place))

@@ -222,7 +222,7 @@ class MegatronEngine(PassEngine):
         if size := self._config.micro_batch_size:
             size //= self.data_parallel.size
             return cut_equally(lambda limit: cut_rows(sequences, limit), size, self._world, multiple)
-        enough = self._device.busy_tokens * parallel.sequence
+        enough = self._device.training_tokens(self._info.hidden_size) * parallel.sequence
         budget = budget if layout.packed else min(budget, 2 * enough)
         return cut_equally(lambda limit: layout.cut(sequences, limit, enough), budget, self._world, multiple)
 
