@@ -15,6 +15,7 @@ seeded = settings(derandomize=True, database=None, deadline=None)
 CHATTER = " Next, 3 friends share 12 apples, so each has 4." * 500
 UNREADABLE = [None, "", "many", float("nan"), [], [[1]], True, "#DIV/0!", "12,5", "3:45", r"2\sqrt{3}", "1 000", "2x"]
 UNREADABLE += ["3 or 4", "2 hours 30 minutes", "x^2", "H2O", "2024-01-05", "(1, 2)", r"\frac{\pi}{2}", "1.234,5", "5k"]
+UNREADABLE += ["2½", "5M", "at least 5"]
 
 
 def graded(pairs):
@@ -83,6 +84,34 @@ def graded(pairs):
         ("It is 0/0", 0, False),
         ("#### 9007199254740993", 9007199254740992, False),
         ("", 0, False),
+        ("18 or 19", 19, False),
+        ("It is between 17 and 18.", 18, False),
+        ("The answer is not 18.", 18, False),
+        ("<answer>16, 17, 18</answer>", 18, False),
+        (r"\boxed{17} or \boxed{18}", 18, False),
+        (r"\boxed{18} \boxed{18.0}", 18, True),
+        ("#### 17 (or 18)", 17, False),
+        ("#### 17 18 19", 17, False),
+        ("#### 17\N{EN DASH}18", 17, False),
+        ("It is \N{EN DASH}18", -18, True),
+        ("It is negative 18", -18, True),
+        ("Take 20 minus 18", 18, True),
+        (r"\boxed{- 18}", -18, True),
+        (r"\boxed{±18}", 18, False),
+        (r"\boxed{x >= 18}", 18, False),
+        (r"\boxed{\text{at least } 18}", 18, False),
+        (r"\boxed{18!}", 18, False),
+        ("#### 2½", 2, False),
+        ("#### 2 and a half", 2, False),
+        ("#### 2M", 2, False),
+        ("#### 2m", 2, True),
+        ("#### 10⁶", 10, False),
+        ("It is 1 000", 0, False),
+        ("#### 1\N{NARROW NO-BREAK SPACE}000", 1000, True),
+        ("**Answer: 18**\n\nChecked in 2 ways.", 18, True),
+        ("Answer: 16 - 7 = 9 eggs\nThey make $18.", 18, True),
+        ("The answer is 18 eggs in 7 days.", 18, True),
+        ("The answer is 17 but it should be 18.", 18, True),
     ],
 )
 def test_gsm8k(completion, answer, right):
@@ -204,6 +233,11 @@ $\frac{1}{2}$               | <answer>0.5</answer> and 7                  | 1
 The answer is 18.           | \boxed{18}                                  | 1
 1 1/2                       | \boxed{1.5}                                 | 1
 12                          | \boxed{\textbf{12}}                         | 1
+18                          | It is 17 or 18.                             | 0
+18                          | The answer is not 18.                       | 0
+18                          | The answer is negative 18                   | 0
+-18                         | The answer is negative 18                   | 1
+5 \text{ cm}                | \boxed{5 \text{ cm}^2}                      | 0
 """
 
 
@@ -214,7 +248,15 @@ def test_math(case):
 
 
 @pytest.mark.parametrize(
-    ("reply", "answer"), [(r"\boxed{5,12}", "12,5"), (r"\boxed{\frac{1}{15}}", "3:45"), ("", "$ $"), ("1", r"\frac{1")]
+    ("reply", "answer"),
+    [
+        (r"\boxed{5,12}", "12,5"),
+        (r"\boxed{\frac{1}{15}}", "3:45"),
+        ("", "$ $"),
+        ("1", r"\frac{1"),
+        ("N/A", "N/A"),
+        (r"\boxed{7}", '["7", "8"]'),
+    ],
 )
 def test_math_rewards_no_other_reading_of_a_reference(reply, answer):
     with pytest.raises(UnreadableReference):
@@ -226,6 +268,18 @@ def test_a_cut_off_reply_needs_a_whole_marked_answer(grader):
     whole = [r"\boxed{7} and so", "#### 7\nNow", "#### 7 is what", "<answer>7</answer>"]
     assert all(grader(reply, ["7"], truncated=True) for reply in whole)
     assert not any(grader(reply, 7, truncated=True) for reply in ["7+", "It is 7", r"\boxed{7", "#### 7", "#### 7."])
+
+
+def test_math_takes_one_answer_from_a_reply():
+    assert [math("**Answer: 18**\n\n(checked in 2 ways)", answer) for answer in (18, 2)] == [True, False]
+
+
+def test_exact_match_takes_a_cut_off_sample_only_if_it_is_one_token(make_loop, score):
+    samples = [
+        Sample(prompt="Q", completion="12", answer="12", completion_ids=ids, truncated=cut)
+        for ids, cut in [([1, 2], True), ([12], True), ([1, 2, 0], False)]
+    ]
+    assert [s.reward for s in score(make_loop("exact_match"), *samples)] == [0, 1, 1]
 
 
 def test_graders_read_only_the_reply_whatever_the_columns_are(make_loop, score):

@@ -99,7 +99,7 @@ def test_no_failure_outranks_a_scored_sample_of_its_group_even_after_the_overlon
     [([F, F], True), ([F, None], True), ([1, None, None], True), ([1, None], False), ([1, F, F, F], False)],
 )
 def test_a_step_stops_if_nothing_is_scored_or_most_is_unscored(group, stops):
-    assert bool(stop_cause(episodes(group), "step 1", needs_most=True)) == stops
+    assert bool(stop_cause(episodes(group), "step 1")) == stops
 
 
 def test_rounding_is_no_difference_and_a_small_difference_is_one():
@@ -140,6 +140,16 @@ def test_a_step_that_is_mostly_unscored_is_written_and_stops_the_run(run, projec
         run(*ONE_STEP, rewards=rare)
     lines = read_lines(project / "run" / "samples" / "step-000001.jsonl")
     assert [line["reward"] for line in lines] == [1.0] + [None] * 15
+
+
+def test_a_validation_that_is_mostly_unscored_reports_no_score(run, project):
+    def rare(completions):
+        return [1.0] + [None] * (len(completions) - 1)
+
+    with pytest.raises(TrainingError, match="2 of the 3 samples of validation are unscored"):
+        run("trainer.steps=1", rewards=rare)
+    (written,) = (project / "run").glob("validation/*.jsonl")
+    assert [line["reward"] for line in read_lines(written)] == [1.0, None, None]
 
 
 def test_resampling_replaces_groups_whose_sums_differ_only_by_rounding(run):

@@ -82,7 +82,8 @@ class BuiltIn(Convention):
 
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         (sample,) = samples.values()
-        return super().arguments(samples, occasion) | self.taken(parts_of(sample))
+        own = {**parts_of(sample), "is_one_token": len(sample.completion_ids) == 1}
+        return super().arguments(samples, occasion) | self.taken(own)
 
 
 def further(sample: Sample) -> Arguments:

@@ -55,7 +55,7 @@ class Collector:
         """One episode for each prompt. A failed one is ranked against those of all prompts."""
         epoch = self._epoch(step, train_prompts) if train_prompts else 0.0
         episodes = settle(await self.for_evaluation(prompts, 1, step, epoch), by_group=False)
-        if cause := stop_cause(episodes, "validation", needs_most=False):
+        if cause := stop_cause(episodes, "validation"):
             raise self._unusable(cause, "validation", step, episodes)
         self._first_errors.show(episodes, "validation")
         return episodes
@@ -152,7 +152,7 @@ class Collector:
     def _settled(self, episodes: list[Episode], step: int) -> list[Episode]:
         """A step's episodes so far, with a reward for each failed one. It raises if they can't be trained on."""
         episodes = settle(episodes, by_group=True)
-        if cause := stop_cause(episodes, f"step {step}", needs_most=True):
+        if cause := stop_cause(episodes, f"step {step}"):
             raise self._unusable(cause, "samples", step, episodes)
         self._first_errors.show(episodes, f"step {step}")
         return episodes

@@ -136,7 +136,7 @@ def _sample(
 def _results(
     models: list[_Model], scoring: Scoring, rows: int, output: str | os.PathLike[str] | None
 ) -> dict[str, float]:
-    """Writes the samples and the metrics, and returns the metrics. It raises if a model has no scored sample."""
+    """Writes the samples and the metrics, and returns the metrics. It raises if a model's samples are unusable."""
     # A failure earns the same in both models, or it could pay in their difference.
     settled = iter(settle([episode for model in models for episode in model.episodes], by_group=False))
     for model in models:
@@ -153,7 +153,7 @@ def _results(
     try:
         for model in models:
             occasion = "validation" if len(models) == 1 else str(model.given_path)
-            if cause := stop_cause(model.episodes, occasion, needs_most=False):
+            if cause := stop_cause(model.episodes, occasion):
                 raise TrainingError(cause)
             FirstErrors().show(model.episodes, occasion)
             metrics |= scoring.metrics(model.episodes, rows - len(model.episodes) // scoring.samples, model.prefix)

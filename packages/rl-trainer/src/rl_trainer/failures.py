@@ -64,16 +64,16 @@ def _capped(episodes: Sequence[Episode]) -> list[Episode]:
     return [capped(episode) for episode in episodes]
 
 
-def stop_cause(episodes: Sequence[Episode], occasion: str, *, needs_most: bool) -> str | None:
-    """Why these episodes can't be used: none is scored, or with `needs_most`, more than half are unscored."""
+def stop_cause(episodes: Sequence[Episode], occasion: str) -> str | None:
+    """Why these episodes can't be used: none is scored, or more than half are unscored."""
     unscored = [episode for episode in episodes if episode.unscored]
     if not any(episode.scored for episode in episodes):
         counts = f"{len(episodes) - len(unscored)} failed and {len(unscored)} are unscored"
         return f"None of the {len(episodes)} samples of {occasion} got a reward: {counts}. {_commonest_error(episodes)}"
-    if needs_most and 2 * len(unscored) > len(episodes):
+    if 2 * len(unscored) > len(episodes):
         return (
             f"{len(unscored)} of the {len(episodes)} samples of {occasion} are unscored, and the rest are too few "
-            f"to train on. {_commonest_error(unscored)}"
+            f"to go by. {_commonest_error(unscored)}"
         )
     return None
 

@@ -24,8 +24,9 @@ def math(reply: str, answer: Any, truncated: bool = False) -> bool:
     return any(answers(reply, formula, cut=truncated) for formula in expected)
 
 
-def exact_match(reply: str, answer: Any) -> bool:
-    return reply.strip() in references(answer)
+def exact_match(reply: str, answer: Any, truncated: bool = False, is_one_token: bool = False) -> bool:
+    # A cut-off `12` may be the start of `125`. A run that allows one token takes that token for the answer.
+    return reply.strip() in references(answer) and (is_one_token or not truncated)
 
 
 def regex(reply: str, pattern: str, answer: Any = None, completion: str = "", truncated: bool = False) -> bool:

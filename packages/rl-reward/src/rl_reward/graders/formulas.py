@@ -4,14 +4,15 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from rl_reward.graders.marks import marks
-from rl_reward.graders.numerals import SCALES
+from rl_reward.graders.marks import last_answer, marks
+from rl_reward.graders.numerals import SCALES, ends_in_hedge, with_minus_signs
 from rl_reward.graders.references import UnreadableReference
 
 _DELIMITED = re.compile(r"(?<!\\)\$.+\$|(?<!\\)\\[(\[]", re.DOTALL)
 _WRAPPED = re.compile(r"\$+([^$]+)\$+\.?|\\\(((?:(?!\\\().)+)\\\)\.?|\\\[((?:(?!\\\[).)+)\\\]\.?", re.DOTALL)
-# Boxes with no more than this between them are parts of one answer, or a hedge.
-_JOINT = re.compile(r"(?:[\s,;$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\b[a-z](?:_\d)? ?=)*+")
+_PLAIN_NUMBER = re.compile(r"-?\d[\d,]*+(?:\.\d++)?")
+# A table's word for a missing value, and a list that was saved as text.
+_NO_FORMULA = re.compile(r"""(?is)n/a|[-?]+|\[(["']).*\1\]""")
 _STATED = re.compile(r"(?i)answer(?: is:?|:)[\s*]*+(?P<text>[^\n]+)")
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*+)\}")
 _SPACING = re.compile(r"\\[ ,;!]|\\left|\\right|(?!(?<=\d) \d(?!\d\d))\s|[~$]|\*\*")
@@ -31,7 +32,7 @@ _TWO_READINGS = re.compile(
     r"(?i)\d+(?::\d\d)+(?:[ap]\.?m)?|\d{4}-\d\d-\d\d|\d+/\d+/\d+|-?\d+(?:\.\d{3})*(?:,|\{,\})(?!\d{3}$)\d+"
 )
 _UNITS = [
-    re.compile(rf"(?i)[\d}}](?:{names})s?(?:\^\{{?\d\}}?)?\Z")
+    re.compile(rf"(?i)[\d}}](?:{names})s?(?:\^\{{?(\d)\}}?)?\Z")
     for names in (
         "mm|millimet(?:er|re) cm|centimet(?:er|re) m|met(?:er|re) km|kilomet(?:er|re) in|inch|inche ft|foot|feet "
         "yd|yard mi|mile g|gram kg|kilogram lb|pound oz|ounce ml|millilit(?:er|re) l|lit(?:er|re) s|sec|second "
@@ -49,6 +50,8 @@ def reference_formula(reference: str) -> str:
     formula = marked_formula(reference) if "####" not in reference else None
     if formula is None:
         formula = _stated(reference.rpartition("####")[2])
+    if _NO_FORMULA.fullmatch(formula):
+        raise UnreadableReference(reference)
     if not _bare(formula) or formula.count("{") - formula.count(r"\{") != formula.count("}") - formula.count(r"\}"):
         raise UnreadableReference(reference)
     return _unwrapped(formula)
@@ -62,24 +65,26 @@ def marked_formula(text: str, *, cut: bool = False) -> str | None:
     """The last marked answer. Boxes in a row make one answer with several parts."""
     if not (found := marks(text, cut=cut)):
         return None
-    parts = [found.pop()]
+    parts = last_answer(text, found)
     if parts[0].kind == "hashes":
         return _REMARK.split(parts[0].text, maxsplit=1)[0]
-    while (
-        found and found[-1].kind == parts[-1].kind == "box" and _JOINT.fullmatch(text, found[-1].end, parts[-1].start)
-    ):
-        parts.append(found.pop())
-    return ", ".join(dict.fromkeys(_unwrapped(part.text) for part in reversed(parts)))
+    return ", ".join(dict.fromkeys(_unwrapped(part.text) for part in parts))
 
 
 def answers(reply: str, expected: str, *, cut: bool) -> bool:
     """Whether a reply's answer is the formula `expected`."""
+    reply, expected = with_minus_signs(reply), with_minus_signs(expected)
     marked = marked_formula(reply, cut=cut)
     if marked is None and cut:
         return False
     given = _stated(reply) if marked is None else marked
     if _bare(given) == _bare(expected):
         return True
+    if marked is None and _PLAIN_NUMBER.fullmatch(_bare(given)):
+        # math-verify might pick a later number, and then one reply would be right for two references.
+        marked = _bare(given)
+    if marked is None and _PLAIN_NUMBER.fullmatch(_bare(expected)) and ends_in_hedge(reply):
+        return False
     if _is_words(expected):
         return _bare(given).casefold() == _bare(expected).casefold()
     if marked is None and (_BASE.fullmatch(_bare(expected)) or has_two_readings(expected)):
@@ -122,10 +127,10 @@ def _bare(formula: str) -> str:
     return _SPACING.sub("", _TEXT.sub(r"\1", formula)).rstrip(".")
 
 
-def _unit(formula: str) -> int | None:
-    """Which of the common units it ends in, however that is spelled."""
+def _unit(formula: str) -> tuple[int, str | None] | None:
+    """Which of the common units it ends in, however that is spelled, and to which power."""
     bare = _bare(formula)[-40:]
-    return next((index for index, unit in enumerate(_UNITS) if unit.search(bare)), None)
+    return next(((index, found[1]) for index, unit in enumerate(_UNITS) if (found := unit.search(bare))), None)
 
 
 def _without_half_day(formula: str) -> str:

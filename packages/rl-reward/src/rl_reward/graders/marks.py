@@ -15,6 +15,9 @@ _TAG = re.compile(r"<answer>(?P<text>(?:[^<]++|<(?!/?answer>))*+)</answer>")
 # A number at the very end of a cut-off text may have had more digits.
 _ENDED = re.compile(r"\d[^\n]{0,20}?(?:[*]|\s\w{3})")
 
+# Boxes with no more than this between them are parts of one answer, or a hedge.
+_JOINT = re.compile(r"(?:[\s,;$]|\\[()\[\] ,;]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\b[a-z](?:_\d)? ?=)*+")
+
 
 class Mark(NamedTuple):
     kind: Literal["box", "hashes", "tag"]
@@ -35,6 +38,16 @@ def marks(text: str, *, cut: bool = False) -> list[Mark]:
             found.append(Mark("hashes", *match.span(), match["text"].strip()))
     found = sorted((mark for mark in found if mark.text), key=lambda mark: mark.start)
     return [mark for at, mark in enumerate(found, 1) if at == len(found) or found[at].start >= mark.end]
+
+
+def last_answer(text: str, found: list[Mark]) -> list[Mark]:
+    """The last of the marks that were `found` in a text, with the boxes that stand in a row with it."""
+    first = len(found) - 1
+    while first and found[first - 1].kind == found[first].kind == "box":
+        if not _JOINT.fullmatch(text, found[first - 1].end, found[first].start):
+            break
+        first -= 1
+    return found[first:]
 
 
 def _boxes(text: str) -> Iterator[Mark]:

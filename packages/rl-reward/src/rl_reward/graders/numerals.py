@@ -4,7 +4,7 @@ import re
 from collections import deque
 from decimal import Context, Decimal
 
-from rl_reward.graders.marks import Mark, marks
+from rl_reward.graders.marks import Mark, last_answer, marks
 
 SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 # What a text gives if its answer is no plain number, such as `2\sqrt{3}` or `3:45`. It equals nothing.
@@ -24,22 +24,50 @@ _LATEX_FRACTION = re.compile(r"(?P<whole>(?<=\d))?\\[dt]?frac(?:\{(-?[\d.,]++)\}
 _LATEX_POWER = re.compile(r"(?:\\times|\\cdot|\N{MULTIPLICATION SIGN}) ?10\^(?:\{([-+]?\d++)\}|(\d++))")
 # What shows a number to be only a part of a time, a power, a root or a number with a decimal comma.
 _PART_BEFORE = re.compile(r"(?:\d[:,.]|[\^_√]\{?|\\sqrt ?\{?|[}π]/|\\pi ?/|\}\{)\Z")
-_PART_AFTER = re.compile(r"[:,.]\d| \d{3}(?!\d)|[\^_²³]|/[\\(]| ?(?:[√π]|\\(?:sqrt|pi|[dt]?frac))|[xyk]\b")
-_ALTERNATIVE = re.compile(r" ?(?:or|to|[-+*,]) ?-?\d")
+_PART_AFTER = re.compile(
+    r"[:,.]\d| \d{3}(?!\d)|[\^_²³¹⁰⁴-⁹⁻]|/[\\(]| ?(?:[√π¼-¾⅐-⅞]|\\(?:sqrt|pi|[dt]?frac))|[abinxyzkKMB]\b(?!\.m)"
+    r"| +(?:hundred|and a (?:half|third|quarter))\b"
+)
+_GROUP = re.compile(r"(?<![\d.])\d{1,3} \Z")
+# Spaces that don't break, and the Swiss apostrophe, only ever join the groups of one number.
+_GROUP_MARK = re.compile(r"(?<=\d)['\u2019\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}](?=\d{3}(?!\d))")
+_MINUS = re.compile(r"(?i)[\N{MINUS SIGN}\N{EN DASH}]|(?:\bnegative|(?<=is )minus|\A\s*(?:minus|-)) +(?=\d)")
+# What shows that a number is one of several, a bound, or denied.
+_HEDGE_BEFORE = re.compile(r"(?i)(?:\d[ ,(]+or(?: maybe| perhaps)?|between [\d.,]+ and|\bnot|n't|[±≠]|\\pm|\\neq?) *\Z")
+_ALTERNATIVE = re.compile(r"(?: ?(?:to|and|[-+*,])| |[ ,(]*or(?: maybe| perhaps)?) ?-?\d| or (?:more|less|fewer|so)\b")
+_BOUND = re.compile(r"(?i)\b(?:at (?:least|most)|(?:more|less|fewer) than|or (?:more|less|fewer|so))\b")
+_LIST = re.compile(r"[-\d., ]++(?:and [-\d.]++)?")
+_ANSWER_LINE = re.compile(r"(?im)^[# ]*+(?:final )?answer: *+(?=-?\d[\d.,/]*+[^\d\n]{0,20}$)")
+_ANSWER_IS = re.compile(r"(?i)answer is:? *+(?=-?\d)")
+_SAME_CLAUSE = re.compile(r"(?: ++[^\W\d]++){0,4}? ++(?:in|for|per|after|over|of|each|every|at) (?:the |all )?")
+_EQUALS = re.compile(r"(?<![<>!])=")
 _UNIT_POWER = re.compile(r"(?<=[^\W\d])\s*\^\{?[23]\}?")
-_FORMULA = re.compile(r"\\(?!%)|[\^_{}+*<>√π]")
+_FORMULA = re.compile(r"\\(?!%)|[\^_{}+*<>√π≤≥!]")
 _INTRODUCTION = re.compile(r"(?i)(?:\bA:|answer(?: is)?:?|=|>>)\s*\Z")
 _WORD = re.compile(r"[^\W\d]{2,}")
 _SENTENCE_WORDS = 5
+_CONTEXT = 30
 # Without traps, a division by zero gives a value that equals no answer.
 _ARITHMETIC = Context(prec=100, traps=[])
 
 
 def final_number(text: str, *, cut: bool = False) -> Decimal | None:
-    """The last marked number. Without a mark it is the last number of all, unless the text was `cut` off."""
+    """The last marked number. Without a mark it is the stated or the last one, unless the text was `cut` off."""
     if found := marks(text, cut=cut):
-        return _marked(found[-1])
+        numbers = [_marked(mark) for mark in last_answer(text, found)]
+        return numbers[0] if len(set(numbers)) == 1 else _OTHER
     return None if cut else _last(_plain(text))
+
+
+def ends_in_hedge(text: str) -> bool:
+    """Whether its last number is denied, or is one of several, as in `not 18` and `17 or 18`."""
+    last = deque(_NUMBER.finditer(_plain(text)), maxlen=1)
+    return bool(last) and _is_hedged(last[0])
+
+
+def with_minus_signs(text: str) -> str:
+    """With a hyphen for a typeset minus, and for the word in `negative 5`."""
+    return _MINUS.sub("-", text)
 
 
 def reference_number(text: str) -> Decimal | None:
@@ -57,7 +85,7 @@ def reference_number(text: str) -> Decimal | None:
 
 def _plain(text: str) -> str:
     text = _LATEX_TEXT.sub(lambda match: match[1] or " ", _DECORATION.sub("", text))
-    text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    text = with_minus_signs(_GROUP_MARK.sub(",", text.replace("{,}", ",")))
     text = _LATEX_POWER.sub(lambda match: f"x10^{match[1] or match[2]}", text)
     text = _LATEX_FRACTION.sub(_slashed, text)
     return _UNIT_POWER.sub("", text)
@@ -71,30 +99,57 @@ def _slashed(fraction: re.Match[str]) -> str:
 def _marked(mark: Mark) -> Decimal:
     text = _plain(mark.text).strip()
     if mark.kind == "box":
-        return _lone(text.rpartition("=")[2])
+        return _lone(_EQUALS.split(text)[-1])
     if mark.kind == "tag":
+        if _LIST.fullmatch(text):
+            return _lone(text)
         return _OTHER if (number := _last(text)) is None else number
+    return _first(text)
+
+
+def _first(text: str) -> Decimal:
+    """The number that a line starts with, or the result of the sum that it starts with."""
     first = _NUMBER.match(text)
     if first and "=" in text and _ALTERNATIVE.match(text, first.end()):
-        return _lone(text.rpartition("=")[2])
+        return _lone(_EQUALS.split(text)[-1])
     return _value(first) if first and not _ALTERNATIVE.match(text, first.end()) else _OTHER
 
 
 def _lone(text: str) -> Decimal:
     numbers = list(_NUMBER.finditer(text))
-    if len(numbers) != 1 or _FORMULA.search(text[: numbers[0].start()] + text[numbers[0].end() :]):
+    if len(numbers) != 1 or _BOUND.search(text):
+        return _OTHER
+    if _FORMULA.search(text[: numbers[0].start()] + text[numbers[0].end() :]):
         return _OTHER
     return _OTHER if text[: numbers[0].start()][-1:].isalpha() else _value(numbers[0])
 
 
 def _last(text: str) -> Decimal | None:
-    last = deque(_NUMBER.finditer(text), maxlen=1)
-    return _value(last[0]) if last else None
+    """That of the last line `Answer: 18`, or the 18 of a closing `the answer is 18 eggs in 7 days`, or the last."""
+    if line := deque(_ANSWER_LINE.finditer(text), maxlen=1):
+        return _first(text[line[0].end() :].partition("\n")[0])
+    if not (numbers := deque(_NUMBER.finditer(text), maxlen=2)):
+        return None
+    first, last = numbers[0], numbers[-1]
+    stated = _ANSWER_IS.search(text, max(first.start() - _CONTEXT, 0), first.end())
+    if stated and stated.end() == first.start() and _SAME_CLAUSE.fullmatch(text, first.end(), last.start()):
+        return _first(text[first.start() :])
+    return _value(last)
+
+
+def _is_hedged(number: re.Match[str]) -> bool:
+    return _HEDGE_BEFORE.search(_before(number)) is not None
+
+
+def _before(number: re.Match[str]) -> str:
+    return number.string[max(number.start() - _CONTEXT, 0) : number.start()]
 
 
 def _value(number: re.Match[str]) -> Decimal:
-    text, start = number.string, number.start()
-    if _PART_BEFORE.search(text[max(start - 8, 0) : start]) or _PART_AFTER.match(text, number.end()):
+    before = _before(number)
+    if _PART_BEFORE.search(before) or _PART_AFTER.match(number.string, number.end()) or _is_hedged(number):
+        return _OTHER
+    if _GROUP.search(before) and re.fullmatch(r"\d{3}(?:\.\d+)?", number[0]):
         return _OTHER
     value = Decimal(number["top"].replace(",", ""))
     if number["bottom"]:
