@@ -299,3 +299,17 @@ def test_a_workbook_may_not_expand_without_bound(tmp_path, monkeypatch, limit, e
     monkeypatch.setattr(workbooks, limit, 4)
     with pytest.raises(ConfigError, match=expected):
         load(workbook(tmp_path / "a.xlsx", (1, "0")))
+
+
+def test_latex_with_single_backslashes_in_json_is_named(tmp_path, caplog):
+    file, typed = tmp_path / "rows.jsonl", r'{"prompt": "Half?", "answer": "\frac{1}{2}"}'
+    file.write_text('{"prompt": "a\\tb", "answer": "1"}\n' + typed)
+    with pytest.raises(ConfigError, match=r"rows\.jsonl, line 2: .*as in \\\\frac"):
+        load(file)
+    doubled = json.dumps({"prompt": r"2 \times 3", "answer": r"\boxed{6}"})
+    file.write_text(doubled)
+    assert pairs(file) == [(r"2 \times 3", r"\boxed{6}")]
+    assert not caplog.messages
+    file.write_text(f"{doubled}\n{typed}")
+    assert len(load(file)) == 2
+    assert "line 2: JSON reads the \\f of \\frac" in caplog.text

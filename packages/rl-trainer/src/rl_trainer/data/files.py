@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,10 +14,14 @@ from rl_trainer.data.arrow import table_rows
 from rl_trainer.data.tables import csv_lines, named_rows
 from rl_trainer.data.workbooks import sheet_lines
 
+log = logging.getLogger(__name__)
+
 Records = Iterator[tuple[str, Any]]
 
 MAX_ROW_DEPTH = 64
 TOO_DEEP = f"a row is nested more than {MAX_ROW_DEPTH} levels deep, which is the limit."
+# Valid JSON, in which `\f`, `\b` and `\t` are control characters.
+_BARE_LATEX = re.compile(r"\\(?<!\\\\)(?:(?:boxed|begin|binom|text)(?=\{)|frac(?=[{\d])|(?:times|theta|beta)(?![a-z]))")
 
 
 def read_file(path: Path, key: str, config: DataConfig, sheet: str | None = None) -> Records:
@@ -64,7 +69,22 @@ def text_records(text: str, name: object, suffix: str, config: DataConfig) -> Re
         raise ConfigError(f"{name}, line 1: a Markdown code fence. Remove the ``` lines around the data.")
     if suffix in (".csv", ".tsv"):
         return named_rows(csv_lines(text, name, config, tabs=suffix == ".tsv"), name, "line", config)
+    _check_backslashes(text, name)
     return _json(text, name, suffix)
+
+
+def _check_backslashes(text: str, name: object) -> None:
+    """Refuses LaTeX that was typed into JSON as it is. A file that doubles other backslashes is only damaged."""
+    if not (found := _BARE_LATEX.search(text)):
+        return
+    line = text.count("\n", 0, found.start()) + 1
+    problem = (
+        f"{name}, line {line}: JSON reads the {found[0][:2]} of {found[0]} as a control character. "
+        f"Double each backslash of LaTeX, as in \\{found[0]}."
+    )
+    if "\\\\" not in text:
+        raise ConfigError(problem)
+    log.warning("%s", problem)
 
 
 def _json(text: str, name: object, suffix: str) -> Records:
