@@ -3,6 +3,7 @@
 import pytest
 
 from rl_config import ConfigError, load_config, redaction, stored, to_yaml
+from rl_config.endpoints import read_api_key
 from rl_config.loading import load_stored
 from rl_config.redaction import redacted, remember, without_keys
 
@@ -75,3 +76,10 @@ def test_messages_lose_queries_and_the_environments_keys_and_samples_only_whole_
     assert redacted(f"'http://me:pw@127.0.0.1/v1?a=b' got {KEY}") == "'http://***@127.0.0.1/v1?***' got ***"
     assert redacted("nonetheless none") == "nonetheless ***"
     assert without_keys({"a": [f"none, http://x/?q={KEY}", 1]}) == {"a": ["none, http://x/?q=***", 1]}
+
+
+def test_a_key_in_the_place_of_its_variables_name_is_not_repeated(monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", key := "zq_lettersAlone")
+    with pytest.raises(ConfigError, match="is the value of one") as error:
+        read_api_key(key, "rollout")
+    assert key not in str(error.value)

@@ -1,6 +1,7 @@
 """A run knows its models and its code."""
 
 import json
+import re
 import shutil
 from importlib.metadata import version
 
@@ -53,6 +54,9 @@ def test_after_an_edit_a_finished_run_is_refused_and_a_longer_one_ranks_only_new
     assert "val/reward: 0.5" in out
     assert [path.name[-1] for path in sorted((project / "run/checkpoints").iterdir())] == ["1", "3", "5"]
     assert json.loads((project / "run/run.json").read_text())["origin"]["edits"][0]["first_step"] == 3
+    row = rl("report", "run")[1].splitlines()[1]
+    assert "code edited before step 3" in row
+    assert max(map(float, re.findall(r"(\S+) ->", row))) < 1
 
 
 @pytest.mark.parametrize(

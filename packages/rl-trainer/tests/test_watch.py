@@ -88,6 +88,15 @@ def test_divergence_exits_with_1_saves_nothing_and_is_in_the_report(rl, project,
     assert "failed" in rl("report", "run")[1]
 
 
+def test_a_checkpoint_whose_divergence_only_the_sampler_met_is_not_exported(rl, monkeypatch):
+    monkeypatch.setattr("rl_trainer.update.learning_rate", lambda _, step, steps: 1e38 if step == 2 else 1e-3)
+    monkeypatch.setattr("rl_trainer.loop.Loop._gives_finite_logits", lambda *_: True)
+    assert rl("train", "config.yaml", "trainer={steps: 3, save_every: 1}", "data.val=[]")[0] == 1
+    status, out, err = rl("export", "run")
+    assert (status, out, "step 2 gave logits" in err, "--step 1" in err) == (1, "", True, True)
+    assert rl("export", "run", "--step", "1")[0] == 0
+
+
 def test_weights_too_large_for_a_gradient_end_the_run_and_displace_no_sound_checkpoint(run, project, monkeypatch):
     monkeypatch.setattr("rl_trainer.update.learning_rate", lambda _, step, steps: 1e9 if step == 3 else 1e-3)
     with pytest.raises(TrainingError, match=r"no finite gradient in steps 4 to 5.*may have diverged"):

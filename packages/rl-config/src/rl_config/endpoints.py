@@ -33,6 +33,9 @@ def check_endpoint(url: str, variable: str | None, section: str, name: str = "ur
 def read_api_key(variable: str | None, section: str) -> str:
     """Empty without a `variable`."""
     secret, key = os.environ.get(variable, "").strip() if variable else "", f"{section}.api_key_env"
+    if variable and not secret and variable in os.environ.values():
+        # As after `api_key_env: $KEY` or `${oc.env:KEY}`, so the message must not repeat it.
+        raise ConfigError(f"{key} must be the name of an environment variable that is set, but is the value of one.")
     if variable and not secret:
         raise ConfigError(f"{key} names the environment variable {variable}, which is empty or not set.")
     if not re.fullmatch(r"[!#-&(-~]*", secret):

@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,10 +15,13 @@ from rl_config import Config
 from rl_trainer.display import excerpt
 from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics
+from rl_trainer.run.files import read_objects
+from rl_trainer.run.logs import WARNINGS
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 5
+_DIVERGED = "The run diverged: after step {} "
 _ENOUGH_PROMPTS = 5
 _NOT_FINITE = "logits are not finite"  # What samplers say.
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory|running low on memory", re.I)
@@ -151,9 +155,14 @@ def divergence(config: Config, step: int, saved: Sequence[int]) -> TrainingError
     earlier = [own for own in saved if own < step]
     kept = f" The checkpoint of step {earlier[-1]} is kept." if earlier else ""
     return TrainingError(
-        f"The run diverged: after step {step} the model's logits are not finite, so no model is written.{kept} Lower "
+        f"{_DIVERGED.format(step)}the model's logits are not finite, so no model is written.{kept} Lower "
         f"actor.optimizer.lr, which is {config.actor.optimizer.lr:g}, and start again in another trainer.output_dir."
     )
+
+
+def diverged_after(run: Path, step: int) -> bool:
+    """Whether the weights of `step` ended the run. Their checkpoint may have been written before the sampler saw it."""
+    return any(str(line.get("message")).startswith(_DIVERGED.format(step)) for line in read_objects(run / WARNINGS))
 
 
 def lacks_memory(error: BaseException) -> bool:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from rl_config import Config, ConfigError
 from rl_config.paths import is_hub_model
+from rl_trainer.errors import TrainingError
 from rl_trainer.export.folder import Export, write_export
 from rl_trainer.run.best import best_of
 from rl_trainer.run.checkpoints import Checkpoints
@@ -17,6 +18,7 @@ from rl_trainer.run.folder import stored_config
 from rl_trainer.run.origin import check_base, read_origin
 from rl_trainer.task import require_model
 from rl_trainer.vocabulary import Vocabulary
+from rl_trainer.watch import diverged_after
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,10 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
     with _held(run, checkpoints, step if named is None else named) as number:
         if fault := checkpoints.fault(number):
             raise ConfigError(f"Checkpoint {checkpoints.path(number)} is damaged: {fault}.")
+        if diverged_after(run, number):
+            earlier = [own for own in checkpoints.steps() if own < number]
+            remedy = f"Export an earlier step, with --step {earlier[-1]}" if earlier else "No earlier one is kept"
+            raise TrainingError(f"{run} diverged: the model of step {number} gave logits that aren't finite. {remedy}.")
         try:
             require_model(config)
         except ConfigError as error:

@@ -18,16 +18,18 @@ def table(runs: Sequence[Json]) -> str:
                 excerpt(run["name"]),
                 f"{run['step']}/{planned}" if planned else str(run["step"]),
                 *(excerpt(run["settings"][key], 40) or "-" for key in differing),
-                *(_ends(run["curves"].get(name)) for name in ("reward/mean", "val/reward")),
+                *(_ends(run, name) for name in ("reward/mean", "val/reward")),
                 _best(best) if best else "-",
-                _notes(run["warnings"]),
+                _notes(run["warnings"], run["edits"]),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _ends(points: Sequence[Sequence[float]] | None) -> str:
+def _ends(run: Json, name: str) -> str:
+    """The first and last value since the last edit of the code, before which scores meant something else."""
+    points = [point for point in run["curves"].get(name, ()) if point[0] >= max(run["edits"], default=0)]
     if not points:
         return "-"
     return f"{points[0][1]:.3g} -> {points[-1][1]:.3g}" if len(points) > 1 else f"{points[0][1]:.3g}"
@@ -40,9 +42,11 @@ def _best(best: Json) -> str:
     return f"{metric}{best['value']:.3g} at step {best['step']}"
 
 
-def _notes(warnings: Sequence[Json]) -> str:
+def _notes(warnings: Sequence[Json], edits: Sequence[int]) -> str:
     count = sum(line["level"] == "warning" for line in warnings)
     notes = ["failed"] if count < len(warnings) else []
+    if edits:
+        notes.append(f"code edited before step {max(edits)}")
     if count:
         notes.append(f"{count} warning{'s' * (count > 1)}")
     return ", ".join(notes) or "-"
