@@ -90,7 +90,10 @@ def warnings(caplog):
         ("qwen3-moe", {}, {"gradient_checkpointing": True}, {"before": 1, "attention": 1}),
     ],
 )
-def test_one_graph_gives_transformers_gradients_for_every_cut(tmp_path, caplog, family, changes, options, layers):
+def test_one_graph_gives_transformers_gradients_for_every_cut(
+    tmp_path, caplog, monkeypatch, family, changes, options, layers
+):
+    monkeypatch.setattr("rl_engines.logits._TRIED_ROWS", 20)
     path = tiny.save_model(tmp_path, family, **SIZES, **changes)
     engine = engine_for(path, head_chunk_tokens=200, **options)
     assert_equal(engine, path, budgets=[10_000])

@@ -109,12 +109,15 @@ def test_steps_are_kept_when_weights_change_in_place_and_made_again_when_they_mo
     assert_matches_transformers(other, requests, sample(local, requests))
     assert local._runner.steps[8] is step
     held = [weight.data for weight in local.model.module.parameters()]  # So that the new ones lie elsewhere.
-    local.sleep()
+    for weight in local.model.module.parameters():
+        weight.data = weight.data.clone()
     local.load_weights(tiny.reference(path).named_parameters(), version=2)
     assert_matches_transformers(path, requests, sample(local, requests))
     assert local._runner.steps[8] is not step
     assert_on_kernels(local)
     del held
+    local.sleep()
+    assert not local._runner.steps
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -116,3 +116,14 @@ def test_a_stop_string_may_start_before_an_abort_but_not_in_an_earlier_turn(tmp_
 def test_stop_strings_are_refused_without_a_tokenizer():
     with pytest.raises(ValueError, match="need a tokenizer"):
         sample(LocalSampler(sampler_for(tiny.model_path()).model), [Request([5], replace(PARAMS, stop=("a",)))])
+
+
+@pytest.mark.parametrize("odd", [{"temperature": float("nan")}, {"temperature": 1e-40}, {"max_new_tokens": 2.5}])
+def test_settings_that_would_fail_a_whole_batch_are_refused_by_name(odd):
+    with pytest.raises(ValueError, match=next(iter(odd))):
+        SamplingParams(**odd)
+
+
+def test_a_numpy_seed_is_the_same_seed():
+    first, second = sample(sampler_for(tiny.model_path()), [Request([5, 6], PARAMS, seed) for seed in (3, np.int64(3))])
+    assert first.ids == second.ids

@@ -48,8 +48,8 @@ class FlexTree:
             seen = (key <= query) & (query < ends[key])
             return seen if window is None else seen & (depths[query] - depths[key] < window)
 
-        lists: Any = self._lists[window]
-        return BlockMask((ends.shape[0], ends.shape[0]), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
+        arguments: list[Any] = [(ends.shape[0], ends.shape[0]), *self._lists[window], (BLOCK, BLOCK), sees]
+        return BlockMask(*arguments)
 
 
 def block_lists(ends: Tensor, depths: Tensor, window: int | None) -> list[Tensor]:
@@ -84,4 +84,7 @@ def kernel_options(shared_bytes: int, head_size: int, dtype: torch.dtype) -> Any
 
 
 def _shared_bytes(place: torch.device) -> int:
-    return torch.cuda.get_device_properties(place).shared_memory_per_block_optin if place.type == "cuda" else 0
+    if place.type != "cuda":
+        return 0
+    properties: Any = torch.cuda.get_device_properties(place)  # torch's annotations lack this one.
+    return int(properties.shared_memory_per_block_optin)

@@ -10,14 +10,15 @@ from rl_engines.memory import tile_logits
 from rl_engines.trial import CheckedAtFirstUse
 
 _PART = 4096
+_TRIED_ROWS = 1000
 
 
 class LogitKernels:
     """Compiled, each reads the logits as they are and makes no float32 copy."""
 
     def __init__(self, enabled: bool) -> None:
-        self.scores = CheckedAtFirstUse(scores_of, "the head", enabled)
-        self.gradient = CheckedAtFirstUse(_to_gradient, "the head's gradient", enabled)
+        self.scores = CheckedAtFirstUse(scores_of, "the head", enabled, tried_rows=_TRIED_ROWS)
+        self.gradient = CheckedAtFirstUse(_to_gradient, "the head's gradient", enabled, tried_rows=_TRIED_ROWS)
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,11 @@ class Stash:
             torch.get_device_module(self._place).empty_cache()
 
     def reload(self) -> None:
-        while self._copies:
-            storage, copy = self._copies.popitem()
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
+        """A copy is dropped only once it is back, so running out of memory here loses nothing."""
+        for storage in list(self._copies):
+            storage.resize_(self._copies[storage].nbytes())
+            storage.copy_(self._copies[storage])
+            del self._copies[storage]
 
     def readable(self, tensor: Tensor) -> Tensor:
         """The tensor's contents, wherever they are now."""

@@ -69,7 +69,8 @@ def attend_by_tiles(tiles: list[Tile], query: Tensor, key: Tensor, value: Tensor
 
 def _rows(x: Tensor, tile: Tile, heads: int) -> Tensor:
     """The query heads that share a key head stand in for tokens, so that one product serves them all."""
-    return x[tile.queries].unflatten(1, (heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+    grouped: Tensor = x[tile.queries].unflatten(1, (heads, -1))
+    return grouped.transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def _put(x: Tensor, tile: Tile, rows: Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rl_controller.models.compiling import Compiled, varying
 
@@ -53,10 +53,15 @@ def _close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: floa
 
 
 class CheckedAtFirstUse[T]:
-    """A compiled function without weights. The first call of each `kind` is tried, and is the only one that waits."""
+    """A compiled function without weights. The first call of each `kind` is tried, and is the only one that waits.
 
-    def __init__(self, function: Callable[..., T], what: str, enabled: bool, backward: bool = False) -> None:
-        self.compiled, self._backward = Compiled(function, what, enabled), backward
+    A trial holds several copies of its arguments. If the function treats each row alone, `tried_rows` bounds them.
+    """
+
+    def __init__(
+        self, function: Callable[..., T], what: str, enabled: bool, backward: bool = False, tried_rows: int = 0
+    ) -> None:
+        self.compiled, self._backward, self._tried_rows = Compiled(function, what, enabled), backward, tried_rows
         self._kinds: list[object] = []
 
     def __call__(self, kind: object, length: int, *arguments: Any) -> T:
@@ -64,5 +69,11 @@ class CheckedAtFirstUse[T]:
             return self.compiled.function(*arguments)
         if kind not in self._kinds:
             self._kinds.append(kind)
-            self.compiled.check(lambda: agrees(self.compiled, length, self._backward, *arguments))
+            self.compiled.check(lambda: self._agrees(length, arguments))
         return call_for_any_length(self.compiled, length, *arguments)
+
+    def _agrees(self, length: int, arguments: tuple[Any, ...]) -> bool:
+        if 0 < self._tried_rows < length:
+            length = self._tried_rows
+            arguments = tree_map_only(Tensor, lambda x: x[:length].clone() if x.ndim else x, arguments)
+        return agrees(self.compiled, length, self._backward, *arguments)

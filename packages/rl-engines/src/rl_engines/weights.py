@@ -93,7 +93,7 @@ class WholeWeights(Weights):
     @torch.no_grad()
     def refresh(self) -> None:
         if self._copies:
-            torch._foreach_copy_(*map(list, zip(*self._copies, strict=True)))
+            torch._foreach_copy_([weight for weight, _ in self._copies], [master for _, master in self._copies])
 
     def _load(self, model: ModelConfig, device: Device, dtype: torch.dtype) -> CausalLM:
         return load_model(model, device, dtype)

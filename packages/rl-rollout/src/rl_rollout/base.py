@@ -1,8 +1,10 @@
 """What every sampler takes and gives."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, Protocol
 
 import numpy as np
@@ -30,8 +32,13 @@ class SamplingParams:
     """Strings that end a sample, with the token that completes one. Those of special tokens count too."""
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or self.temperature < 0 or not 0 < self.top_p <= 1 or self.top_k < 0:
-            raise ValueError(f"Need max_new_tokens >= 1, temperature >= 0, 0 < top_p <= 1 and top_k >= 0, not {self}.")
+        if not isinstance(self.max_new_tokens, Integral) or self.max_new_tokens < 1:
+            raise ValueError(f"Need a whole number of 1 or more as max_new_tokens, not {self.max_new_tokens!r}.")
+        # Logits divided by less would overflow, and fail the samples that are decoded beside this one.
+        if not (self.temperature == 0 or 1e-30 <= self.temperature < math.inf):
+            raise ValueError(f"Need a temperature of 0, or a finite one from 1e-30 up, not {self.temperature}.")
+        if not 0 < self.top_p <= 1 or self.top_k < 0:
+            raise ValueError(f"Need 0 < top_p <= 1 and top_k >= 0, not {self}.")
         if not 0 <= self.min_p <= 1 or isinstance(self.stop, str) or "" in self.stop:
             raise ValueError(f"Need 0 <= min_p <= 1, and as stop a list of strings that aren't empty, not {self}.")
         object.__setattr__(self, "stop_ids", tuple(self.stop_ids))

@@ -56,7 +56,8 @@ class Compiled[**P, T]:
         self.active, self.graphs = enabled, 0
         if enabled:
             _keep_on_disk()
-            self._compiled = torch.compile(_copy_of(function), backend=self._compile, fullgraph=True, dynamic=False)
+            own = _copy_of(function)
+            self._compiled: Callable[P, T] = torch.compile(own, backend=self._compile, fullgraph=True, dynamic=False)
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> T:
         if self.active:

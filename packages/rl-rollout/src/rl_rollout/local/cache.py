@@ -51,7 +51,7 @@ class Cache:
 
     def free(self) -> None:
         if self.pages:
-            self._last_size = self.pages
+            self._last_size = len(self.layers[-1].keys)  # The first layers may have grown further, and memory run out.
             self._resize(0)
 
     def _resize(self, pages: int) -> None:

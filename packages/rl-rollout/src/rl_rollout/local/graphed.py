@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import warnings
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -39,7 +40,8 @@ class Step:
     """
 
     def __init__(self, runner: "GraphRunner", rows: int) -> None:
-        self._runner = runner
+        # No cycle, so that a graph is freed when it is dropped and never by a collection during another's capture.
+        self._runner: GraphRunner = weakref.proxy(runner)
         self._spreads = runner.spread(rows, rows, runner.run_tokens), runner.spread(rows, rows, 1)
         with runner.model.device.place:
             self.ids, self.counter = torch.zeros(rows, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
@@ -92,6 +94,7 @@ class GraphRunner(Runner):
         super().__init__(model, max_rows)
         self.layers = CompiledLayers(model, compiles)
         self.captures = model.device.kind == "cuda"
+        self._has_captured = False
         self.tables = torch.zeros(_TABLE_ENTRIES, dtype=torch.int32, device=model.device.place)
         self.steps: dict[int, tuple[Step, Callable[[], None]]] = {}
         self._weights: list[int] = []
@@ -151,8 +154,10 @@ class GraphRunner(Runner):
         with torch.cuda.stream(stream):
             step.run()
         try:
-            with torch.cuda.stream(stream):
-                _refuse_reads(step.run)
+            # Only in the trial at load: the check holds for the whole process, in which other threads work later.
+            if not self._has_captured:
+                with torch.cuda.stream(stream):
+                    _refuse_reads(step.run)
             with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 step.run()
         except Exception as error:  # The step has just run without a graph, and can go on so.
@@ -161,6 +166,7 @@ class GraphRunner(Runner):
             return step.run
         finally:
             own.wait_stream(stream)
+        self._has_captured = True
         return graph.replay
 
 

@@ -54,6 +54,9 @@ class Runner(abc.ABC):
     def release(self) -> None:
         self.cache.free()
 
+    def forget_graphs(self) -> None:  # noqa: B027  # Only a GPU's runner has any.
+        """Frees what outlasts `release`."""
+
     def read(self, segments: Sequence[Segment]) -> None:
         """Fills the cache, in passes that keep the device busy. A segment may see those before it."""
         start = tokens = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -138,14 +139,17 @@ class LocalSampler:
         for weight in self.model.module.parameters():
             self._asleep[weight] = self._asleep.get(weight, weight.data).to("meta" if self._unusable else "cpu")
             weight.data = weight.new_empty(0)
+        if self._runner is not None:
+            self._runner.forget_graphs()
         if self.model.device.kind != "cpu":
             torch.accelerator.empty_cache()
 
     def wake(self) -> None:
         """Takes back the memory for the weights, and those that were kept. `load_weights` does so by itself."""
-        while self._asleep:
-            weight, saved = self._asleep.popitem()
+        for weight in list(self._asleep):
+            saved = self._asleep[weight]
             weight.data = weight.new_empty(saved.shape) if saved.is_meta else saved.to(weight.device)
+            del self._asleep[weight]
 
     def _row_for(self, request: Request) -> Row:
         prompt, history, info = prompt_key(request.prompt_ids, request.media), tuple(request.history), self.model.info
@@ -166,7 +170,7 @@ class LocalSampler:
         if self.model.declined:
             prompt, history = prompt + history, ()
         limit = min(request.params.max_new_tokens, room)
-        return Row(prompt, history, request.params, limit, request.seed, request.continues, resumed)
+        return Row(prompt, history, request.params, limit, operator.index(request.seed), request.continues, resumed)
 
     def _require_idle(self) -> None:
         if any(not result.done() for result in self._results.values()):
