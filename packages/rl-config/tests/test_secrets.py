@@ -41,6 +41,9 @@ AS_IT_IS = [
     function({"judge_token": KEY}),
     function({"headers": {"X-Mine": f"Bearer {KEY}"}}),
     function({"database": f"postgres://me:{KEY}@127.0.0.1/scores"}),
+    function({"database": f"postgresql+psycopg2://me:{KEY}@127.0.0.1/scores"}),
+    function({"api_key": f"${{oc.env:UNSET_KEY,{KEY}}}"}),
+    function({"judge": f"${{oc.env:UNSET_KEY,{KEY}}}"}),
     service(f"http://127.0.0.1:1/score?code={KEY}"),
     service(f"${{oc.env:UNSET_ADDRESS,http://127.0.0.1:1}}/score?code={KEY}"),
 ]
@@ -61,6 +64,11 @@ def test_a_key_is_not_stored_and_not_said(settings, tmp_path, monkeypatch):
     assert load_stored(file).trainer == config.trainer
 
 
+@pytest.mark.parametrize("name", ["dbPassword", "clientSecret", "openaiApiKey", "PGPASSWORD"])
+def test_a_name_marks_a_key_in_any_case(name):
+    assert "correct horse" not in to_yaml(load_config(function({name: "correct horse"})))
+
+
 def test_other_settings_are_stored_as_they_are(tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL", "owner/model-1234567890")
     kwargs = {"answer_key": "solution", "eos_token": "</s>", "page": "https://127.0.0.1/a", "text": r"\${x}"}
@@ -74,6 +82,7 @@ def test_messages_lose_queries_and_the_environments_keys_and_samples_only_whole_
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     remember("none")
     assert redacted(f"'http://me:pw@127.0.0.1/v1?a=b' got {KEY}") == "'http://***@127.0.0.1/v1?***' got ***"
+    assert redacted("db+pg8000://me:pw@127.0.0.1 s3://a/b?c") == "db+pg8000://***@127.0.0.1 s3://a/b?***"
     assert redacted("nonetheless none") == "nonetheless ***"
     assert without_keys({"a": [f"none, http://x/?q={KEY}", 1]}) == {"a": ["none, http://x/?q=***", 1]}
 

@@ -8,17 +8,17 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 MASK = "***"
+SCHEME = r"[a-z][a-z\d+.-]{1,30}://"
 _PIECE = 8
 _SHORTEST_KEY = 4
 _SURE_NAME = re.compile(
-    r"(?i)(.*[_-])?((api|access|secret|private|auth)[_-]?key|(api|access|auth|bearer|hf|hub)[_-]?token"
-    r"|secret|password|passwd|authorization|cookie)"
+    r"(.*[_-]|.*[a-z\d](?=[A-Z]))?"  # Words that come before, in snake case or camel case.
+    r"(?i:(api|access|secret|private|auth)[_-]?key|(api|access|auth|bearer|hf|hub)[_-]?token"
+    r"|secret|.*password|passwd|authorization|cookie)"
 )
 # Also `answer_key` and `eos_token`, so the value decides.
 _POSSIBLE_NAME = re.compile(r"(?i).*(key|token|auth|sig|signature|credential)s?")
-_URL = re.compile(
-    r"""(?i)(?P<scheme>\b[a-z]{2,10}://)(?P<user>[^\s/?"']*@)?(?P<rest>[^\s?"']*)(?P<query>\?[^\s"']+)?"""
-)
+_URL = re.compile(rf"""(?i)(?P<scheme>\b{SCHEME})(?P<user>[^\s/?"']*@)?(?P<rest>[^\s?"']*)(?P<query>\?[^\s"']+)?""")
 
 _keys: set[str] = set()
 _values: set[str] = set()

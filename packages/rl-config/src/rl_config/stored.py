@@ -11,13 +11,13 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from rl_config.keys import join
-from rl_config.redaction import environment_keys, is_credential, looks_like_key, remember
+from rl_config.redaction import SCHEME, environment_keys, is_credential, looks_like_key, remember
 from rl_config.schema import Config
 from rl_config.trees import to_tree
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env:\s*['"]?(\w+)""")
 _DEFAULT = re.compile(r"""\$\{\s*oc\.env:\s*(?P<variable>\w+)\s*,[\s'"]*(?P<default>[^{}]*?)[\s'"]*\}""")
-_URL = re.compile(r"(?i)(?P<scheme>[a-z]{2,10}://)(?:(?P<user>[^\s/?]*)@)?(?P<rest>[^\s?]*)(?:\?(?P<query>\S+))?")
+_URL = re.compile(rf"(?i)(?P<scheme>{SCHEME})(?:(?P<user>[^\s/?]*)@)?(?P<rest>[^\s?]*)(?:\?(?P<query>\S+))?")
 _ONLY_INTERPOLATIONS = re.compile(r"(?:(?:[\w-]+=)?\$\{[^{}]*\}&?)+")
 
 _templates: dict[tuple[str, str], str] = {}
@@ -83,7 +83,9 @@ def _note(key: str, template: str, value: Any, used: dict[str, str]) -> None:
 def _without_secret(interpolation: re.Match[str], name: str) -> str:
     """`${oc.env:NAME,default}`, without its default if that is a secret too."""
     variable, default = interpolation["variable"], interpolation["default"]
-    is_key = default != "null" and (is_credential(name, default) or looks_like_key(default))
+    is_named = default != "null" and (is_credential(name, default) or is_credential(variable, default))
+    if is_key := is_named or looks_like_key(default):
+        remember(default, key=is_named)
     return f"${{oc.env:{variable}}}" if is_key or re.search("://.*[?@]", default) else interpolation[0]
 
 
