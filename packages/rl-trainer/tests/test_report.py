@@ -119,6 +119,7 @@ def test_a_long_run_gives_a_small_page_that_keeps_its_ends_and_spikes(rl, projec
     ("arguments", "message"),
     [
         (["nowhere"], "nowhere is not a run folder."),
+        (["a/run", "nowhere"], "nowhere is not a run folder."),
         (["a"], "a/run is."),
         (["a/run", "--output", "a/run/metrics.jsonl"], "is not a report"),
         (["a/run", "--output", "b"], "is not a report"),
@@ -129,3 +130,11 @@ def test_a_mistake_exits_with_2_and_changes_nothing(rl, page, project, snapshot,
     before = snapshot(project)
     status, _, err = rl("report", *arguments)
     assert (status, message in err, snapshot(project)) == (2, True, before)
+
+
+def test_what_lies_beside_the_runs_of_a_sweep_is_left_out(rl, page, project, caplog):
+    (project / "a/run.log").touch()
+    (project / "a/starting").mkdir()
+    status, out, _ = rl("report", "a/run", "a/run.log", "a/starting", "--output", "sweep.html")
+    assert (status, [line.split()[0] for line in out.splitlines()[:-2]]) == (0, ["run", "run"])
+    assert "not run folders: run.log, starting" in caplog.text
