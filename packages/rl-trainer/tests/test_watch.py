@@ -1,5 +1,7 @@
 """Warnings, explained failures and the best checkpoint."""
 
+import logging
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from rl_rollout import LocalSampler
 from rl_trainer import TrainingError
 from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.files import read_lines
+from rl_trainer.run.logs import redacted_logs
 from rl_trainer.watch import Watch
 
 HEALTHY = {
@@ -97,12 +100,23 @@ def test_a_checkpoint_whose_divergence_only_the_sampler_met_is_not_exported(rl, 
     assert rl("export", "run", "--step", "1")[0] == 0
 
 
-def test_weights_too_large_for_a_gradient_end_the_run_and_displace_no_sound_checkpoint(run, project, monkeypatch):
+def test_weights_too_large_for_a_gradient_end_the_run_and_displace_no_sound_checkpoint(
+    run, rl, project, monkeypatch, caplog
+):
     monkeypatch.setattr("rl_trainer.update.learning_rate", lambda _, step, steps: 1e9 if step == 3 else 1e-3)
     with pytest.raises(TrainingError, match=r"no finite gradient in steps 4 to 5.*may have diverged"):
         run("trainer={steps: 5, save_every: 1}", "data.val=[]")
     assert Checkpoints(project / "run/checkpoints").steps()[0] == 2
     assert not (project / "run/model").exists()
+    for step, warns in ("2", False), ("3", True):
+        assert rl("export", "run", "--step", step)[0] == 0
+        assert ("ended without a finite gradient" in caplog.text) == warns
+
+
+def test_a_librarys_colours_are_dropped_and_other_escape_codes_are_spelled_out(caplog):
+    with redacted_logs():
+        logging.getLogger("library").warning("\x1b[1;38;5;208mLOAD REPORT\x1b[0m \x1b[2J")
+    assert caplog.messages == [r"LOAD REPORT \u001b[2J"]
 
 
 def test_warnings_are_kept_once_and_outlast_a_resume(run, project):

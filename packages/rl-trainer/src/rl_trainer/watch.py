@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 5
 _DIVERGED = "The run diverged: after step {} "
+_NO_GRADIENT = re.compile(r"The actor had no finite gradient in steps? (?P<first>\d+)")
 _ENOUGH_PROMPTS = 5
 _NOT_FINITE = "logits are not finite"  # What samplers say.
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|can't allocate memory|running low on memory", re.I)
@@ -163,6 +164,13 @@ def divergence(config: Config, step: int, saved: Sequence[int]) -> TrainingError
 def diverged_after(run: Path, step: int) -> bool:
     """Whether the weights of `step` ended the run. Their checkpoint may have been written before the sampler saw it."""
     return any(str(line.get("message")).startswith(_DIVERGED.format(step)) for line in read_objects(run / WARNINGS))
+
+
+def lacked_gradient(run: Path, step: int) -> bool:
+    """Whether the run ended because the actor had no finite gradient with the weights of `step`."""
+    ended = (_NO_GRADIENT.match(str(line.get("message"))) for line in read_objects(run / WARNINGS))
+    # Such a gradient is never applied, so the weights are still those of the step before the first.
+    return any(step >= int(found["first"]) - 1 for found in ended if found)
 
 
 def lacks_memory(error: BaseException) -> bool:

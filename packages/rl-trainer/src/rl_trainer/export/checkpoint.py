@@ -18,7 +18,7 @@ from rl_trainer.run.folder import stored_config
 from rl_trainer.run.origin import check_base, read_origin
 from rl_trainer.task import require_model
 from rl_trainer.vocabulary import Vocabulary
-from rl_trainer.watch import diverged_after
+from rl_trainer.watch import diverged_after, lacked_gradient
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,9 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
             earlier = [own for own in checkpoints.steps() if own < number]
             remedy = f"Export an earlier step, with --step {earlier[-1]}" if earlier else "No earlier one is kept"
             raise TrainingError(f"{run} diverged: the model of step {number} gave logits that aren't finite. {remedy}.")
+        if lacked_gradient(run, number):
+            message = "%s ended without a finite gradient at the weights of step %d, which may have diverged. %s"
+            log.warning(message, run, number, "Score the export with `rl eval` before you use it.")
         try:
             require_model(config)
         except ConfigError as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from rl_trainer.run.files import json_line, read_objects, write_text
 
 WARNINGS = "warnings.jsonl"
 _MOST_WARNINGS = 1000
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # transformers has these in its load report.
 
 
 @contextlib.contextmanager
@@ -27,7 +29,7 @@ def redacted_logs(on_warning: Callable[[str], None] = lambda _: None) -> Iterato
         record = usual(*arguments, **more)
         # Logging reports a malformed record itself.
         with contextlib.suppress(TypeError, ValueError):
-            if (message := printable(redacted(said := record.getMessage()))) != said:
+            if (message := printable(redacted(_COLOUR.sub("", said := record.getMessage())))) != said:
                 record.msg, record.args = message, ()
             if record.exc_info:
                 record.exc_text = printable(redacted(logging.Formatter().formatException(record.exc_info)))
