@@ -130,5 +130,5 @@ def _difference(key: str, saved: ModelRecord, now: ModelRecord) -> str | None:
     changed = sorted(name for name in before | after if before.get(name) != after.get(name))
     if not changed:
         return None
-    more = f", and so do {len(changed) - 1} more files" if len(changed) > 1 else ""
+    more = {1: "", 2: f", and so does {changed[-1]}"}.get(len(changed), f", and so do {len(changed) - 1} more files")
     return f"its {changed[0]} differs{more}"
