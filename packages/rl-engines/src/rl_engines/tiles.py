@@ -1,6 +1,7 @@
 """Attention over a tree of packed tokens on a CPU: matrix products for a tile of queries and the keys that it sees.
 
-Tiles have few distinct shapes, because the CPU's library builds a kernel for each new one.
+Tiles have few distinct shapes, because the CPU's library builds a kernel for each new one. What runs for each tile
+keeps to functions that are not written in Python, such as `torch.unflatten` rather than the tensor's method.
 """
 
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Tile:
     queries: slice
     runs: list[slice]
     """Its keys. The last run goes on past the queries to a round number of keys."""
+    lengths: list[int]
+    """Those of the runs."""
     mask: Tensor
     """Added to the last keys' scores, as [queries, 1, keys]. All queries see the keys before those."""
 
@@ -32,12 +35,12 @@ class Tile:
 
     def add_to(self, total: Tensor, part: Tensor) -> None:
         """Both have the keys as their last axis."""
-        for run, own in zip(self.runs, part.split([run.stop - run.start for run in self.runs], -1), strict=True):
+        for run, own in zip(self.runs, part.split_with_sizes(self.lengths, -1), strict=True):
             total[..., run].add_(own)
 
     def probabilities(self, query: Tensor, key: Tensor, scale: float) -> Tensor:
         scores = scores_of(query, key, scale)
-        scores.unflatten(1, (len(self.mask), -1))[..., -self.mask.shape[-1] :].add_(self.mask)
+        torch.unflatten(scores, 1, (self.mask.shape[0], -1))[..., -self.mask.shape[-1] :].add_(self.mask)
         return scores.softmax(-1).to(query.dtype)
 
 
@@ -50,15 +53,22 @@ def tiles_of(ends: NDArray[np.int32], depths: NDArray[np.int64], window: int | N
         if window:
             seen &= depths[start:stop].min() - depths[:stop] < window
         keys = seen.nonzero()[0]
-        keys, queries = np.append(keys, stop + np.arange(-len(keys) % _KEY_STEP)), np.arange(start, stop)[:, None]
+        keys = np.concatenate([keys, stop + np.arange(-len(keys) % _KEY_STEP)])
+        queries = np.arange(start, stop)[:, None]
         first = 0 if window else int(((keys >= start) | (ends[keys] < stop)).argmax())
         sees = (keys[first:] <= queries) & (queries < ends[keys[first:]])
         if window:
             sees &= depths[queries] - depths[keys] < window
         mask = torch.zeros(sees.shape, dtype=dtype).masked_fill_(torch.from_numpy(~sees), -torch.inf)
-        runs = np.split(keys, (np.diff(keys) > 1).nonzero()[0] + 1)
-        tiles.append(Tile(slice(start, stop), [slice(int(run[0]), int(run[-1]) + 1) for run in runs], mask[:, None]))
+        tiles.append(Tile(slice(start, stop), *_runs_of(keys), mask[:, None]))
     return tiles
+
+
+def _runs_of(keys: NDArray[np.int64]) -> tuple[list[slice], list[int]]:
+    """The stretches of consecutive numbers, and their lengths."""
+    gaps = (keys[1:] - keys[:-1] > 1).nonzero()[0]
+    starts, stops = np.concatenate([keys[:1], keys[gaps + 1]]), np.concatenate([keys[gaps], keys[-1:]]) + 1
+    return list(map(slice, starts.tolist(), stops.tolist())), (stops - starts).tolist()
 
 
 def attend_by_tiles(tiles: list[Tile], query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -69,12 +79,11 @@ def attend_by_tiles(tiles: list[Tile], query: Tensor, key: Tensor, value: Tensor
 
 def _rows(x: Tensor, tile: Tile, heads: int) -> Tensor:
     """The query heads that share a key head stand in for tokens, so that one product serves them all."""
-    grouped: Tensor = x[tile.queries].unflatten(1, (heads, -1))
-    return grouped.transpose(0, 1).flatten(1, 2).contiguous()
+    return torch.unflatten(x[tile.queries], 1, (heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def _put(x: Tensor, tile: Tile, rows: Tensor) -> None:
-    own = x[tile.queries].unflatten(1, (len(rows), -1)).transpose(0, 1)
+    own = torch.unflatten(x[tile.queries], 1, (rows.shape[0], -1)).transpose(0, 1)
     own.copy_(rows.view(own.shape))
 
 
@@ -84,7 +93,7 @@ class _Tiled(torch.autograd.Function):
         key, value = (F.pad(x.transpose(0, 1), (0, 0, 0, _KEY_STEP)).contiguous() for x in (key, value))
         output, kept = query.new_empty(*query.shape[:2], value.shape[-1]), []
         for tile in tiles:
-            probabilities = tile.probabilities(_rows(query, tile, len(key)), tile.keys_of(key), scale)
+            probabilities = tile.probabilities(_rows(query, tile, key.shape[0]), tile.keys_of(key), scale)
             _put(output, tile, torch.bmm(probabilities, tile.keys_of(value)))
             keeps = any(ctx.needs_input_grad) and probabilities.shape[-1] <= _KEPT * query.shape[-1]
             kept.append(probabilities if keeps else None)
@@ -100,7 +109,11 @@ class _Tiled(torch.autograd.Function):
         # These are transposed, since a product is slow if its large side on the left is.
         grad_key, grad_value = (x.new_zeros(x.mT.shape, dtype=torch.float32) for x in (key, value))
         for tile, probabilities in zip(ctx.tiles, kept, strict=True):
-            queries, own, keys = _rows(query, tile, len(key)), _rows(gradient, tile, len(key)), tile.keys_of(key)
+            queries, own, keys = (
+                _rows(query, tile, key.shape[0]),
+                _rows(gradient, tile, key.shape[0]),
+                tile.keys_of(key),
+            )
             if probabilities is None:
                 probabilities = tile.probabilities(queries, keys, ctx.scale)
             tile.add_to(grad_value, torch.bmm(own.mT, probabilities))
