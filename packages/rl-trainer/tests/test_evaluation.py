@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from rl_reward import Score
+from rl_rollout import Rollout
 from rl_trainer.data import Example
 from rl_trainer.episodes import Episode
 from rl_trainer.evaluation import Scoring, problem_key
@@ -30,7 +31,7 @@ def episodes(groups, examples=None):
     for index, (row, group) in enumerate(zip(examples, groups, strict=True)):
         for given in group:
             score = given if isinstance(given, Score) else Score(given, passed=(given or 0) >= 1)
-            made.append(Episode(SimpleNamespace(example=row), index, SimpleNamespace(trajectories=[]), score))
+            made.append(Episode(SimpleNamespace(example=row), index, Rollout([]), score))
     return settle(made, by_group=False)
 
 

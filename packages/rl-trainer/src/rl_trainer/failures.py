@@ -32,7 +32,7 @@ def failure_reward(others: Sequence[float]) -> float | None:
 
 def settle(episodes: Sequence[Episode], *, by_group: bool) -> list[Episode]:
     """Gives each failed episode its reward, from the scored ones of its group, or else from all scored ones."""
-    episodes = _capped(episodes) if by_group else episodes
+    episodes = _capped(episodes, by_group)
     earned = defaultdict(list)
     for episode in episodes:
         for score in episode.score, episode.greedy:
@@ -49,17 +49,21 @@ def settle(episodes: Sequence[Episode], *, by_group: bool) -> list[Episode]:
     ]
 
 
-def _capped(episodes: Sequence[Episode]) -> list[Episode]:
-    """An episode that ran out before its environment's verdict earns no more than any of its group that got one."""
-    lowest: dict[int, float] = {}
+def _capped(episodes: Sequence[Episode], by_group: bool) -> list[Episode]:
+    """An episode that ran out before its environment's verdict earns no more than any of its peers that got one."""
+
+    def peers(episode: Episode) -> int | None:
+        return episode.group if by_group else None
+
+    lowest: dict[int | None, float] = {}
     for episode in episodes:
         if episode.scored and (reward := episode.score.reward) is not None and not episode.rollout.unfinished:
-            lowest[episode.group] = min(reward, lowest.get(episode.group, reward))
+            lowest[peers(episode)] = min(reward, lowest.get(peers(episode), reward))
 
     def capped(episode: Episode) -> Episode:
         if not episode.rollout.unfinished or (reward := episode.score.reward) is None:
             return episode
-        return replace(episode, score=replace(episode.score, reward=min(reward, lowest.get(episode.group, reward))))
+        return replace(episode, score=replace(episode.score, reward=min(reward, lowest.get(peers(episode), reward))))
 
     return [capped(episode) for episode in episodes]
 
