@@ -301,6 +301,27 @@ def test_a_workbook_may_not_expand_without_bound(tmp_path, monkeypatch, limit, e
         load(workbook(tmp_path / "a.xlsx", (1, "0")))
 
 
+@pytest.mark.parametrize(
+    "latex", [r"\tfrac12", r"\textbf{(A)}", r"\bar{x}", r"\triangle ABC", r"x \neq 0", r"\tan x", r"\sqrt{2}"]
+)
+def test_other_latex_with_single_backslashes_is_refused_with_advice(tmp_path, latex):
+    (file := tmp_path / "rows.jsonl").write_text(f'{{"prompt": "{latex}"}}')
+    with pytest.raises(ConfigError, match="Double each backslash"):
+        load(file)
+
+
+def test_lines_and_tabs_before_words_are_no_latex(tmp_path):
+    prompt = "a\neq = 1\n\tan apple\tto go\nequal\nu"
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": prompt, "answer": "1"}))
+    assert pairs(file) == [(prompt, "1")]
+
+
+@pytest.mark.parametrize("total", ["Total (2 questions),6", "Total,=SUM(B2:B3)", "Total:,2 questions"])
+def test_a_closing_total_may_count_its_rows_or_hold_a_formula(tmp_path, total):
+    (file := tmp_path / "rows.csv").write_text(f"question,answer\n1+1?,2\n2+2?,4\n{total}\n")
+    assert pairs(file) == [("1+1?", "2"), ("2+2?", "4")]
+
+
 def test_latex_with_single_backslashes_in_json_is_named(tmp_path, caplog):
     file, typed = tmp_path / "rows.jsonl", r'{"prompt": "Half?", "answer": "\frac{1}{2}"}'
     file.write_text('{"prompt": "a\\tb", "answer": "1"}\n' + typed)

@@ -20,8 +20,12 @@ Records = Iterator[tuple[str, Any]]
 
 MAX_ROW_DEPTH = 64
 TOO_DEEP = f"a row is nested more than {MAX_ROW_DEPTH} levels deep, which is the limit."
-# Valid JSON, in which `\f`, `\b` and `\t` are control characters.
-_BARE_LATEX = re.compile(r"\\(?<!\\\\)(?:(?:boxed|begin|binom|text)(?=\{)|frac(?=[{\d])|(?:times|theta|beta)(?![a-z]))")
+# Valid JSON, in which `\b`, `\f`, `\n`, `\r` and `\t` are control characters. No rest is a word that may start a line.
+_BARE_LATEX = re.compile(
+    r"\\(?<!\\\\)(?:(?:boxed|begin|binom|bar|bold\w*|text(?:bf|it|rm)?|tilde)(?=\{)|t?frac(?=[{\d])"
+    r"|(?:times|theta|beta|bmod|bullet|forall|nabla|notin|rightarrow|rfloor|rceil|triangle|therefore)(?![a-z])"
+    r"|neq(?= ?[-\d$])|tan(?=[(^]| [a-zA-Z]\b)|rho(?![a-z])|right(?=[)\]|]))"
+)
 
 
 def read_file(path: Path, key: str, config: DataConfig, sheet: str | None = None) -> Records:
@@ -108,6 +112,8 @@ def _parse(text: str, name: object, line: int) -> Any:
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         if re.match(r"//|/\*|#", text[error.pos : error.pos + 2]):
             problem += ". JSON has no comments"
+        elif error.msg.startswith("Invalid \\"):
+            problem += ". Double each backslash of LaTeX or of a path"
         elif re.fullmatch(r".*,\s*[\]}]?", text[max(error.pos - 80, 0) : error.pos + 1], re.DOTALL):
             problem += ". Remove the comma after the last item"
         raise ConfigError(f"{name}, line {line + error.lineno - 1}: not valid JSON: {problem}.") from None

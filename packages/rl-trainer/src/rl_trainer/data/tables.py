@@ -17,6 +17,7 @@ Line = tuple[int, list[str]]
 """The cells of a row that isn't blank, with the number of the line where it starts."""
 Lines = Iterator[Line]
 
+_LONGEST_LABEL = 60
 _TOTAL = re.compile(
     r"((grand|sub)[ -]?)?totals?( général| general| geral)?|totale|totaal|gesamt(summe|ergebnis)?|summe|razem|итого"
     r"|всего|合计|总计|合計|総計|합계",
@@ -24,7 +25,9 @@ _TOTAL = re.compile(
 )
 _STATISTIC = re.compile(r"sum|average|avg|mean|count", re.IGNORECASE)
 _UNIT = re.compile(r":?-+:?|[(\[][A-Za-z%$€ /]{1,20}[)\]]|str|string|text|int|integer|float|number", re.IGNORECASE)
-_FIGURE = re.compile(r"[-+($€£ ]*\d[\d.,' \xa0]*[%)$€£ ]*")
+_COUNT = r"\d+ (?:questions|problems|prompts|rows|items)"
+_FIGURE = re.compile(rf"[-+($€£ ]*\d[\d.,' \xa0]*[%)$€£ ]*|{_COUNT}|=(?:SUM|SUBTOTAL|AVERAGE|COUNTA?)\(.*\)")
+_LABEL_END = re.compile(rf"(?:[: ]*\(?{_COUNT}\)?)?[: ]*$")
 
 
 def named_rows(lines: Lines, name: object, unit: str, config: DataConfig) -> Iterator[tuple[str, dict[str, str]]]:
@@ -128,7 +131,9 @@ def _without_totals(lines: Lines, name: object, unit: str) -> Lines:
 
 def _is_summary(cells: list[str]) -> bool:
     """Whether the row is a word such as "Total", and then only figures."""
-    label = next(filter(None, map(str.strip, cells))).rstrip(": ")
+    if len(label := next(filter(None, map(str.strip, cells)))) > _LONGEST_LABEL:
+        return False
+    label = _LABEL_END.sub("", label)
     if not (_TOTAL.fullmatch(label) or _STATISTIC.fullmatch(label)):
         return False
     _, *figures = filter(None, map(str.strip, cells))
