@@ -6,8 +6,10 @@ from decimal import Decimal
 
 import pytest
 
-from rl_config import ConfigError
+from rl_config import ConfigError, RewardConfig
 from rl_reward import Sample, Score
+from rl_reward.conventions import Convention
+from rl_reward.passing import pass_sources
 
 CHAT = [{"role": "user", "content": "Q"}]
 REPLY = [{"role": "assistant", "content": "A"}]
@@ -237,6 +239,17 @@ def test_a_bonus_is_no_pass(make_loop, score):
     assert [s.passed for s in score(make_loop(tidy, accuracy, pass_source="tidy"), *samples)] == [True, True]
     with pytest.raises(ConfigError, match=r"reward\.pass_source=tiny.*tidy"):
         make_loop(tidy, pass_source="tiny")
+
+
+def test_only_a_name_that_means_a_bonus_keeps_a_function_from_deciding_on_a_pass():
+    native = Convention(named=frozenset(), required=frozenset(), bound=frozenset(), takes_any=False, is_async=False)
+
+    def decides(name):
+        conventions = {0: replace(native, named=frozenset(["answer"])), 1: native}
+        return pass_sources(RewardConfig(), [name, "tidy", "episode"], [1, 1], [], conventions, {})[0] == [0]
+
+    assert all(map(decides, ["lenient_match", "information_found", "tagger", "accuracy_with_length_penalty"]))
+    assert not any(map(decides, ["len_reward", "tag_count", "xmlcount", "strictFormat", "correct_format"]))
 
 
 def test_a_key_in_kwargs_is_in_no_error(make_loop, score, tmp_path):

@@ -171,6 +171,21 @@ def test_a_chat_judge_finds_its_model_and_an_unreadable_verdict_is_unscored(serv
 
 
 @pytest.mark.parametrize(
+    ("scores", "passed"),
+    [
+        ({"good": 2, "fair": 1}, {"good": True, "fair": False}),
+        ({}, {"0": False, "1": True, "2": None}),
+    ],
+)
+def test_only_a_judges_best_verdict_is_a_pass(serve, score, scores, passed):
+    def answer(request):
+        return 200, {"choices": [{"message": request.body["messages"][0], "finish_reason": "stop"}]}
+
+    loop, _ = serve(answer, model="m", judge=JudgeConfig(prompt="Verdict: {reply}", scores=scores))
+    assert [s.passed for s in score(loop, *passed)] == list(passed.values())
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({}, "can't reach"),

@@ -53,6 +53,12 @@ def test_neither_a_bonus_nor_a_failure_passes():
     assert (found["val/reward"], found["val/pass@1"], found["val/failed"]) == (6, 0.5, 2)
 
 
+def test_ratings_on_an_unknown_scale_give_no_pass_rate_until_one_is_named():
+    rated = episodes([[Score(1.0, passed=True)], [Score(9.0, passed=None)]])
+    assert "val/pass@1" not in Scoring().fitted_to(rated).metrics(rated)
+    assert Scoring(pass_reward=8).fitted_to(rated).metrics(rated)["val/pass@1"] == 0.5
+
+
 @pytest.mark.parametrize(("passes", "low", "high"), [(0, 0, 0.2775), (5, 0.2366, 0.7634), (10, 0.7225, 1)])
 def test_the_interval_of_a_pass_rate_is_wilsons(passes, low, high):
     found = Scoring().metrics(episodes([[1]] * passes + [[0]] * (10 - passes)))

@@ -15,7 +15,7 @@ from rl_config.reward_checks import check_reward
 from rl_reward.adapters import Trl
 from rl_reward.conventions import Convention, Occasion
 from rl_reward.judges import Judge
-from rl_reward.passing import pass_sources
+from rl_reward.passing import full_marks, pass_sources
 from rl_reward.pool import Pool
 from rl_reward.protocol import Outcome
 from rl_reward.records import Sample, Score
@@ -93,7 +93,8 @@ class RewardLoop:
                 started.callback(self._pool.close)
                 self._conventions = dict(enumerate(self._pool.conventions))
             graders = pass_sources(config, names, weights, self._sources, self._conventions, self._judges)
-            self._combiner = Combiner(names, [float(weight) for weight in weights], graders, episodes=episodes)
+            best = full_marks(len(names), range(self._first_model, self._first_service), self._judges)
+            self._combiner = Combiner(names, [float(weight) for weight in weights], graders, best, episodes=episodes)
             self._requirements = Requirements(self.names, self._sources, self._conventions, self._judges)
             self._close = weakref.finalize(self, started.pop_all().close)
 

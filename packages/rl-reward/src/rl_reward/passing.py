@@ -9,7 +9,8 @@ from rl_reward.graders import compares_answers
 from rl_reward.judges import Judge
 from rl_reward.sources import Source
 
-_BONUS = re.compile(r"(?i)format|length|bonus|penalty|style|(?<![a-z])(?:len|tags?|xml)")
+_BONUS = re.compile(r"(?i)(?<!in)format|length|bonus|penalty|style|(?<![a-z])(?:len(?![a-z])|tag(?!g)|xml)")
+_CORRECTNESS = re.compile(r"(?i)accura|correct(?!_?format)")
 _GRADER, _READS_ANSWER, _EPISODE, _OTHER, _FORM = range(5)
 
 
@@ -30,7 +31,7 @@ def pass_sources(
     def kind(index: int) -> int:
         if index < len(sources) and sources[index].is_built_in:
             return _GRADER if compares_answers(sources[index].label, sources[index].kwargs) else _FORM
-        if _BONUS.search(names[index]) or weights[index] < 0:
+        if (_BONUS.search(names[index]) and not _CORRECTNESS.search(names[index])) or weights[index] < 0:
             return _FORM
         if index in conventions:
             return _READS_ANSWER if conventions[index].reads_answer() else _OTHER
@@ -40,3 +41,10 @@ def pass_sources(
     return [
         [index for index, rank in enumerate(own) if rank == min(own)] for own in (ranks, [*ranks, (_EPISODE, -1.0)])
     ]
+
+
+def full_marks(count: int, models: range, judges: Mapping[int, Judge]) -> list[float | None]:
+    """The best score of each of `count` sources. None for a rating, of which a value above 1 needn't be the best."""
+    ratings: dict[int, float | None] = dict.fromkeys(models)
+    ratings |= {index: max(judge.config.scores.values(), default=None) for index, judge in judges.items()}
+    return [ratings.get(index, 1.0) for index in range(count)]

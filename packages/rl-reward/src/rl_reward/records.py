@@ -84,5 +84,8 @@ class Score:
     error: str | None = None
     failed: bool = False
     """Whether it has no reward because a reward or agent raised or timed out, or its episode was cut off."""
-    passed: bool = field(default=False, compare=False)
-    """Whether the source that grades the answer gave full marks. What other sources add makes no pass."""
+    passed: bool | None = field(default=False, compare=False)
+    """Whether the source that grades the answer gave full marks. What other sources add makes no pass.
+
+    None if it is a rating, such as a judge's 7, whose full marks aren't known.
+    """

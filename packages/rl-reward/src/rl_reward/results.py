@@ -14,7 +14,7 @@ from rl_reward.protocol import failure
 from rl_reward.records import Sample, Score
 
 # Parts such as 0.7, 0.2 and 0.1 add up to just under 1.
-_FULL_MARKS = 1 - 1e-9
+_ROUNDING = 1e-9
 _CUT_OFF = "The episode was cut off (rollout.max_turns, rollout.max_new_tokens) before it got a reward."
 
 
@@ -63,11 +63,17 @@ class Combiner:
     """Sums the sources' scores and a sample's own, and names their metrics. A name, once given, never changes."""
 
     def __init__(
-        self, names: Sequence[str], weights: Sequence[float], graders: Sequence[Sequence[int]], *, episodes: bool
+        self,
+        names: Sequence[str],
+        weights: Sequence[float],
+        graders: Sequence[Sequence[int]],
+        full_marks: Sequence[float | None],
+        *,
+        episodes: bool,
     ) -> None:
         """The last name is that of a sample's own reward. `graders` are the sources that decide on a pass: for a
         sample without a reward of its own, and for one with."""
-        self._graders, self._episodes = graders, episodes
+        self._graders, self._full_marks, self._episodes = graders, full_marks, episodes
         self._names = names
         self._weights = [*weights, 1.0]
         self._reserved = set(names[:-1]) if len(weights) > 1 else set()
@@ -112,9 +118,13 @@ class Combiner:
             errors.append(f"The weighted sum of {', '.join(self._names[:-1])} is not finite")
         if errors:
             return Score(None, metrics, redacted("\n".join(errors)), failed=any(part.failed for part in parts))
-        marks = [_mark(parts[index]) for index in self._graders[sample.reward is not None]]
-        given = [mark for mark in marks if mark is not None]
-        return Score(sum(terms, 0.0), metrics, passed=bool(given) and min(given) >= _FULL_MARKS)
+        return Score(sum(terms, 0.0), metrics, passed=self._passed(parts, self._graders[sample.reward is not None]))
+
+    def _passed(self, parts: Sequence[Score], graders: Sequence[int]) -> bool | None:
+        marks = [(mark, self._full_marks[index]) for index in graders if (mark := _mark(parts[index])) is not None]
+        if any(full is None and mark > 1 for mark, full in marks):
+            return None
+        return bool(marks) and all(mark >= (1 if full is None else full) - _ROUNDING for mark, full in marks)
 
 
 def _mark(part: Score) -> float | None:

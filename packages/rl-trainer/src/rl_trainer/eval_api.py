@@ -138,14 +138,18 @@ def _results(
 ) -> dict[str, float]:
     """Writes the samples and the metrics, and returns the metrics. It raises if a model's samples are unusable."""
     # A failure earns the same in both models, or it could pay in their difference.
-    settled = iter(settle([episode for model in models for episode in model.episodes], by_group=False))
+    episodes = settle([episode for model in models for episode in model.episodes], by_group=False)
+    settled, scoring = iter(episodes), scoring.fitted_to(episodes)
+    if not scoring.has_passes:
+        log.warning("The answers were rated above 1, so there is no pass@k. Say what passes with --pass-reward.")
     for model in models:
         model.episodes = list(itertools.islice(settled, len(model.episodes)))
 
     files: dict[str, list[dict[str, Any]]] = {}
     for model in models:
         files[model.file_name] = [
-            episode.record() | {"passed": scoring.passes(episode), "row": episode.prompt.example.origin}
+            episode.record()
+            | {"passed": scoring.passes(episode) if scoring.has_passes else None, "row": episode.prompt.example.origin}
             for episode in model.episodes
         ]
     files["models.json"] = [{model.prefix: model.given_path for model in models}]

@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from rl_trainer.data import Example
 from rl_trainer.episodes import Episode
@@ -27,14 +27,20 @@ class Scoring:
     samples: int = 1
     pass_reward: float | None = None
     """None: the rewards say what passes."""
+    has_passes: bool = True
 
     def passes(self, episode: Episode) -> bool:
         reward = episode.score.reward
         if reward is None or episode.score.failed:
             return False
         if self.pass_reward is None:
-            return episode.score.passed
+            return bool(episode.score.passed)
         return reward >= self.pass_reward or not differ([reward, self.pass_reward])
+
+    def fitted_to(self, episodes: Sequence[Episode]) -> Self:
+        """Without passes, if some answer was rated on a scale whose full marks aren't known."""
+        is_known = self.pass_reward is not None or all(episode.score.passed is not None for episode in episodes)
+        return replace(self, has_passes=is_known)
 
     def metrics(self, episodes: Sequence[Episode], dropped: int = 0, prefix: str = "val") -> Metrics:
         """Validation's metrics, with pass@k, the number of different problems, and the intervals."""
@@ -80,6 +86,8 @@ class Scoring:
             name: [[value for value in row if value is not None] for row in batched(column, samples)]
             for name, column in values.items()
         }
+        if not self.has_passes:
+            return columns
         misses = [samples - sum(map(self.passes, row)) for row in batched(episodes, samples)]
         for k in sorted({*(2**power for power in range(samples.bit_length())), samples}):
             # The unbiased estimator of Chen et al. (2021): the share of all choices of k samples that hold a pass.
