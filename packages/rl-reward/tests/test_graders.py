@@ -282,6 +282,12 @@ def test_exact_match_takes_a_cut_off_sample_only_if_it_is_one_token(make_loop, s
     assert [s.reward for s in score(make_loop("exact_match"), *samples)] == [0, 1, 1]
 
 
+def test_a_stop_string_is_no_part_of_an_exact_match(make_loop, score):
+    texts = ["12\nQ:", "12\nQ: What", "12", "125\nQ:", "12 or 13\nQ:", "12\n13\n"]
+    samples = [Sample(prompt="Q", completion=text, answer="12", stops=["\nQ: ", "\n"]) for text in texts]
+    assert [s.reward for s in score(make_loop("exact_match"), *samples)] == [1, 1, 1, 0, 0, 0]
+
+
 def test_graders_read_only_the_reply_whatever_the_columns_are(make_loop, score):
     tagged = {"name": "regex", "kwargs": {"pattern": r"(?P<answer>\d+)"}}
     thought = {"name": "regex", "kwargs": {"pattern": r"(?s)\A<think>.*</think>"}}

@@ -82,7 +82,7 @@ class BuiltIn(Convention):
 
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         (sample,) = samples.values()
-        own = {**parts_of(sample), "is_one_token": len(sample.completion_ids) == 1}
+        own = {**parts_of(sample), "is_one_token": len(sample.completion_ids) == 1, "stops": sample.stops}
         return super().arguments(samples, occasion) | self.taken(own)
 
 

@@ -23,6 +23,8 @@ class Sample:
     text: str | None = None
     """The prompt as the policy's template rendered it."""
     truncated: bool = False
+    stops: Sequence[str] = ()
+    """The strings at which sampling ends. The one that ended it is still in the text."""
     reward: float | None = None
     """What an agent or environment gave itself: one more term, of weight 1."""
     metrics: Mapping[str, float] = field(default_factory=dict)

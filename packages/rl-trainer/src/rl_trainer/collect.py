@@ -135,7 +135,7 @@ class Collector:
             task = Task(prompt.prompt, prompt.ids, prompt.example.row, params, seed, group, episode, prompt.media)
             rollout = await self._agent.run(self._sampler, task)
             sampled[episode] = prompt, group, rollout
-            return episode_sample(prompt, rollout, group, self._tokenizer)
+            return episode_sample(prompt, rollout, group, self._tokenizer, params.stop)
 
         numbers = range(first * samples, (first + len(prompts)) * samples)
         scores = await self._rewards.score(

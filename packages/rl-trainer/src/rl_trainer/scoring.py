@@ -55,6 +55,7 @@ def _samples(config: Config, examples: Sequence[Example]) -> list[Sample]:
             row["completion_ids"] if isinstance(row.get("completion_ids"), list) else (),
             groups.setdefault(repr((row.get("group"), example.prompt)), len(groups)) if example.prompt else None,
             messages=messages,
+            stops=config.rollout.stop,
             truncated=str(row.get("truncated")).lower() in ("true", "1") or row.get("finish_reason") == "length",
         )
         if system and not any(message["role"] == "system" for message in asked(sample)):

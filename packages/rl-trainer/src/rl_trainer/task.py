@@ -59,7 +59,7 @@ def as_sample(
     )
 
 
-def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: Any) -> Sample:
+def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: Any, stops: Sequence[str] = ()) -> Sample:
     """An episode as the rewards see it."""
     trajectories = rollout.trajectories
     own_ids: list[int] = []
@@ -75,6 +75,7 @@ def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: An
         own_ids,
         group,
         text=prompt.text,
+        stops=stops,
         opening=prompt.prompt if rollout.opening is None else rollout.opening,
         transcript=transcript,
         tool_results=rollout.tool_results,

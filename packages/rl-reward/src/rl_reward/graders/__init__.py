@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -24,9 +24,14 @@ def math(reply: str, answer: Any, truncated: bool = False) -> bool:
     return any(answers(reply, formula, cut=truncated) for formula in expected)
 
 
-def exact_match(reply: str, answer: Any, truncated: bool = False, is_one_token: bool = False) -> bool:
+def exact_match(
+    reply: str, answer: Any, truncated: bool = False, is_one_token: bool = False, stops: Sequence[str] = ()
+) -> bool:
+    # A stop string may close the answer, as `</answer>` does, or begin what follows it, as `Question:` does.
+    readings = [reply, *(reply.rpartition(stop)[0] for stop in map(str.rstrip, stops) if stop and stop in reply)]
+    expected = references(answer)
     # A cut-off `12` may be the start of `125`. A run that allows one token takes that token for the answer.
-    return reply.strip() in references(answer) and (is_one_token or not truncated)
+    return any(reading.strip() in expected for reading in readings) and (is_one_token or not truncated)
 
 
 def regex(reply: str, pattern: str, answer: Any = None, completion: str = "", truncated: bool = False) -> bool:
