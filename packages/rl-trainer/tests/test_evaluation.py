@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from rl_reward import Score
+from rl_rollout import Rollout
 from rl_trainer.data import Example
 from rl_trainer.episodes import Episode
 from rl_trainer.evaluation import Scoring, problem_key
@@ -30,7 +31,7 @@ def episodes(groups, examples=None):
     for index, (row, group) in enumerate(zip(examples, groups, strict=True)):
         for given in group:
             score = given if isinstance(given, Score) else Score(given, passed=(given or 0) >= 1)
-            made.append(Episode(SimpleNamespace(example=row), index, SimpleNamespace(trajectories=[]), score))
+            made.append(Episode(SimpleNamespace(example=row), index, Rollout([]), score))
     return settle(made, by_group=False)
 
 
@@ -50,6 +51,12 @@ def test_neither_a_bonus_nor_a_failure_passes():
     assert Scoring().metrics(episodes([[Score(1.0)], [Score(0.9, passed=True)]]))["val/pass@1"] == 0.5
     found = Scoring(pass_reward=1).metrics(episodes([[5], [9], [FAILED], [FAILED]]))
     assert (found["val/reward"], found["val/pass@1"], found["val/failed"]) == (6, 0.5, 2)
+
+
+def test_ratings_on_an_unknown_scale_give_no_pass_rate_until_one_is_named():
+    rated = episodes([[Score(1.0, passed=True)], [Score(9.0, passed=None)]])
+    assert "val/pass@1" not in Scoring().fitted_to(rated).metrics(rated)
+    assert Scoring(pass_reward=8).fitted_to(rated).metrics(rated)["val/pass@1"] == 0.5
 
 
 @pytest.mark.parametrize(("passes", "low", "high"), [(0, 0, 0.2775), (5, 0.2366, 0.7634), (10, 0.7225, 1)])

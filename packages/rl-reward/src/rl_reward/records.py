@@ -23,6 +23,8 @@ class Sample:
     text: str | None = None
     """The prompt as the policy's template rendered it."""
     truncated: bool = False
+    stops: Sequence[str] = ()
+    """The strings at which sampling ends. The one that ended it is still in the text."""
     reward: float | None = None
     """What an agent or environment gave itself: one more term, of weight 1."""
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -84,5 +86,8 @@ class Score:
     error: str | None = None
     failed: bool = False
     """Whether it has no reward because a reward or agent raised or timed out, or its episode was cut off."""
-    passed: bool = field(default=False, compare=False)
-    """Whether the source that grades the answer gave full marks. What other sources add makes no pass."""
+    passed: bool | None = field(default=False, compare=False)
+    """Whether the source that grades the answer gave full marks. What other sources add makes no pass.
+
+    None if it is a rating, such as a judge's 7, whose full marks aren't known.
+    """
