@@ -47,8 +47,7 @@ def test_colocated_with_lora_several_turns_a_reward_model_and_a_judge(project):
     settings = [f"model.path={policy}", "model.lora.rank=4", f"rollout.environment={project}/game.py:Game"]
     assert_follows(run_project(project, *HARSH, VLLM, *settings, "rollout.max_new_tokens=40"))
     assert any(len(line.get("messages", [])) > 2 for line in samples(project / "run"))
-    # Rewards get the row's own prompt, without data.system_prompt.
-    assert_rewards([line | {"prompt": line["prompt"][1:]} for line in samples(project / "run")], direct, verdict)
+    assert_rewards(samples(project / "run"), direct, verdict)
 
 
 def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt(project, caplog):
