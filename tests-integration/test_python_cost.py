@@ -5,7 +5,8 @@ from line_counts import counting_by_line, counting_lines
 from rl_trainer.loop import Loop
 
 PROMPTS, SAMPLES = 512, 8
-SHORT, LONG = 4, 20
+# Far apart, since the event loop's turns for a sample's reward vary with timing, by some 30 lines.
+SHORT, LONG = 4, 100
 
 
 def test_a_whole_step_runs_at_most_two_lines_for_each_further_token(run, project, monkeypatch):

@@ -88,7 +88,7 @@ def test_both_attentions_equal_a_dense_one(monkeypatch, attend, queries, keys):
 @pytest.mark.parametrize("window", [None, 1, 20])
 @pytest.mark.parametrize("seed", range(4))
 def test_tiles_and_gathered_blocks_equal_a_dense_attention_for_each_sequence(monkeypatch, seed, window):
-    for name, size in {"_QUERIES": 16, "_KEY_STEP": 8, "_KEPT": 4}.items():
+    for name, size in {"_NARROW_QUERIES": 16, "_KEY_STEP": 8, "_KEPT": 4}.items():
         monkeypatch.setattr(tiles, name, size)
     own = packed([Sequence.of(*row) for row in random_tree(random.Random(seed))])
     tree, count = own.keywords["attention"], own.ids.shape[1]

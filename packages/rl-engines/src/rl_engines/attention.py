@@ -51,7 +51,7 @@ class TreeAttention:
         if not query.is_cpu:
             return self.by_blocks(query, key, value, scale, window)
         if window not in self._tiles:
-            self._tiles[window] = tiles_of(self.ends, self.depths, window, query.dtype)
+            self._tiles[window] = tiles_of(self.ends, self.depths, window, query)
         return attend_by_tiles(self._tiles[window], query, key, value, scale)
 
     def by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:

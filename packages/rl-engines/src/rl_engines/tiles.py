@@ -16,6 +16,8 @@ from torch import Tensor
 from rl_controller.models.products import scores_of
 
 _QUERIES, _KEY_STEP = 128, 32
+_NARROW, _NARROW_QUERIES = 128, 384
+"""A model narrower than this takes larger tiles, or the Python around one outweighs its work."""
 _KEPT = 12
 """A tile keeps its probabilities for the backward pass if it has at most this many keys for each number in a head."""
 
@@ -44,11 +46,13 @@ class Tile:
         return scores.softmax(-1).to(query.dtype)
 
 
-def tiles_of(ends: NDArray[np.int32], depths: NDArray[np.int64], window: int | None, dtype: torch.dtype) -> list[Tile]:
-    count, tiles = len(ends), []
+def tiles_of(ends: NDArray[np.int32], depths: NDArray[np.int64], window: int | None, query: Tensor) -> list[Tile]:
+    """For queries of this width and type."""
+    count, tiles, dtype = len(ends), [], query.dtype
+    size = _NARROW_QUERIES if query.shape[1:].numel() < _NARROW else _QUERIES
     ends, depths = np.pad(ends, (0, _KEY_STEP)), np.pad(depths, (0, _KEY_STEP))
-    for start in range(0, count, _QUERIES):
-        stop = min(start + _QUERIES, count)
+    for start in range(0, count, size):
+        stop = min(start + size, count)
         seen = ends[:stop] > start
         if window:
             seen &= depths[start:stop].min() - depths[:stop] < window
