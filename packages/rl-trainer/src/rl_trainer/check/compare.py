@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
-from rl_controller.models.loading import load_info, loading, model_class
+from rl_controller.models.loading import load_info, load_tokenizer, loading, model_class
 from rl_engines import TokenOutputs
 from rl_engines.lora import install_adapter
 from rl_engines.value_head import initial_value_head
@@ -79,6 +79,7 @@ def _shrink(plan: Plan, config: Config, folder: Path) -> None:
     models |= {m.role: (m.model, info, m.engine) for m, info in plan.engines if m.role in ("critic", "teacher")}
     for role, (model, info, engine) in models.items():
         write_shrunken(model, info, fewest_layers(info, engine), folder / role)
+    load_tokenizer(config.model).save_pretrained(folder / "actor")  # A sampler loads one.
     config.model.path = str(folder / "actor")
     if "critic" in models:
         config.critic.model["path"] = str(folder / "critic")
