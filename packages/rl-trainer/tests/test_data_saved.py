@@ -334,3 +334,11 @@ def test_latex_with_single_backslashes_in_json_is_named(tmp_path, caplog):
     file.write_text(f"{doubled}\n{typed}")
     assert len(load(file)) == 2
     assert "line 2: JSON reads the \\f of \\frac" in caplog.text
+
+
+def test_a_key_typed_twice_with_two_values_is_named(tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": "1", "answer": "1"}')
+    assert pairs(file) == [("a", "1")]
+    file.write_text('{"prompt": "a"}\n{"prompt": "b", "answer": "1", "answer": "one"}')
+    with pytest.raises(ConfigError, match=r"rows\.jsonl, line 2: the key 'answer' stands twice"):
+        load(file)

@@ -132,7 +132,7 @@ def exact_dtype(model: ModelConfig) -> Literal["auto", "float32", "bfloat16"]:
     with loading(model, "configuration"):
         if not _find(model, f"{ADAPTER_FOLDER}/adapter_config.json"):
             return model.dtype
-    _say_once(f"{model.path} has a merged adapter, whose update bfloat16 would round away, so it computes in float32.")
+    _say_once("A model has a merged adapter, whose update bfloat16 would round away, so it computes in float32.")
     return "float32"
 
 

@@ -105,9 +105,22 @@ def _json(text: str, name: object, suffix: str) -> Records:
             yield f"line {number}", _parse(line, name, number)
 
 
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Raises a `KeyError` for a key that stands twice with two values, of which JSON would keep only the last."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if value != result[key]:
+                raise KeyError(key)
+    return result
+
+
 def _parse(text: str, name: object, line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_object)
+    except KeyError as error:
+        where = f"line {line}" if "\n" not in text.strip() else "in one of its rows"
+        raise ConfigError(f"{name}, {where}: the key {error} stands twice. Keep one, or give a list.") from None
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         if re.match(r"//|/\*|#", text[error.pos : error.pos + 2]):
