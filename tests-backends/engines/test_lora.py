@@ -170,8 +170,9 @@ def test_the_frozen_output_layer_costs_no_product_for_its_gradient():
         return outputs.logprobs.sum(), {}
 
     [(full, adapted)] = ranks.run(1, lambda: (operations(), operations(lora=LORA)))
-    assert (tiny.VOCAB, 32) in full
-    assert (tiny.VOCAB, 32) not in adapted
+    gradient = {(tiny.VOCAB, 32), (32, tiny.VOCAB)}  # A CPU computes it transposed.
+    assert gradient & set(full)
+    assert not gradient & set(adapted)
 
 
 @pytest.mark.fsdp

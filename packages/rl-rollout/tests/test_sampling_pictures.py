@@ -12,7 +12,7 @@ import tiny_vision
 from rl_config import ModelConfig
 from rl_controller.models import load_model
 from rl_rollout import Generation, LocalSampler, Request, SamplingParams
-from rl_rollout.agents.chat import as_text
+from rl_rollout.agents.messages import as_text
 from rl_rollout.routed import RoutedSampler
 
 PARAMS = SamplingParams(max_new_tokens=4)
