@@ -1,31 +1,38 @@
 // Decoding attention, straight from the pages.
 //
-// A page's keys are [size, PAGE], so one vector holds a number of each of its tokens. Its values are [PAGE, size].
+// A page's keys are [size, PAGE], so a vector holds one number of several tokens. Its values are [PAGE, size].
 
+#include <algorithm>
 #include <vector>
 
 #include "vectors.h"
 
-static_assert(PAGE == LANES);
+static_assert(PAGE % LANES == 0);
 
 namespace {
 
-constexpr int VALUE_VECTORS = VALUE_SIZE / LANES;
+// So many of a value's vectors are summed in one go through the tokens. Their sums must fit the registers.
+constexpr int VALUE_VECTORS = VALUE_SIZE % (4 * LANES) == 0 && 5 * GROUP < REGISTERS ? 4 : 2;
 
-struct Page {
-    int64_t place;  // Among the pages of all heads.
+// The tokens of a page that one vector holds.
+struct Strip {
+    const Number *keys, *values;
     int64_t tokens;
     Floats scores[GROUP];
 };
 
 // The first `tokens` tokens of a table's pages.
-void list_pages(std::vector<Page>& pages, const int64_t* table, int64_t tokens, int head) {
-    for (; tokens > 0; tokens -= PAGE) pages.push_back({*table++ * KEY_HEADS + head, tokens < PAGE ? tokens : PAGE});
+void list_strips(std::vector<Strip>& strips, const Number* keys, const Number* values, const int64_t* table,
+                 int64_t tokens, int head) {
+    for (int64_t first = 0; first < tokens; first += LANES) {
+        int64_t place = table[first / PAGE] * KEY_HEADS + head, token = first % PAGE;
+        strips.push_back({keys + place * KEY_SIZE * PAGE + token, values + (place * PAGE + token) * VALUE_SIZE,
+                          std::min<int64_t>(tokens - first, LANES)});
+    }
 }
 
-// The queries that share a key head, against that head's pages.
-void attend_head(const Number* query, const Number* keys, const Number* values, std::vector<Page>& pages, float scale,
-                 Number* output) {
+// The queries that share a key head, against that head's tokens.
+void attend_head(const Number* query, std::vector<Strip>& strips, float scale, Number* output) {
     float queries[GROUP][KEY_SIZE];
     Floats tops[GROUP];
     for (int q = 0; q < GROUP; q++) {
@@ -33,20 +40,20 @@ void attend_head(const Number* query, const Number* keys, const Number* values, 
         tops[q] = Floats{} - INFINITY;
     }
     Integers token;
-    for (int at = 0; at < PAGE; at++) token[at] = at;
+    for (int at = 0; at < LANES; at++) token[at] = at;
 
-    for (Page& page : pages) {
-        if (&page != &pages.back()) prefetch(keys + (&page + 1)->place * KEY_SIZE * PAGE, KEY_SIZE * PAGE);
-        prefetch(values + page.place * PAGE * VALUE_SIZE, page.tokens * VALUE_SIZE);
+    for (Strip& strip : strips) {
+        if (&strip != &strips.back() && (&strip + 1)->keys != strip.keys + LANES)
+            prefetch((&strip + 1)->keys, KEY_SIZE * PAGE);
+        prefetch(strip.values, strip.tokens * VALUE_SIZE);
         // Two sums for each query, so that an addition needn't wait for the one before.
         Floats even[GROUP] = {}, odd[GROUP] = {};
-        const Number* key = keys + page.place * KEY_SIZE * PAGE;
         for (int at = 0; at < KEY_SIZE; at += 2) {
-            Floats first = load(key + at * PAGE), second = load(key + (at + 1) * PAGE);
+            Floats first = load(strip.keys + at * PAGE), second = load(strip.keys + (at + 1) * PAGE);
             for (int q = 0; q < GROUP; q++) even[q] += first * queries[q][at], odd[q] += second * queries[q][at + 1];
         }
         for (int q = 0; q < GROUP; q++) {
-            Floats scores = page.scores[q] = token < int32_t(page.tokens) ? even[q] + odd[q] : Floats{} - INFINITY;
+            Floats scores = strip.scores[q] = token < int32_t(strip.tokens) ? even[q] + odd[q] : Floats{} - INFINITY;
             tops[q] = scores > tops[q] ? scores : tops[q];
         }
     }
@@ -54,23 +61,26 @@ void attend_head(const Number* query, const Number* keys, const Number* values, 
     float totals[GROUP];
     for (int q = 0; q < GROUP; q++) {
         float top = tops[q][0];
-        for (int at = 1; at < PAGE; at++) top = tops[q][at] > top ? tops[q][at] : top;
+        for (int at = 1; at < LANES; at++) top = tops[q][at] > top ? tops[q][at] : top;
         Floats total = {};
-        for (Page& page : pages) total += page.scores[q] = exponential(page.scores[q] - top);
+        for (Strip& strip : strips) total += strip.scores[q] = exponential(strip.scores[q] - top);
         totals[q] = sum(total);
     }
 
-    Floats sums[GROUP][VALUE_VECTORS] = {};
-    for (const Page& page : pages) {
-        for (int at = 0; at < page.tokens; at++) {
-            for (int part = 0; part < VALUE_VECTORS; part++) {
-                Floats value = load(values + (page.place * PAGE + at) * VALUE_SIZE + part * LANES);
-                for (int q = 0; q < GROUP; q++) sums[q][part] += value * page.scores[q][at];
+    for (int first = 0; first < VALUE_SIZE; first += VALUE_VECTORS * LANES) {
+        Floats sums[GROUP][VALUE_VECTORS] = {};
+        for (const Strip& strip : strips) {
+            for (int at = 0; at < strip.tokens; at++) {
+                for (int part = 0; part < VALUE_VECTORS; part++) {
+                    Floats value = load(strip.values + at * VALUE_SIZE + first + part * LANES);
+                    for (int q = 0; q < GROUP; q++) sums[q][part] += value * strip.scores[q][at];
+                }
             }
         }
-    }
-    for (int q = 0; q < GROUP; q++) {
-        for (int part = 0; part < VALUE_VECTORS; part++, output += LANES) store(output, sums[q][part] / totals[q]);
+        for (int q = 0; q < GROUP; q++) {
+            for (int part = 0; part < VALUE_VECTORS; part++)
+                store(output + q * VALUE_SIZE + first + part * LANES, sums[q][part] / totals[q]);
+        }
     }
 }
 
@@ -87,7 +97,7 @@ extern "C" void attend(const Row* rows, int64_t count, const int64_t* tables, Nu
                        const Number* value, int64_t value_stride, Number* output, float scale, int threads) {
 #pragma omp parallel num_threads(threads)
     {
-        std::vector<Page> pages;
+        std::vector<Strip> strips;
         // Neighbours have the same prompt, whose pages then stay in the core's cache.
 #pragma omp for collapse(2) schedule(dynamic, 8)
         for (int head = 0; head < KEY_HEADS; head++) {
@@ -98,10 +108,10 @@ extern "C" void attend(const Row* rows, int64_t count, const int64_t* tables, Nu
                     keys[(place * KEY_SIZE + at) * PAGE + token] = key[index * key_stride + head * KEY_SIZE + at];
                 std::memcpy(values + (place * PAGE + token) * VALUE_SIZE,
                             value + index * value_stride + head * VALUE_SIZE, VALUE_SIZE * sizeof(Number));
-                pages.clear();
-                list_pages(pages, tables + row.prompt_table, row.prompt_tokens, head);
-                list_pages(pages, tables + row.own_table, row.own_tokens, head);
-                attend_head(query + index * query_stride + head * GROUP * KEY_SIZE, keys, values, pages, scale,
+                strips.clear();
+                list_strips(strips, keys, values, tables + row.prompt_table, row.prompt_tokens, head);
+                list_strips(strips, keys, values, tables + row.own_table, row.own_tokens, head);
+                attend_head(query + index * query_stride + head * GROUP * KEY_SIZE, strips, scale,
                             output + (index * KEY_HEADS + head) * GROUP * VALUE_SIZE);
             }
         }

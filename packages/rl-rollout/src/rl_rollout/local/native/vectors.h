@@ -1,4 +1,4 @@
-// Vectors of 16 floats, which the compiler maps to whatever the processor has, and the model's numbers in memory.
+// Vectors of floats as wide as the processor's own, and the model's numbers in memory.
 
 #pragma once
 
@@ -7,11 +7,17 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __AVX512F__
+// The compiler would take a wider vector apart in memory, which is many times slower.
+#if defined(__AVX512F__)
 #include <immintrin.h>
+constexpr int LANES = 16, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
 #endif
-
-constexpr int LANES = 16;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Integers = int32_t __attribute__((vector_size(4 * LANES)));
