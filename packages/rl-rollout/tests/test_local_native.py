@@ -2,6 +2,7 @@
 
 import logging
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,13 +51,14 @@ def test_bfloat16_is_close(tmp_path, family):
         assert gaps.abs().max() < 0.1
 
 
-def test_products_of_any_row_count_are_exact_but_for_one_rounding(tmp_path):
-    """On a processor with AMX they are ours. Elsewhere they are torch's, which not all have in bfloat16."""
-    operations = native_sampler(tiny.save_model(tmp_path, "qwen2", **SIZES), "bfloat16")._runner.operations
-    dtype = torch.float32 if operations.copies(torch.nn.Linear(32, 32)) else torch.bfloat16
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+def test_products_of_any_row_count_are_exact_but_for_one_rounding(tmp_path, name):
+    """They are ours in float32 with AVX2, and in bfloat16 with AMX. Else torch's, which not all have in bfloat16."""
+    operations = native_sampler(tiny.save_model(tmp_path, "qwen2", **SIZES), name)._runner.operations
+    dtype = torch.float32 if operations.copies(torch.nn.Linear(32, 32)) else getattr(torch, name)
     rng = random.Random(0)
     torch.manual_seed(0)
-    for rows in (1, 15, 16, 17, 33, 256, 300):
+    for rows in (1, 8, 9, 15, 16, 17, 33, 65, 256, 300):
         inputs, bias = 32 * rng.randint(1, 5), rng.random() < 0.5
         layers = [torch.nn.Linear(inputs, 32 * rng.randint(1, 3), bias).to(dtype) for _ in range(rng.randint(1, 3))]
         x = (4 * torch.randn(rows, inputs)).to(dtype)
@@ -69,7 +71,16 @@ def test_products_of_any_row_count_are_exact_but_for_one_rounding(tmp_path):
             wanted = [exact, F.silu(exact), exact * other, exact + other]
             actual = [linear(x), linear(x, "swish"), linear(x, "mul", other), linear(x, "add", other)]
         for one, expected in zip(actual, wanted, strict=True):
-            torch.testing.assert_close(one.float(), expected, rtol=2**-7, atol=1e-4)
+            torch.testing.assert_close(one.float(), expected, rtol=1e-5 if dtype == torch.float32 else 2**-7, atol=1e-4)
+
+
+@pytest.mark.parametrize(("processor", "bfloat16"), [("sapphirerapids", 1), ("skylake-avx512", 0), ("x86-64-v2", 0)])
+def test_the_kernels_compile_for_other_processors(monkeypatch, processor, bfloat16):
+    flags = [flag.replace("native", processor) for flag in library._FLAGS]
+    monkeypatch.setattr(library, "_FLAGS", flags)
+    monkeypatch.setattr(library.ctypes, "CDLL", lambda path: Path(path).read_bytes())  # This one may not run them.
+    built = library.library.__wrapped__(PAGE=PAGE, KEY_HEADS=2, GROUP=6, KEY_SIZE=128, VALUE_SIZE=96, BFLOAT16=bfloat16)
+    assert b"attend" in built
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "failed compilation", "odd sizes", "wrong result"])

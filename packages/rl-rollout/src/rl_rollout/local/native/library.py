@@ -23,7 +23,7 @@ def library(**sizes: int) -> ctypes.CDLL:
     here = Path(__file__).parent
     with tempfile.TemporaryDirectory() as folder:
         output, defines = Path(folder, "kernels.so"), [f"-D{name}={size}" for name, size in sizes.items()]
-        sources = ["-include", here / "attention.cpp", here / "layer.cpp"]
+        sources = ["-include", here / "attention.cpp", "-include", here / "layer.cpp", here / "linear.cpp"]
         command = [os.environ.get("CXX", "g++"), *_FLAGS, *defines, *map(str, sources), "-o", str(output)]
         compiler = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
         if compiler.returncode:

@@ -71,15 +71,15 @@ class NativeRunner(GatheringRunner):
 
 class _Operations(Operations):
     def __init__(self, kernels: ctypes.CDLL) -> None:
-        self._kernels, self._has_tiles = kernels, bool(kernels.has_tiles())
+        self._kernels, self._has_linear = kernels, bool(kernels.has_linear())
 
     def copies(self, layer: nn.Linear) -> bool:
         return not (
-            self._has_tiles and layer.weight.is_contiguous() and all(n % _BLOCK == 0 for n in layer.weight.shape)
+            self._has_linear and layer.weight.is_contiguous() and all(n % _BLOCK == 0 for n in layer.weight.shape)
         )
 
     def linear(self, rows: int, *layers: nn.Linear) -> Linear:
-        return super().linear(rows, *layers) if any(map(self.copies, layers)) else _TiledLinear(self._kernels, layers)
+        return super().linear(rows, *layers) if any(map(self.copies, layers)) else _OwnLinear(self._kernels, layers)
 
     def normed(self, norm: Any, x: Tensor) -> Tensor:
         if x.dtype != norm.weight.dtype:
@@ -95,8 +95,8 @@ class _Operations(Operations):
         return x
 
 
-class _TiledLinear:
-    """A `Linear` for processors with AMX. It reads the model's own weights, of which it needs no copy."""
+class _OwnLinear:
+    """A `Linear` for bfloat16 with AMX, or float32 with AVX2. It reads the model's own weights, and needs no copy."""
 
     def __init__(self, kernels: ctypes.CDLL, layers: tuple[nn.Linear, ...]) -> None:
         self._linear, self._outputs = kernels.linear, sum(layer.out_features for layer in layers)
