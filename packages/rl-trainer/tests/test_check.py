@@ -70,8 +70,9 @@ def test_a_sync_that_sends_wrong_weights_fails(check, monkeypatch):
     assert (status, result["failed"]) == (1, ["sampler_logprob_max_diff"])
 
 
-def test_a_large_model_is_shrunk_from_its_configuration_alone(check, project):
+def test_a_large_model_is_shrunk_without_its_weights(check, project):
     Qwen3MoeConfig(num_attention_heads=8, num_experts=16, head_dim=128).save_pretrained(project / "large")
+    tiny.tokenizer().save_pretrained(project / "large")
     status, result = check("model.path=./large", "algorithm.name=ppo")
     assert (status, result["shrunken"]) == (0, True)
     assert result["limits"].keys() == NAMES
