@@ -80,7 +80,7 @@ def time_command(command: Sequence[str], metrics: Path, steps: int, on_gpu: bool
         failure = ConfigError if status == 2 else TrainingError
         raise failure(f"The timed run ended with status {status} after {len(lines)} of {steps} steps. See above why.")
     counted = lines[1:steps]
-    startup = first_step - fmean(line["time/step"] for line in counted)
+    startup = first_step - min(fmean(line["time/step"] for line in counted), lines[0]["time/step"])
     return Timing(counted, startup, sum(peaks.values()) / 2**30, (busiest - idle) / 2**30 if on_gpu else None)
 
 
