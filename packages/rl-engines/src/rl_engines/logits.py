@@ -131,7 +131,10 @@ class PartedLogits:
         if weight:
             grad_weight, scaled = torch.empty_like(self._weight), (hidden * factor).to(hidden.dtype).T.contiguous()
             for part, own in zip(self._parts, grad_weight.split(_PART), strict=True):
-                own.copy_((scaled @ part).T)  # A product whose left side is transposed takes twice as long.
+                if own.dtype == torch.float32:
+                    torch.mm(part.T, scaled.T, out=own)
+                else:
+                    own.copy_((scaled @ part).T)  # In bfloat16, a transposed left side takes twice as long.
             labels, places = self._labels.unique(return_inverse=True)
             sums = grad_weight[labels].float().index_add_(0, places, hidden * at_label)
             grad_weight[labels] = sums.to(hidden.dtype)
