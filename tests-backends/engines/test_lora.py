@@ -161,7 +161,7 @@ def test_the_frozen_output_layer_costs_no_product_for_its_gradient():
     def operations(**options):
         shapes = []
         engine = fsdp(1).engine(LANGUAGE, **options)
-        counter = {torch.ops.aten.mm: lambda *_, out_shape: shapes.append(tuple(out_shape)) or 0}
+        counter = {torch.ops.aten.mm: lambda *_, out_shape, **__: shapes.append(tuple(out_shape)) or 0}
         with FlopCounterMode(display=False, custom_mapping=counter):
             engine.forward_backward(tiny.weighted_batch([([5], [6, 7, 8])], random.Random(1)), total)
         return shapes
