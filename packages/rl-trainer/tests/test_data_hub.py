@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import threading
+from importlib.metadata import version
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pyarrow
@@ -83,7 +84,7 @@ asked = json.loads(sys.argv[1])
 online = [read([source], key) for source, key in asked]
 for name in "prefetched", "converted":
     datasets.load_dataset(f"owner/{name}")
-shutil.rmtree(f"{huggingface_hub.constants.HF_HUB_CACHE}/datasets--owner--converted")
+shutil.rmtree(f"{huggingface_hub.constants.HF_HUB_CACHE}/datasets--owner--converted", ignore_errors=True)
 datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = True
 offline = [read([source], key) for source, key in asked]
 earlier = [read([f"owner/{name}"], "data.train") for name in ("prefetched", "converted")]
@@ -109,7 +110,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.send(200, files[path], {"ETag": hashlib.sha256(files[path]).hexdigest()})
         if path:
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
-        return self.send(200, json.dumps(listing if action == "tree" else {"id": name, "sha": COMMIT}).encode())
+        info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+        return self.send(200, json.dumps(listing if action == "tree" else info).encode())
 
     do_HEAD = do_POST = do_GET
 
@@ -155,7 +157,10 @@ def test_a_set_reads_as_its_files_do(results, mode):
 
 def test_a_set_that_datasets_has_cached_is_never_read_with_guessed_types(results):
     prefetched, converted = results["earlier"]
-    assert prefetched == ["007", "NA", "1.50"]
+    if version("datasets").startswith("2."):  # It keeps no files in the hub's cache.
+        assert "only a converted copy is cached" in prefetched
+    else:
+        assert prefetched == ["007", "NA", "1.50"]
     assert "only a converted copy is cached" in converted
 
 
