@@ -115,9 +115,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+# One for all lines: given a hook, `json.loads` would build another for each.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
 def _parse(text: str, name: object, line: int) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_object)
+        return _DECODER.decode(text)
     except KeyError as error:
         where = f"line {line}" if "\n" not in text.strip() else "in one of its rows"
         raise ConfigError(f"{name}, {where}: the key {error} stands twice. Keep one, or give a list.") from None
