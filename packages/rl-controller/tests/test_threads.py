@@ -12,9 +12,10 @@ import torch
 from rl_config import threads
 from rl_config.threads import sharing_cores
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="Sharing needs Linux and two cores."
-)
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    assert len(os.sched_getaffinity(0)) >= 2, "These tests need two cores."
 
 
 @pytest.fixture
