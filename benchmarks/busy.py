@@ -16,11 +16,11 @@ from statistics import median
 
 import workloads
 
-from rl_config.host import usable_cpus
-from rl_trainer.bench.timing import time_command
+from rl_config.support.host import usable_cpus
+from rl_trainer.commands.bench.timing import time_command
 
-TRAIN = "import sys, torch, rl_trainer.launch; {}; rl_trainer.train(sys.argv[1])"
-SPINNING = "import contextlib; rl_trainer.launch.sharing_cores = contextlib.nullcontext"
+TRAIN = "import sys, torch, rl_trainer.runtime.launch; {}; rl_trainer.train(sys.argv[1])"
+SPINNING = "import contextlib; rl_trainer.runtime.launch.sharing_cores = contextlib.nullcontext"
 THREADS = {"ours": (usable_cpus(), "pass"), "spinning": (usable_cpus(), SPINNING), "one": (1, "pass")}
 CASES = ["quiet-ours", "quiet-spinning", "busy-ours", "busy-one", "busy-spinning", "quiet-one"]
 LOAD = workloads.Chats(shots=0, new_tokens=32, prompts=2)

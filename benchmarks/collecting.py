@@ -4,8 +4,8 @@ import asyncio
 import time
 
 from rl_controller import ClassWithInitArgs, WorkerGroup
-from rl_controller.replicas import ReplicaSet
-from rl_controller.served import ReplicaWorker, ServedReplica
+from rl_controller.replicas.replica_set import ReplicaSet
+from rl_controller.replicas.served import ReplicaWorker, ServedReplica
 
 
 class InTurn(ReplicaWorker):

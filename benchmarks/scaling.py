@@ -8,7 +8,7 @@ from pathlib import Path
 import workloads
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl_trainer.bench.timing import time_training
+from rl_trainer.commands.bench.timing import time_training
 
 VARIANTS = {
     "ppo": ({}, ["algorithm.name=ppo", "algorithm.kl_coef=0.01"]),

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from rl_trainer import Interrupted
+from rl_trainer.algorithms.update import Updater
 from rl_trainer.run.files import read_lines
-from rl_trainer.update import Updater
 
 AHEAD = [
     "algorithm.max_staleness=2",

@@ -16,7 +16,7 @@ import projects
 import tiny
 from rl_config import load_config
 from rl_config.keys import walk
-from rl_trainer.cli import app
+from rl_trainer.commands.cli import app
 from rl_trainer.planning.placement import place
 
 ROOT = Path(__file__).parents[1]

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from format_runs import RUNS
-from rl_trainer import experience
 from rl_trainer.run import checkpoints, folder
+from rl_trainer.sampling import experience
 
 FORMATS = Path(__file__).with_name("formats")
 VERSIONS = sorted(path.name for path in FORMATS.iterdir() if path.name.isdecimal())

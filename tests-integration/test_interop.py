@@ -12,7 +12,7 @@ import tiny
 from projects import run_project, samples, write_project
 from rl_config import load_config
 from rl_trainer import train
-from rl_trainer.from_verl import convert
+from rl_trainer.commands.from_verl import convert
 from rl_trainer.planning.plan import Hardware, Plan
 
 VERL_REWARD = """

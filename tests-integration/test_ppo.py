@@ -10,7 +10,7 @@ from projects import weights
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
 from rl_engines.value_head import initial_value_head
-from rl_trainer.experience import Experience
+from rl_trainer.sampling.experience import Experience
 
 PPO = ["algorithm.name=ppo", "data.val=[]"]
 

@@ -11,8 +11,8 @@ import tiny
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
 from rl_trainer import Interrupted, TrainingError
+from rl_trainer.algorithms.update import Updater
 from rl_trainer.errors import WorkerLost
-from rl_trainer.update import Updater
 
 # Six prompts at two a step, so an epoch ends with step 3.
 SETTINGS = (

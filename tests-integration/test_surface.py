@@ -14,7 +14,7 @@ import pytest
 import typer
 from packaging.requirements import Requirement
 
-from rl_trainer.cli import app
+from rl_trainer.commands.cli import app
 
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = sorted((Path(__file__).parents[1] / "packages").iterdir())

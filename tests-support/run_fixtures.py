@@ -22,7 +22,7 @@ def run(project):
 @pytest.fixture
 def rl(project, monkeypatch, capsys):
     """Runs the command in this process, and returns its status, stdout and stderr."""
-    from rl_trainer import cli
+    from rl_trainer.commands import cli
 
     def run(*arguments):
         monkeypatch.chdir(project)

@@ -11,7 +11,7 @@ import tiny
 from rl_config import ClusterConfig, ModelConfig, RolloutConfig
 from rl_controller.models import Device, load_model
 from rl_rollout import LocalSampler, Request, SamplingParams
-from rl_rollout.local import paged
+from rl_rollout.local.decoders import paged
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.6)
 

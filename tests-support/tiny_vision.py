@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 import tiny
 from rl_config import ModelConfig
 from rl_controller import Batch
-from rl_controller.models.processor import Processor
+from rl_controller.models.vision.processor import Processor
 
 _QWEN_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _IDEFICS_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]

@@ -12,7 +12,7 @@ from rl_config import ModelConfig, ParallelConfig
 from rl_config.serving import Serving
 from rl_controller import Dispatch, Execute, register
 from rl_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
-from rl_controller.served import ServedReplica
+from rl_controller.replicas.served import ServedReplica
 from rl_rollout import Request, SamplingParams
 from rl_rollout.vllm.worker import VllmWorker
 

@@ -7,7 +7,7 @@ import torch._dynamo
 import torch.distributed.fsdp
 from torch.nn.attention import flex_attention
 
-from rl_controller.models import compiling
+from rl_controller.models.fast_path import compiling
 from rl_engines import flex
 from rl_engines.megatron.runtime import import_megatron
 

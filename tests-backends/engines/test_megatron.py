@@ -19,7 +19,7 @@ import ranks
 import tiny
 from rl_config import ConfigError, EngineConfig, ModelConfig, OptimizerConfig, ParallelConfig
 from rl_controller.models import Device, load_info
-from rl_controller.models.attention import causal_attention
+from rl_controller.models.fast_path.attention import causal_attention
 from rl_engines import EngineRegistry
 from rl_engines.megatron import MegatronEngine
 from rl_engines.megatron.families import rule_for

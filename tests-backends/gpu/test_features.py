@@ -10,7 +10,7 @@ import pytest
 import projects
 import tiny
 from rl_config import load_config
-from rl_trainer.check.compare import check_run
+from rl_trainer.commands.check.compare import check_run
 
 DRY = bool(os.environ.get("RL_DRY_RUN"))
 # Many of these share the GPU at once.

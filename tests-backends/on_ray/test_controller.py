@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from local_ray import cluster
 from rl_config import ConfigError
-from rl_config.host import usable_cpus
+from rl_config.support.host import usable_cpus
 from rl_controller import (
     Batch,
     Dispatch,

@@ -8,8 +8,8 @@ import ray
 import local_ray
 from projects import PLACEMENTS
 from rl_config import ConfigError, load_config
-from rl_trainer.launch import reserve
 from rl_trainer.planning.placement import place
+from rl_trainer.runtime.launch import reserve
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 
 from projects import run_project, weights, write_project
 from rl_config import load_config
-from rl_trainer.check.compare import check_run
+from rl_trainer.commands.check.compare import check_run
 
 megatron, veomni = pytest.mark.megatron, pytest.mark.veomni
 # The model is tied. A smaller epsilon would turn the rounding of gradients near 0 into whole steps.

@@ -12,10 +12,10 @@ import torch
 
 import tiny
 from rl_config import ConfigError, ParallelConfig
-from rl_config.vllm_options import check_vllm_options
+from rl_config.sections.vllm import check_vllm_options
 from rl_controller import WorkerError
 from rl_controller.ray import start_ray
-from rl_controller.replicas import ReplicaDown
+from rl_controller.replicas.replica_set import ReplicaDown
 from rl_controller.transport import HandoffSender
 from rl_rollout import Request, SamplingParams
 from vllm_replica import changed, gap, replica

@@ -11,7 +11,7 @@ import torch
 import tiny
 import tiny_vision
 from rl_controller.ray import start_ray
-from rl_controller.replicas import ReplicaDown
+from rl_controller.replicas.replica_set import ReplicaDown
 from rl_controller.transport import HandoffSender
 from rl_rollout import Request, SamplingParams
 from vllm_replica import replica

@@ -1,7 +1,7 @@
 import pytest
 
 from rl_config import ConfigError
-from rl_config.code import load_object
+from rl_config.support.code import load_object
 
 
 def test_a_file_that_failed_to_import_loads_once_it_is_mended(tmp_path, monkeypatch):

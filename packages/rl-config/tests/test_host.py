@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rl_config import host
+from rl_config.support import host
 
 GIB = 2**30
 
@@ -48,7 +48,7 @@ def test_the_tightest_limit_applies(machine, files, cpus, gib):
 def test_kept_memory_is_reused_without_page_faults():
     program = """
 import resource
-from rl_config.host import keep_freed_memory
+from rl_config.support.host import keep_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

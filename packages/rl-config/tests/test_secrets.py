@@ -2,10 +2,12 @@
 
 import pytest
 
-from rl_config import ConfigError, load_config, redaction, stored, to_yaml
-from rl_config.endpoints import read_api_key
+from rl_config import ConfigError, load_config, to_yaml
 from rl_config.loading import load_stored
-from rl_config.redaction import redacted, remember, without_keys
+from rl_config.storage import stored
+from rl_config.support import redaction
+from rl_config.support.endpoints import read_api_key
+from rl_config.support.redaction import redacted, remember, without_keys
 
 KEY = "zq-made-up-7391046285"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rl_config.thinking import MARKERS, open_marker, split_thinking
+from rl_config.support.thinking import MARKERS, open_marker, split_thinking
 
 
 @pytest.mark.parametrize(("opens", "ends"), MARKERS.items())

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from rl_controller.models import compiling
-from rl_controller.models.compiling import Compiled, varying
+from rl_controller.models.fast_path import compiling
+from rl_controller.models.fast_path.compiling import Compiled, varying
 
 
 @pytest.fixture(autouse=True)

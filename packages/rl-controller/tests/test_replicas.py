@@ -4,8 +4,8 @@ import pytest
 
 from line_counts import counting_lines
 from rl_controller import ClassWithInitArgs, WorkerGroup
-from rl_controller.replicas import ReplicaDown, ReplicaSet, Router
-from rl_controller.served import ReplicaWorker, ServedReplica
+from rl_controller.replicas.replica_set import ReplicaDown, ReplicaSet, Router
+from rl_controller.replicas.served import ReplicaWorker, ServedReplica
 
 
 class Doubler(ReplicaWorker):

@@ -9,8 +9,8 @@ import threading
 import pytest
 import torch
 
-from rl_config import threads
-from rl_config.threads import sharing_cores
+from rl_config.support import threads
+from rl_config.support.threads import sharing_cores
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from rl_config import EngineConfig, LoraConfig, ModelConfig
-from rl_controller.models import compiling
+from rl_controller.models.fast_path import compiling
 from rl_engines import FsdpEngine, flex, inputs
 from rl_engines.micro_batches import Sequence
 

@@ -8,9 +8,9 @@ import torch
 import tiny
 from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
-from rl_controller.models import products
-from rl_controller.models.attention import attend_by_kernel
-from rl_controller.models.lean import LeanLayer
+from rl_controller.models.fast_path import products
+from rl_controller.models.fast_path.attention import attend_by_kernel
+from rl_controller.models.fast_path.lean import LeanLayer
 from rl_engines import FsdpEngine, tiles
 from rl_engines.inputs import packed
 from rl_engines.micro_batches import Sequence
@@ -115,7 +115,7 @@ def test_known_families_get_the_lean_layer(family, lean):
 def test_a_lean_layer_that_gives_other_results_is_taken_out_again(monkeypatch):
     batch = Batch.from_dict({"prompt_ids": [[1, 20, 30]] * 2, "response_ids": [[40, 2], [41, 42, 2]]})
     wanted = engine_and_passes()[0].forward(batch).logprobs
-    monkeypatch.setattr("rl_controller.models.lean.rotate", lambda x, cos, sin: -x.roll(1, 0))
+    monkeypatch.setattr("rl_controller.models.fast_path.lean.rotate", lambda x, cos, sin: -x.roll(1, 0))
     engine, _ = engine_and_passes()
     assert not engine.model.declined
     assert not any(isinstance(module, LeanLayer) for module in engine.model.module.modules())

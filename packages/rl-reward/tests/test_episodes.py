@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rl_config import RewardConfig, RewardModelConfig
-from rl_config.code import load_object
+from rl_config.support.code import load_object
 from rl_reward import RewardLoop, Sample, Score, loop
 
 CHAT = [{"role": "user", "content": "Q"}]

@@ -13,8 +13,8 @@ import tiny_vision
 from rl_config import ModelConfig
 from rl_controller.models import load_model
 from rl_rollout import LocalSampler, Request, SamplingParams
-from rl_rollout.local import graphed, trial
-from rl_rollout.local.gathered import GatheringRunner
+from rl_rollout.local.decoders import graphed, trial
+from rl_rollout.local.decoders.gathered import GatheringRunner
 from rl_rollout.local.kernels import attention, draw, work
 from rl_rollout.local.pages import PAGE
 from sampling import (

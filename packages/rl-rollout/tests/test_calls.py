@@ -5,7 +5,7 @@ from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from episodes import CHATML, QUESTION, byte_tokenizer, call, results, say, user
 from rl_config import ConfigError, DataConfig
-from rl_rollout.agents.tools import schema_of
+from rl_rollout.environments.tools import schema_of
 from rl_rollout.template import ChatTemplate
 
 END = "<|im_end|>"

@@ -11,9 +11,10 @@ import pytest
 
 import tiny
 from rl_config import ConfigError, ModelConfig, RolloutConfig
-from rl_controller.replicas import ReplicaDown
-from rl_rollout import Request, SamplingParams, connection
-from rl_rollout.external import ExternalServer
+from rl_controller.replicas.replica_set import ReplicaDown
+from rl_rollout import Request, SamplingParams
+from rl_rollout.external import connection
+from rl_rollout.external.server import ExternalServer
 
 TOKENS, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
 REQUEST = Request([tiny.BOS, 3, 4], SamplingParams(max_new_tokens=5), seed=7, history=[5])

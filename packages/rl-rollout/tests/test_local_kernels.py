@@ -18,13 +18,14 @@ from triton.compiler import ASTSource
 
 import tiny
 from rl_config import ModelConfig
-from rl_controller.models import compiling, load_model
+from rl_controller.models import load_model
+from rl_controller.models.fast_path import compiling
 from rl_rollout import SamplingParams
-from rl_rollout.local import graphed
+from rl_rollout.local.decoders import graphed
+from rl_rollout.local.decoders.layers import CompiledLayers
+from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.endings import Endings
 from rl_rollout.local.kernels import attention, draw
-from rl_rollout.local.layers import CompiledLayers
-from rl_rollout.local.paged import PagedDecoder
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Seats
 from sampling import assert_matches_transformers, mixed_requests, sample, sampler_for
@@ -149,7 +150,7 @@ def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch
         return SimpleNamespace(result=lambda: (np.full(tokens.shape, 5), np.zeros(tokens.shape, np.float32)))
 
     monkeypatch.setattr(graphed.Step, "run", traced)
-    monkeypatch.setattr("rl_rollout.local.runner.Drawn", drawn)
+    monkeypatch.setattr("rl_rollout.local.decoders.runner.Drawn", drawn)
     runner = graphed.GraphRunner(model, max_rows=8, compiles=False)
     for shapes in ([(3, 9), (3, 2)], [(40, 3), (1, 10), (150, 2), (150, 1)]):
         waiting, decoder = Waiting(), PagedDecoder(runner, Seats(Endings(tiny.VOCAB, frozenset(), None)), 100)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import tiny
 from rl_rollout import Request, SamplingParams
-from rl_rollout.local import trial
-from rl_rollout.local.gathered import GatheringRunner
+from rl_rollout.local.decoders import trial
+from rl_rollout.local.decoders.gathered import GatheringRunner
 from rl_rollout.local.native import library
 from rl_rollout.local.native.runner import NativeRunner
 from rl_rollout.local.pages import PAGE

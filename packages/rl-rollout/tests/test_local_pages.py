@@ -9,7 +9,8 @@ import torch
 
 import tiny
 from rl_rollout import Request, SamplingParams
-from rl_rollout.local import gathered, sampler
+from rl_rollout.local import sampler
+from rl_rollout.local.decoders import gathered
 from rl_rollout.local.layout import Layout
 from rl_rollout.local.pages import PAGE
 from sampling import (
@@ -45,7 +46,7 @@ class RunningAhead(gathered.GatheringRunner):
 @pytest.mark.parametrize("seed", range(12))
 def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, seed):
     if seed % 2:
-        monkeypatch.setattr("rl_rollout.local.trial.GatheringRunner", RunningAhead)
+        monkeypatch.setattr("rl_rollout.local.decoders.trial.GatheringRunner", RunningAhead)
     rng, set_aside = random.Random(seed), crowd(monkeypatch)
     path = tiny.model_path(rng.choice(["llama", "qwen3", "gpt2", "stored-buffer"]))
     monkeypatch.setattr(gathered, "_GATHERED_TOKENS", rng.choice([1, 300, 2**17]))

@@ -5,8 +5,8 @@ import torch
 
 import tiny
 from rl_controller import ClassWithInitArgs, Execute, WorkerGroup, register
-from rl_controller.replicas import ReplicaSet
-from rl_controller.served import ReplicaWorker, ServedReplica
+from rl_controller.replicas.replica_set import ReplicaSet
+from rl_controller.replicas.served import ReplicaWorker, ServedReplica
 from rl_rollout import Request, SamplingParams
 from rl_rollout.routed import RoutedSampler
 from sampling import (
@@ -68,7 +68,7 @@ def test_a_paused_sample_continues_under_new_weights(tmp_path):
 
 
 def test_a_routed_request_fails_or_is_cancelled_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_controller.served._POLL_SECONDS", 0)
+    monkeypatch.setattr("rl_controller.replicas.served._POLL_SECONDS", 0)
     local = sampler_for(tiny.save_model(tmp_path, eos_token_id=None), on_cpu=True)
     routed, counts = RoutedSampler(replica_set(local)), record_inputs(local)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tiny
-from rl_controller.models.products import scores_of
+from rl_controller.models.fast_path.products import scores_of
 from rl_rollout import Request, SamplingParams, single_turn
 from rl_rollout.local import sampler
 from sampling import (

@@ -16,7 +16,7 @@ from rl_trainer import algorithms
 from rl_trainer.algorithms import PolicyLoss, ValueLoss, gae, token_weights
 from rl_trainer.algorithms.estimators import overlong_penalties
 from rl_trainer.algorithms.losses import kl_estimate
-from rl_trainer.order import prompt_indices
+from rl_trainer.data.order import prompt_indices
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "algorithm_reference.json").read_text())
 INPUTS = {name: torch.tensor(values, dtype=torch.float64) for name, values in REFERENCE["inputs"].items()}

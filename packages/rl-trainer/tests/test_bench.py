@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 from rl_config import ConfigError, ModelConfig
 from rl_controller.models import ModelInfo, load_tokenizer
 from rl_trainer import TrainingError
-from rl_trainer.bench.floors import Floors, Rates
-from rl_trainer.bench.results import describe
-from rl_trainer.bench.timing import time_command
-from rl_trainer.bench.workloads import SHAPES, WORKLOADS, save_model
+from rl_trainer.commands.bench.floors import Floors, Rates
+from rl_trainer.commands.bench.results import describe
+from rl_trainer.commands.bench.timing import time_command
+from rl_trainer.commands.bench.workloads import SHAPES, WORKLOADS, save_model
 
 H100 = Rates(800e12, 3.0e12)
 

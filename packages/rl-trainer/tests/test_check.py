@@ -6,7 +6,7 @@ from transformers import Qwen3MoeConfig
 
 import tiny
 from rl_engines import FsdpEngine, TokenOutputs, inputs
-from rl_engines.fsdp import FsdpValueEngine
+from rl_engines.fsdp.engine import FsdpValueEngine
 
 PPO = ["algorithm.name=ppo", "algorithm.kl_coef=0.1", "rollout.temperature=0.7", "actor.offload_weights=true"]
 NAMES = {"logprob_max_diff", "grad_rel_diff", "sampler_logprob_max_diff", "value_max_diff", "critic_grad_rel_diff"}

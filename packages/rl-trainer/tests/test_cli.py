@@ -152,7 +152,7 @@ def test_help_init_report_and_each_commands_mistakes_import_nothing_heavy(projec
         wrong += [f"{command} config.yaml {override}" for override in ("trainer.step=1", "model.path=./nowhere")]
     program = f"""
 import sys
-from rl_trainer.cli import main
+from rl_trainer.commands.cli import main
 statuses = []
 for line in {fine + wrong}:
     sys.argv = ["rl", *line.split()]

@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_config import ConfigError, DataConfig
-from rl_trainer.data import read_rows, rows, to_examples, workbooks
+from rl_trainer.data import read_rows, rows, to_examples
+from rl_trainer.data.formats import workbooks
 
 USER = {"role": "user", "content": "a"}
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)

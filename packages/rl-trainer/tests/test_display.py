@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from rl_config.terminal import printable
-from rl_trainer import display
+from rl_config.support.terminal import printable
+from rl_trainer.run import display
 
 HOSTILE = "a\x1b[2J\x1b]0;title\x07\x9b31m\rb\u202e\ud800"
 

@@ -6,7 +6,7 @@ import pytest
 from rl_config import ConfigError, RewardFunctionConfig, load_config
 from rl_config.critic import critic_settings
 from rl_config.keys import lookup
-from rl_trainer.from_verl import convert
+from rl_trainer.commands.from_verl import convert
 
 GRPO = r"""
 # It's the usual one.

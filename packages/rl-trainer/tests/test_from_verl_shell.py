@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_config import ConfigError
-from rl_trainer.from_verl.shell import known, read_script
+from rl_trainer.commands.from_verl.shell import known, read_script
 
 ENVIRONMENT = {"GIVEN": "a b", "EMPTY": ""}
 SCRIPTS = r"""

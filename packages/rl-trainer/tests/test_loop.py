@@ -15,8 +15,8 @@ from rl_config import ConfigError, load_config
 from rl_engines import FsdpEngine
 from rl_trainer import TrainingError, evaluate
 from rl_trainer.algorithms import losses
-from rl_trainer.experience import Experience
 from rl_trainer.run.files import read_lines
+from rl_trainer.sampling.experience import Experience
 
 
 @pytest.fixture
@@ -196,7 +196,9 @@ def test_a_reward_that_breaks_stops_the_run_with_its_traceback_and_loses_no_step
 
 @pytest.mark.parametrize(("steps", "last"), [(2, 2), (9, 5)])
 def test_a_run_with_no_finite_gradient_fails_and_writes_no_model(run, project, monkeypatch, caplog, steps, last):
-    monkeypatch.setattr("rl_trainer.update.PolicyLoss", lambda _: lambda out, _: (out.logprobs.sum() * torch.nan, {}))
+    monkeypatch.setattr(
+        "rl_trainer.algorithms.update.PolicyLoss", lambda _: lambda out, _: (out.logprobs.sum() * torch.nan, {})
+    )
     with pytest.raises(TrainingError, match=f"no finite gradient in steps 1 to {last}"):
         run(f"trainer.steps={steps}")
     assert [line["actor/grad_norm"] for line in read_lines(project / "run/metrics.jsonl")[1:]] == [None] * last

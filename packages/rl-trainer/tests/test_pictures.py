@@ -14,8 +14,8 @@ from projects import run_project, write_project
 from rl_config import ConfigError, DataConfig, load_config
 from rl_trainer import load_prompts
 from rl_trainer.data import pictures, read_rows, to_examples
-from rl_trainer.experience import Experience
 from rl_trainer.run.identity import contents
+from rl_trainer.sampling.experience import Experience
 from tiny_vision import picture
 
 IMAGE = {"type": "image"}

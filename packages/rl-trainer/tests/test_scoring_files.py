@@ -2,7 +2,7 @@ import json
 
 import tiny
 from rl_config import load_config
-from rl_trainer.scoring import score_file
+from rl_trainer.commands.scoring import score_file
 
 REWARDS = """
 def ids(completion_ids, **kwargs):

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from rl_trainer.errors import Interrupted
-from rl_trainer.events import Events
-from rl_trainer.signals import deferred_signals
+from rl_trainer.run.signals import deferred_signals
+from rl_trainer.runtime.events import Events
 
 
 def test_a_launchers_echo_is_no_second_request(monkeypatch):
@@ -27,7 +27,7 @@ def test_a_launchers_echo_is_no_second_request(monkeypatch):
 @pytest.mark.parametrize("turns", range(1, 5))
 def test_the_event_loop_outlives_a_ctrl_c_in_a_task(monkeypatch, caplog, turns):
     """Each turn outlasts the poll, so the interrupt comes at each stage of the loop's stopping."""
-    monkeypatch.setattr("rl_trainer.events._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("rl_trainer.runtime.events._POLL_SECONDS", 0.001)
     events = Events()
 
     async def sampler():

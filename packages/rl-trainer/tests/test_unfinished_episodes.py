@@ -4,8 +4,8 @@ import pytest
 
 from rl_reward import Score
 from rl_rollout import Rollout
-from rl_trainer.episodes import Episode
-from rl_trainer.failures import settle
+from rl_trainer.sampling.episodes import Episode
+from rl_trainer.sampling.failures import settle
 
 
 @pytest.mark.parametrize(("finished", "wanted"), [([-1.0, -0.5], -1), ([1.0, 1.0], 0), ([], 0)])

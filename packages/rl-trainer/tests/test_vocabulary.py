@@ -6,7 +6,7 @@ import tiny
 from episodes import CHATML, QUESTION, byte_tokenizer
 from rl_config import ConfigError, load_config
 from rl_trainer.data import Example
-from rl_trainer.vocabulary import Vocabulary
+from rl_trainer.data.vocabulary import Vocabulary
 
 PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 

@@ -1,14 +1,18 @@
 """Typed settings for rl-stack. Importing this package loads nothing heavy."""
 
-from rl_config.algorithm import AlgorithmConfig
-from rl_config.checks import require
-from rl_config.errors import ConfigError
-from rl_config.loading import load_config
-from rl_config.megatron_options import MegatronOptions
+from rl_config.algorithm import GROUP_ADVANTAGES, LOSSES, AlgorithmConfig, algorithm_parts
+from rl_config.backends import BACKENDS, ENTRY_POINTS, require_library
+from rl_config.checks.rules import require
+from rl_config.critic import critic_settings, has_critic
+from rl_config.errors import ConfigError, renaming
+from rl_config.keys import lookup
+from rl_config.loading import load_config, load_stored
+from rl_config.paths import HubDataset, hub_dataset, is_hub_model
 from rl_config.schema import ClusterConfig, Config, TrainerConfig
 from rl_config.sections.data import DataConfig
 from rl_config.sections.engine import CriticConfig, EngineConfig, FsdpOptions, OptimizerConfig
 from rl_config.sections.local_sampler import LocalSamplerOptions
+from rl_config.sections.megatron import MegatronOptions
 from rl_config.sections.model import LoraConfig, ModelConfig
 from rl_config.sections.parallel import ParallelConfig
 from rl_config.sections.reward import (
@@ -19,10 +23,15 @@ from rl_config.sections.reward import (
     RewardServiceConfig,
 )
 from rl_config.sections.rollout import RolloutConfig
-from rl_config.syntax import to_yaml
+from rl_config.serving import Serving, servings
+from rl_config.storage.syntax import to_yaml
 from rl_config.values import parse_options
 
 __all__ = [
+    "BACKENDS",
+    "ENTRY_POINTS",
+    "GROUP_ADVANTAGES",
+    "LOSSES",
     "AlgorithmConfig",
     "ClusterConfig",
     "Config",
@@ -31,6 +40,7 @@ __all__ = [
     "DataConfig",
     "EngineConfig",
     "FsdpOptions",
+    "HubDataset",
     "JudgeConfig",
     "LocalSamplerOptions",
     "LoraConfig",
@@ -43,9 +53,20 @@ __all__ = [
     "RewardModelConfig",
     "RewardServiceConfig",
     "RolloutConfig",
+    "Serving",
     "TrainerConfig",
+    "algorithm_parts",
+    "critic_settings",
+    "has_critic",
+    "hub_dataset",
+    "is_hub_model",
     "load_config",
+    "load_stored",
+    "lookup",
     "parse_options",
+    "renaming",
     "require",
+    "require_library",
+    "servings",
     "to_yaml",
 ]

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from rl_config.errors import ConfigError
-from rl_config.megatron_options import MegatronOptions
 from rl_config.sections.engine import FsdpOptions
+from rl_config.sections.megatron import MegatronOptions
 
 ENTRY_POINTS = "rl_engines.backends"
 """The group through which other packages add theirs."""

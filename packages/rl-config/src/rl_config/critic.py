@@ -6,7 +6,7 @@ from rl_config.algorithm import algorithm_parts
 from rl_config.schema import Config
 from rl_config.sections.engine import EngineConfig
 from rl_config.sections.model import ModelConfig
-from rl_config.trees import to_tree
+from rl_config.storage.trees import to_tree
 from rl_config.values import parse_options
 
 _CUTS = ("max_tokens_per_micro_batch", "micro_batch_size")

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from rl_config.redaction import redacted
+from rl_config.support.redaction import redacted
 
 
 class ConfigError(ValueError):

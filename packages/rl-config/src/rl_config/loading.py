@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_config.checks import check
+from rl_config.checks.rules import check
 from rl_config.errors import ConfigError
 from rl_config.overrides import apply_override
 from rl_config.paths import make_absolute
 from rl_config.schema import Config
-from rl_config.stored import is_unresolved, note_secrets
-from rl_config.syntax import escape, interpolate, read_file
-from rl_config.trees import expand, to_tree
+from rl_config.storage.stored import is_unresolved, note_secrets
+from rl_config.storage.syntax import escape, interpolate, read_file
+from rl_config.storage.trees import expand, to_tree
 from rl_config.values import parse_options
 
 

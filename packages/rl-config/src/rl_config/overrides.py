@@ -8,9 +8,9 @@ from typing import Any, Literal
 from rl_config.errors import ConfigError
 from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
 from rl_config.schema import Config
-from rl_config.syntax import read_value
-from rl_config.text import decode
-from rl_config.trees import SHORT_FORMS, expand
+from rl_config.storage.syntax import read_value
+from rl_config.storage.trees import SHORT_FORMS, expand
+from rl_config.support.text import decode
 from rl_config.values import alternatives, describe, show
 
 _QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*\"""")

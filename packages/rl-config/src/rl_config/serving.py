@@ -10,8 +10,8 @@ from rl_config.schema import Config
 from rl_config.sections.local_sampler import LocalSamplerOptions
 from rl_config.sections.model import LoraConfig, ModelConfig
 from rl_config.sections.parallel import ParallelConfig
+from rl_config.sections.vllm import check_vllm_options
 from rl_config.values import parse_options
-from rl_config.vllm_options import check_vllm_options
 
 
 @dataclass(frozen=True, kw_only=True)

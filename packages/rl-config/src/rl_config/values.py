@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 
 from rl_config.errors import ConfigError
 from rl_config.keys import Setting, is_open, is_section, item_hint, join, settings_of
-from rl_config.trees import expand, to_tree
+from rl_config.storage.trees import expand, to_tree
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", types.NoneType: "null"}

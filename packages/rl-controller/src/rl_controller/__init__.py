@@ -1,5 +1,6 @@
 """Batches, trajectories and worker groups that one driver calls as a single object."""
 
+from rl_controller.arrays import PerToken, array_of
 from rl_controller.batch import Batch, DataProto, pad_dataproto_to_divisor, unpad_dataproto
 from rl_controller.dispatch import Dispatch, Execute, make_nd_compute_dataproto_dispatch_fn, register_dispatch_mode
 from rl_controller.failure import WorkerError
@@ -17,11 +18,13 @@ __all__ = [
     "Execute",
     "FusedWorker",
     "Future",
+    "PerToken",
     "ResourcePool",
     "Trajectory",
     "Worker",
     "WorkerError",
     "WorkerGroup",
+    "array_of",
     "create_colocated_worker_cls",
     "make_nd_compute_dataproto_dispatch_fn",
     "pad_dataproto_to_divisor",

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from rl_config.endpoints import is_loopback
+from rl_config.support.endpoints import is_loopback
 
 Source = dict[str, Any]
 """What `open_receiver` needs to reach a sender. It holds only what JSON can."""

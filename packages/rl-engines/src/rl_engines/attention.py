@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rl_controller.models.attention import fused_attention
+from rl_controller.models.fast_path import fused_attention
 from rl_engines.tiles import Tile, attend_by_tiles, tiles_of
 from rl_engines.transfer import send
 

@@ -11,11 +11,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rl_config import ModelConfig
-from rl_controller.models import load_skeleton
-from rl_controller.models.folder import copy_files, write_config
-from rl_controller.models.source import source_folder
-from rl_controller.models.tensor_files import TensorFile
-from rl_controller.models.weights import Naming, StoredTensors, by_layer, stored_layers
+from rl_controller.models import (
+    Naming,
+    StoredTensors,
+    TensorFile,
+    by_layer,
+    copy_files,
+    load_skeleton,
+    source_folder,
+    stored_layers,
+    write_config,
+)
 from rl_engines.checkpoint import WEIGHTS, SavedPieces
 from rl_engines.world import World
 

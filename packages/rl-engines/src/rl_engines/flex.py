@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from rl_controller.models.compiling import varying
+from rl_controller.models.fast_path import varying
 from rl_engines.attention import TreeAttention
 from rl_engines.transfer import send
 

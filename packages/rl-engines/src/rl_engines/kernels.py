@@ -12,11 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from rl_controller import Batch
-from rl_controller.models import CausalLM, Device, ModelInfo
-from rl_controller.models.attention import KEYWORD
-from rl_controller.models.compiling import Compiled, worth_compiling
-from rl_controller.models.info import repeated_blocks
-from rl_controller.models.lean import LeanLayer, after_attention, before_attention
+from rl_controller.models import CausalLM, Device, ModelInfo, repeated_blocks
+from rl_controller.models.fast_path import (
+    KEYWORD,
+    Compiled,
+    LeanLayer,
+    after_attention,
+    before_attention,
+    worth_compiling,
+)
 from rl_controller.models.vision import language_model
 from rl_engines import flex, inputs
 from rl_engines.base import LossFunction

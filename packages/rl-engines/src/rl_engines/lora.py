@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError, ModelConfig
-from rl_controller.models import Adapter, load_skeleton, read_weights
-from rl_controller.models.source import ADAPTER_FOLDER, loading
+from rl_controller.models import ADAPTER_FOLDER, Adapter, load_skeleton, loading, read_weights
 from rl_engines.export import write_model
 
 

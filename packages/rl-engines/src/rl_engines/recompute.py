@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from rl_controller.models.info import repeated_blocks
+from rl_controller.models import repeated_blocks
 
 
 @contextlib.contextmanager

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 from typing import ClassVar
 
-from rl_config import ConfigError, EngineConfig, ModelConfig
-from rl_config.backends import ENTRY_POINTS
+from rl_config import ENTRY_POINTS, ConfigError, EngineConfig, ModelConfig
 from rl_controller.models import Device
 from rl_engines.base import Engine
 

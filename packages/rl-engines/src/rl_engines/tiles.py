@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rl_controller.models.products import scores_of
+from rl_controller.models.fast_path import scores_of
 
 _QUERIES, _KEY_STEP = 128, 32
 _NARROW, _NARROW_QUERIES = 128, 384

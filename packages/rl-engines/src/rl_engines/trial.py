@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rl_controller.models.compiling import Compiled, varying
+from rl_controller.models.fast_path import Compiled, varying
 
 
 def call_for_any_length[T](function: Callable[..., T], length: int, *arguments: Any, **keywords: Any) -> T:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from rl_config import ConfigError
-from rl_config.thinking import open_marker
+from rl_config.support.thinking import open_marker
 from rl_reward.conventions import FURTHER, Arguments, BuiltIn, Convention, Logged, Occasion, further
 from rl_reward.pickling import Environments
 from rl_reward.protocol import failure

@@ -13,8 +13,8 @@ from typing import Any
 import httpx
 
 from rl_config import RewardServiceConfig
-from rl_config.endpoints import read_api_key, takes_proxy
-from rl_config.redaction import looks_like_key, redacted, remember
+from rl_config.support.endpoints import read_api_key, takes_proxy
+from rl_config.support.redaction import looks_like_key, redacted, remember
 from rl_reward.gate import Gate
 from rl_reward.protocol import over_limit
 from rl_reward.silence import Silence

@@ -3,9 +3,9 @@
 import re
 
 from rl_config import JudgeConfig
-from rl_config.redaction import redacted
-from rl_config.reward_checks import PLACEHOLDER, placeholders
-from rl_config.thinking import split_thinking
+from rl_config.checks import PLACEHOLDER, placeholders
+from rl_config.support.redaction import redacted
+from rl_config.support.thinking import split_thinking
 from rl_reward.records import Sample, Score, asked, parts_of, text_of
 from rl_reward.results import read_one
 from rl_reward.verdicts import NUMBER, OUT_OF, Verdicts

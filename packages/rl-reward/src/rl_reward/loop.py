@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, Protocol, Self
 
 from rl_config import ConfigError, RewardConfig
-from rl_config.host import usable_cpus
-from rl_config.redaction import is_credential, remember
-from rl_config.reward_checks import check_reward
+from rl_config.checks import check_reward
+from rl_config.support.host import usable_cpus
+from rl_config.support.redaction import is_credential, remember
 from rl_reward.adapters import Trl
 from rl_reward.conventions import Convention, Occasion
 from rl_reward.judges import Judge

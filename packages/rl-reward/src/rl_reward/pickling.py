@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from rl_config.code import load_object
+from rl_config.support.code import load_object
 
 
 class Environments(Sequence[Any]):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_config.thinking import split_thinking
+from rl_config.support.thinking import split_thinking
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rl_config import ConfigError
-from rl_config.reward_checks import placeholders
-from rl_config.terminal import printable
+from rl_config.checks import placeholders
+from rl_config.support.terminal import printable
 from rl_reward.adapters import Verl
 from rl_reward.conventions import Convention
 from rl_reward.graders import compares_answers, has_one_reading

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from rl_config.redaction import redacted
+from rl_config.support.redaction import redacted
 from rl_reward.protocol import failure
 from rl_reward.records import Sample, Score
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rl_config.redaction import redacted
-from rl_config.terminal import printable
+from rl_config.support.redaction import redacted
+from rl_config.support.terminal import printable
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_config import ConfigError
-from rl_config.code import load_object, summary
+from rl_config.support.code import load_object, summary
 from rl_reward.graders import prepare_grader
 from rl_reward.pickling import dumps
 

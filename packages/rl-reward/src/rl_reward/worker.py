@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_config import ConfigError
-from rl_config.stand_ins import standing_in
+from rl_config.support.stand_ins import standing_in
 from rl_reward.adapters import recognise
 from rl_reward.conventions import Convention
 from rl_reward.graders import verl

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_config.thinking import MARKERS, open_marker, split_thinking
+from rl_config.support.thinking import MARKERS, open_marker, split_thinking
 from rl_rollout.stops import vocabulary_size
 from rl_rollout.template import ChatTemplate, any_of
 

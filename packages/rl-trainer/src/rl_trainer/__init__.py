@@ -2,8 +2,8 @@
 
 from rl_trainer.api import train
 from rl_trainer.data import Prompt
+from rl_trainer.data.task import load_prompts
 from rl_trainer.errors import Interrupted, TrainingError
-from rl_trainer.eval_api import evaluate
-from rl_trainer.task import load_prompts
+from rl_trainer.sampling.evaluation import evaluate
 
 __all__ = ["Interrupted", "Prompt", "TrainingError", "evaluate", "load_prompts", "train"]

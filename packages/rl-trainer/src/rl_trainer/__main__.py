@@ -1,3 +1,3 @@
-from rl_trainer.cli import main
+from rl_trainer.commands.cli import main
 
 main()

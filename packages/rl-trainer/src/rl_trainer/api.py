@@ -8,31 +8,28 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, load_config, require
-from rl_config.backends import require_library
-from rl_config.serving import servings
-from rl_trainer import display
+from rl_config import Config, ConfigError, load_config, require, require_library, servings
 from rl_trainer.data import Prompt
+from rl_trainer.data.task import Reward, Rows, read_examples, require_model
+from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import WorkerLost
 from rl_trainer.planning.placement import place
-from rl_trainer.reward_setup import check_reward_models, collecting, listed, reward_loop
-from rl_trainer.run import identity
+from rl_trainer.planning.trained import trained_models
+from rl_trainer.run import display, identity
 from rl_trainer.run.best import validation_interval
 from rl_trainer.run.code import code_pieces
 from rl_trainer.run.folder import RunFolder, open_run
 from rl_trainer.run.loggers import check_loggers
 from rl_trainer.run.logs import Warnings, redacted_logs
 from rl_trainer.run.replay import replay_files
-from rl_trainer.signals import deferred_signals
-from rl_trainer.task import Reward, Rows, read_examples, require_model
-from rl_trainer.trained import trained_models
-from rl_trainer.validation import warn_of_groups, with_room_for
-from rl_trainer.vocabulary import Vocabulary
-from rl_trainer.watch import phase
+from rl_trainer.run.signals import deferred_signals
+from rl_trainer.run.watch import phase
+from rl_trainer.sampling.rewards import check_reward_models, collecting, listed, reward_loop
+from rl_trainer.sampling.validation import warn_of_groups, with_room_for
 
 if TYPE_CHECKING:
     from rl_trainer.planning.plan import Plan
-    from rl_trainer.roles import Roles
+    from rl_trainer.runtime.roles import Roles
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +80,9 @@ def _sample_and_train(
         if val:
             warn_of_groups(scorer, 1)
 
-        from rl_trainer.episodes import Episode
-        from rl_trainer.experience import Experience
         from rl_trainer.loop import Loop
+        from rl_trainer.sampling.episodes import Episode
+        from rl_trainer.sampling.experience import Experience
 
         def run(roles: "Roles", progress: display.Progress) -> None:
             with collecting(config, vocabulary, roles, scorer) as collector:
@@ -105,8 +102,8 @@ def _sample_and_train(
 def _replay(config: Config, warnings: Warnings) -> list[dict[str, Any]]:
     files = replay_files(config)
     with open_run(config, identity.replay_contents(files[0]), code_pieces(config, ()), warnings) as folder:
-        from rl_trainer.experience import Experience, check_file
         from rl_trainer.loop import Loop
+        from rl_trainer.sampling.experience import Experience, check_file
 
         vocabulary = Vocabulary.load(config)
         for file in files[folder.resume_step :]:
@@ -132,8 +129,8 @@ def _run(
 ) -> list[dict[str, Any]]:
     """Starts the roles and gives them to `run`; and after a worker's death does so again, from the last checkpoint."""
     from rl_trainer.algorithms.parts import check_parts
-    from rl_trainer.launch import start_roles
     from rl_trainer.planning.plan import Plan
+    from rl_trainer.runtime.launch import start_roles
 
     check_parts(config.algorithm)
     plan, restarts = Plan.of(with_room_for(config, val)), 0

@@ -1,6 +1,6 @@
 """How a run that had started can end early. A mistake found before it starts is a `ConfigError`."""
 
-from rl_config.redaction import redacted
+from rl_config.support.redaction import redacted
 
 
 class TrainingError(RuntimeError):

@@ -11,23 +11,23 @@ from pathlib import Path
 
 from rl_config import Config, ConfigError
 from rl_controller import Batch, WorkerError
-from rl_trainer.display import Progress
-from rl_trainer.episodes import Episode
+from rl_trainer.algorithms.update import Updater
+from rl_trainer.commands.report import report_afterwards
+from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
-from rl_trainer.experience import Experience
 from rl_trainer.export import save_model
-from rl_trainer.failures import UnusableSamples
-from rl_trainer.metrics import validation_metrics
-from rl_trainer.report import report_afterwards
-from rl_trainer.roles import Roles
 from rl_trainer.run.best import validation_interval
+from rl_trainer.run.display import Progress
 from rl_trainer.run.files import safe_records
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.loggers import open_loggers
 from rl_trainer.run.replay import batch_file
-from rl_trainer.update import Updater
-from rl_trainer.vocabulary import Vocabulary
-from rl_trainer.watch import Watch, divergence, lacks_memory, phase, shows_divergence
+from rl_trainer.run.watch import Watch, divergence, lacks_memory, phase, shows_divergence
+from rl_trainer.runtime.roles import Roles
+from rl_trainer.sampling.episodes import Episode
+from rl_trainer.sampling.experience import Experience
+from rl_trainer.sampling.failures import UnusableSamples
+from rl_trainer.sampling.metrics import validation_metrics
 
 _INPUTS = ["prompt_ids", "response_ids", "loss_mask", "group_id"]
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError
-from rl_controller.models.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
 from rl_controller.models.device import Device
+from rl_controller.models.fast_path.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
+from rl_controller.models.fast_path.lean import make_lean
 from rl_controller.models.info import ModelInfo
-from rl_controller.models.lean import make_lean
-from rl_controller.models.vision import language_model, showing
+from rl_controller.models.vision.tower import language_model, showing
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from rl_config import ClusterConfig, ConfigError
-from rl_config.host import total_memory, usable_cpus
+from rl_config.support.host import total_memory, usable_cpus
 
 
 @dataclass(frozen=True)

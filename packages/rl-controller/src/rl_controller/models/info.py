@@ -9,7 +9,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from rl_controller.models.adapter import Adapter
-from rl_controller.models.vision import language_model, sees
+from rl_controller.models.vision.tower import language_model, sees
 
 
 @dataclass(frozen=True, kw_only=True)

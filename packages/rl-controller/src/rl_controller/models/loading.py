@@ -24,7 +24,7 @@ from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
 from rl_controller.models.source import cached_folder, exact_dtype, source_folder
 from rl_controller.models.source import loading as loading
-from rl_controller.models.vision import FAMILIES, sees
+from rl_controller.models.vision.tower import FAMILIES, sees
 
 
 def model_class(config: Any) -> Any:

@@ -19,7 +19,7 @@ import ray
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 
 from rl_config import ConfigError
-from rl_config.endpoints import is_loopback
+from rl_config.support.endpoints import is_loopback
 from rl_controller.dispatch import Call
 from rl_controller.failure import Health, WorkerError
 from rl_controller.fused import role_classes

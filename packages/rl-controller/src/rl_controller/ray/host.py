@@ -23,8 +23,8 @@ import torch
 from ray._private import worker as ray_worker
 from ray.exceptions import RayError
 
-from rl_config.host import usable_cpus
-from rl_config.threads import sharing_cores
+from rl_config.support.host import usable_cpus
+from rl_config.support.threads import sharing_cores
 from rl_controller.ray import wire
 from rl_controller.remote import Remote, describe
 from rl_controller.worker import ClassWithInitArgs, Worker

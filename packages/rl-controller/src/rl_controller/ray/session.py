@@ -23,8 +23,8 @@ from ray._private import worker as driver
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as output
 
 from rl_config import ConfigError
-from rl_config.endpoints import is_loopback
-from rl_config.host import total_memory, usable_cpus
+from rl_config.support.endpoints import is_loopback
+from rl_config.support.host import total_memory, usable_cpus
 from rl_controller.future import wait_for
 from rl_controller.ray import head
 

@@ -11,11 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rl_config import ConfigError, EngineConfig, ModelConfig
-from rl_config.backends import require_library
-from rl_config.layout import data_size
-from rl_controller.models import Device, ModelInfo, load_info, read_weights
-from rl_controller.models.source import exact_dtype
+from rl_config import ConfigError, EngineConfig, ModelConfig, require_library
+from rl_config.checks import data_size
+from rl_controller.models import Device, ModelInfo, exact_dtype, load_info, read_weights
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.kernels import Kernels

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from rl_config import MegatronOptions, ParallelConfig
 from rl_controller.models import Device, ModelInfo
-from rl_controller.models.attention import Attention
+from rl_controller.models.fast_path import Attention
 from rl_engines.head import Head
 from rl_engines.kernels import Kernels
 from rl_engines.megatron.families import architecture, rotary

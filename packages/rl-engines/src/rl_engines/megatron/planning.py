@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rl_config import ConfigError, EngineConfig, MegatronOptions, parse_options
-from rl_config.layout import check_layout
+from rl_config.checks import check_layout
 from rl_controller.models import Device, ModelInfo
 from rl_engines.megatron.families import architecture, unsupported
 from rl_engines.memory import Footprint

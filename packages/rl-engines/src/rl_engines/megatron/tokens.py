@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_controller.models.attention import causal_attention
+from rl_controller.models.fast_path import causal_attention
 from rl_engines import inputs
 from rl_engines.inputs import Inputs
 from rl_engines.kernels import Kernels

@@ -6,18 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_config import EngineConfig, FsdpOptions, parse_options
-from rl_config.backends import require_library
+from rl_config import EngineConfig, FsdpOptions, parse_options, require_library
 from rl_controller.models import Device, ModelInfo
-from rl_controller.models.attention import Attention
-from rl_engines.fsdp import FsdpEngine
+from rl_controller.models.fast_path import Attention
+from rl_engines.fsdp.engine import FsdpEngine
+from rl_engines.fsdp.weights import Weights
 from rl_engines.memory import Footprint
 from rl_engines.registry import EngineRegistry
 from rl_engines.value_head import ValueHead
 from rl_engines.veomni import cpu
 from rl_engines.veomni.compatibility import loading_veomni
 from rl_engines.veomni.limits import check_model, check_parallel, expert_count
-from rl_engines.weights import Weights
 
 _DEVICES = ["cpu", "cuda", "npu"]
 

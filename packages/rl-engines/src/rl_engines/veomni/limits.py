@@ -1,9 +1,10 @@
 """The models and layouts that the `veomni` backend refuses. It is known without importing VeOmni."""
 
 from rl_config import ConfigError, EngineConfig
-from rl_controller.models import ModelInfo, vision
+from rl_controller.models import ModelInfo
+from rl_controller.models.vision import FAMILIES as VISION_FAMILIES
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", *vision.FAMILIES)
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", *VISION_FAMILIES)
 
 
 def expert_count(info: ModelInfo) -> int:

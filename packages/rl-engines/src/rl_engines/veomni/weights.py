@@ -16,16 +16,15 @@ from veomni.distributed.torch_parallelize import build_parallelize_model
 from veomni.models import build_foundation_model
 
 from rl_config import ModelConfig, ParallelConfig
-from rl_controller.models import Adapter, CausalLM, Device, load_model
-from rl_controller.models.info import repeated_blocks
+from rl_controller.models import Adapter, CausalLM, Device, load_model, repeated_blocks
 from rl_controller.models.vision import language_model, sees
 from rl_engines.checkpoint import Piece
+from rl_engines.fsdp.sharding import Root, ShardedWeights
+from rl_engines.fsdp.weights import WholeWeights
 from rl_engines.head import Head
-from rl_engines.sharding import Root, ShardedWeights
 from rl_engines.veomni import cpu
 from rl_engines.veomni.compatibility import loading_veomni
 from rl_engines.veomni.experts import compute_here, dispatch_tokens, experts_of
-from rl_engines.weights import WholeWeights
 from rl_engines.world import World
 
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from rl_config import ConfigError
-from rl_config.thinking import has_marker
+from rl_config.support.thinking import has_marker
 from rl_reward.graders.formulas import answers, has_two_readings, reference_formula
 from rl_reward.graders.numerals import final_number, reference_number
 from rl_reward.graders.references import UnreadableReference, references

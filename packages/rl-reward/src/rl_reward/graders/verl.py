@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rl_config.thinking import split_thinking
+from rl_config.support.thinking import split_thinking
 from rl_reward import graders
 from rl_reward.graders.marks import marks
 

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from rl_config import ConfigError, ModelConfig
-from rl_config.errors import renaming
-from rl_controller.models import Device
-from rl_controller.models.loading import loading
+from rl_config import ConfigError, ModelConfig, renaming
+from rl_controller.models import Device, loading
 from rl_reward.models.loading import classifier_skeleton
 
 type _Job = tuple[list[int], asyncio.Future[list[float]]]

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rl_config import ConfigError, ModelConfig
-from rl_controller.models.loading import loading
+from rl_controller.models import loading
 
 
 def classifier_skeleton(model: ModelConfig) -> Any:

@@ -7,11 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from rl_config import ConfigError, ModelConfig, RewardModelConfig
-from rl_config.errors import renaming
-from rl_config.thinking import open_marker, split_thinking
-from rl_controller.models import load_info, load_tokenizer
-from rl_controller.models.opening import opened, opening_ids
+from rl_config import ConfigError, ModelConfig, RewardModelConfig, renaming
+from rl_config.support.thinking import open_marker, split_thinking
+from rl_controller.models import load_info, load_tokenizer, opened, opening_ids
 from rl_reward.judges import Judge
 from rl_reward.models.loading import classifier_skeleton
 from rl_reward.records import Sample, Score, asked, replied, shown, text_of

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from rl_config import ConfigError
-from rl_controller.models.opening import opened, opening_ids
+from rl_controller.models import opened, opening_ids
 from rl_rollout.agent import AgentLoop
 from rl_rollout.agents.calls import FORMATS, HERMES, LFM2, Format, own_formats
 from rl_rollout.agents.escaping import Escaper

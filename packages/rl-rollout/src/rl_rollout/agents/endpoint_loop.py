@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl_config import ConfigError, RolloutConfig
-from rl_config.code import load_object
+from rl_config.support.code import load_object
 from rl_rollout.agent import Rollout, Task
 from rl_rollout.agents.chat import ChatLoop
 from rl_rollout.agents.chat_request import ChatRequest

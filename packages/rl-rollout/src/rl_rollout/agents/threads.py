@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
-from rl_config.code import summary
+from rl_config.support.code import summary
 
 
 class Failure(Exception):

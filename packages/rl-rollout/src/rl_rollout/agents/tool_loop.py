@@ -10,18 +10,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_config import ConfigError, RolloutConfig
-from rl_config.redaction import redacted
-from rl_config.terminal import printable
+from rl_config.support.redaction import redacted
+from rl_config.support.terminal import printable
 from rl_controller.media import prompt_key
 from rl_rollout.agent import Rollout, Task, digest
-from rl_rollout.agents import verl
 from rl_rollout.agents.chat import ChatLoop
-from rl_rollout.agents.loading import Environment, load_environments, load_tools
 from rl_rollout.agents.messages import extended, observation_text
 from rl_rollout.agents.threads import Caller, Failure, Lane
-from rl_rollout.agents.tools import Scene, Tool
 from rl_rollout.agents.transcript import Transcript, as_reward, rollout_of
 from rl_rollout.base import Sampler
+from rl_rollout.environments import verl
+from rl_rollout.environments.loading import Environment, load_environments, load_tools
+from rl_rollout.environments.tools import Scene, Tool
 from rl_rollout.reading import Turn
 from rl_rollout.template import ChatTemplate, Messages
 

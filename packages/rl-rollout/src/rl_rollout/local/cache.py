@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
-from rl_controller.models.attention import causal_attention
+from rl_controller.models.fast_path import causal_attention
 from rl_rollout.local.pages import PAGE
 
 

@@ -15,15 +15,15 @@ from rl_config import LocalSamplerOptions, RolloutConfig, parse_options
 from rl_controller.media import KINDS, prompt_key
 from rl_controller.models import CausalLM
 from rl_rollout.base import Generation, Request
-from rl_rollout.local.decoder import Decoder
+from rl_rollout.local.decoders.base import Decoder
+from rl_rollout.local.decoders.paged import PagedDecoder
+from rl_rollout.local.decoders.plain import PlainDecoder, fastest_correct_mode
+from rl_rollout.local.decoders.runner import Runner
+from rl_rollout.local.decoders.trial import fastest_correct_runner
 from rl_rollout.local.endings import Endings
-from rl_rollout.local.paged import PagedDecoder
 from rl_rollout.local.pages import PAGE
-from rl_rollout.local.plain import PlainDecoder, fastest_correct_mode
 from rl_rollout.local.rows import Row, Waiting
-from rl_rollout.local.runner import Runner
 from rl_rollout.local.seats import Sample, Seats
-from rl_rollout.local.trial import fastest_correct_runner
 
 # Beyond this many rows, a step's products gain nothing on any device.
 _MOST_ROWS = 4096

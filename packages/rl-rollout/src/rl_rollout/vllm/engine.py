@@ -13,8 +13,7 @@ from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from rl_config import ConfigError
-from rl_config.serving import Serving
+from rl_config import ConfigError, Serving
 from rl_controller.models import Device
 from rl_rollout.vllm import media
 from rl_rollout.vllm.extension import Executor, Extension

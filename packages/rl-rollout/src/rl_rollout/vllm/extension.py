@@ -15,9 +15,8 @@ from transformers import PreTrainedModel
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rl_config import ModelConfig
-from rl_controller.models import load_skeleton
+from rl_controller.models import load_skeleton, stored_layers
 from rl_controller.models.vision import sees
-from rl_controller.models.weights import stored_layers
 from rl_controller.transport import Source, Weights, open_receiver
 from rl_rollout.vllm.media import use_given_positions
 from rl_rollout.vllm.processes import FOLDER

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from rl_config.serving import Serving
-from rl_config.vllm_options import check_vllm_temperature
+from rl_config import Serving
+from rl_config.checks import check_vllm_temperature
 from rl_controller import Execute, register
 from rl_controller.media import Media
 from rl_controller.models import Device, load_info, load_tokenizer
-from rl_controller.replicas import ReplicaDown
-from rl_controller.served import ReplicaWorker
+from rl_controller.replicas import ReplicaDown, ReplicaWorker
 from rl_controller.transport import Source
 from rl_rollout.base import Generation, Request
 from rl_rollout.stops import kept_length

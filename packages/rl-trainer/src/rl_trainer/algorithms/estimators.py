@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_config import AlgorithmConfig
-from rl_config.algorithm import algorithm_parts
+from rl_config import AlgorithmConfig, algorithm_parts
 from rl_controller import Batch
 from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
-from rl_trainer.rounding import differ, levelled
+from rl_trainer.sampling.rounding import differ, levelled
 
 
 def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_config import AlgorithmConfig
-from rl_config.algorithm import LOSSES, algorithm_parts
+from rl_config import LOSSES, AlgorithmConfig, algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
 from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens

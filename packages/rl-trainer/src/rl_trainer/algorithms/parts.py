@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_config import AlgorithmConfig, ConfigError
-from rl_config.code import load_object
+from rl_config.support.code import load_object
 from rl_controller import Batch
 
 _OFFERED = {

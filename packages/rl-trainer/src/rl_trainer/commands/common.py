@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rl_trainer import display
+from rl_trainer.run import display
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file of settings.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings that win over it.")]

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from rl_config import load_config
-from rl_trainer import display, eval_api
 from rl_trainer.commands.common import ConfigFile, Json, Overrides
+from rl_trainer.run import display
 from rl_trainer.run.files import json_line
+from rl_trainer.sampling import evaluation as eval_api
 
 
 def evaluate(

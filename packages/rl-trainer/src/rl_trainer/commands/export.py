@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from rl_config import ConfigError
-from rl_trainer import display
 from rl_trainer.export.checkpoint import Step, export_checkpoint
+from rl_trainer.run import display
 
 
 def export(

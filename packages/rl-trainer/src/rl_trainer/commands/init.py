@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rl_trainer.starter import write_starter
+from rl_trainer.commands.starter import write_starter
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="It is made if need be.")] = Path()) -> None:

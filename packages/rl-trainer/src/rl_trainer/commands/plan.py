@@ -4,9 +4,9 @@ import sys
 
 from rl_config import load_config
 from rl_trainer.commands.common import ConfigFile, Json, Overrides
+from rl_trainer.data.task import require_model
 from rl_trainer.planning.drawing import draw
 from rl_trainer.run.files import json_line
-from rl_trainer.task import require_model
 
 
 def plan(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:

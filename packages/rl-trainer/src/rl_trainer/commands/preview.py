@@ -4,10 +4,10 @@ import sys
 from statistics import fmean
 
 from rl_config import load_config
-from rl_trainer import display
 from rl_trainer.commands.common import ConfigFile, Json, Overrides
+from rl_trainer.data.task import load_prompts
+from rl_trainer.run import display
 from rl_trainer.run.files import json_line
-from rl_trainer.task import load_prompts
 
 
 def preview(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:

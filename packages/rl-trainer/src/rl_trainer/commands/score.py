@@ -9,10 +9,10 @@ import typer
 
 from rl_config import load_config
 from rl_reward import Score
-from rl_trainer import display
 from rl_trainer.commands.common import ConfigFile, Json, Overrides
+from rl_trainer.commands.scoring import score_file
+from rl_trainer.run import display
 from rl_trainer.run.files import json_line
-from rl_trainer.scoring import score_file
 
 
 def score(

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from rl_config import load_config
-from rl_trainer import api, display
+from rl_trainer import api
 from rl_trainer.commands.common import ConfigFile, Overrides, exit_with
 from rl_trainer.errors import Interrupted
+from rl_trainer.run import display
 from rl_trainer.run.best import best_of, by_code
 from rl_trainer.run.files import read_lines
 from rl_trainer.run.folder import samples_file, stored_config

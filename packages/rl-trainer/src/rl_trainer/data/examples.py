@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_config import ConfigError, DataConfig
-from rl_config.host import usable_cpus
+from rl_config.support.host import usable_cpus
 from rl_trainer.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, fold
 from rl_trainer.data.pictures import Messages, Pictures, with_pictures
 from rl_trainer.data.rows import Row

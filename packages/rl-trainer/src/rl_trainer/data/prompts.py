@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from rl_controller.media import Media
-    from rl_controller.models.processor import Processor
+    from rl_controller.models import Processor
     from rl_rollout import AgentLoop
 
 # A tokenizer's result is far larger than the ids that are kept of it.
@@ -73,7 +73,7 @@ class _Renderer:
             raise ConfigError(f"{example.origin}: the model's chat template fails on this prompt: {error}") from None
 
     def illustrated(self, example: Example) -> tuple[list[int], Media]:
-        from rl_controller.models.opening import opening_ids
+        from rl_controller.models import opening_ids
 
         if not (self.processor and example.pictures):
             raise ConfigError(f"{example.origin}: this row's pictures need the processor of a vision-language model.")
@@ -180,7 +180,7 @@ def _encode(
     examples: Sequence[Example], renderer: _Renderer, tokenizer: PreTrainedTokenizerBase, limit: int, rows: int | None
 ) -> array[int]:
     """Ids that begin with the model's opening exactly once, whether or not the text spells it, and get no EOS."""
-    from rl_controller.models.opening import opened, opening_ids
+    from rl_controller.models import opened, opening_ids
 
     opening, lengths, kept = opening_ids(tokenizer, renderer.text(examples[0])[:1000] or "a"), array("I"), array("I")
     # The start of a huge text is enough to show that it is too long.

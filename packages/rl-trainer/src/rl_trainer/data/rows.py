@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_config import ConfigError, DataConfig
-from rl_config.paths import hub_dataset
-from rl_trainer.data.arrow import dataset_rows, is_dataset
-from rl_trainer.data.files import MAX_ROW_DEPTH, TOO_DEEP, numbered, read_file
-from rl_trainer.data.hub import read_hub
+from rl_config import ConfigError, DataConfig, hub_dataset
+from rl_trainer.data.formats.arrow import dataset_rows, is_dataset
+from rl_trainer.data.formats.files import MAX_ROW_DEPTH, TOO_DEEP, numbered, read_file
+from rl_trainer.data.formats.hub import read_hub
 
 MAX_ROW_BYTES = 256 << 20
 

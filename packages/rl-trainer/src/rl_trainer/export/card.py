@@ -11,14 +11,13 @@ from typing import Any
 
 import yaml
 
-from rl_config import Config
-from rl_config.paths import hub_dataset
-from rl_config.redaction import redacted
-from rl_config.stored import stored_tree
-from rl_trainer.metrics import was_scored
+from rl_config import Config, hub_dataset
+from rl_config.storage import stored_tree
+from rl_config.support.redaction import redacted
 from rl_trainer.run.best import by_code
 from rl_trainer.run.files import read_lines
 from rl_trainer.run.origin import read_origin
+from rl_trainer.sampling.metrics import was_scored
 
 NAME = "README.md"
 _SEAL = "<!-- rl-stack replaces this card until you edit it. Checksum: {} -->\n"
@@ -35,7 +34,7 @@ _PATHS = ("chat_template", "tools", "environment", "agent", "advantage", "loss",
 
 def write_card(config: Config, run: Path, step: int, folder: Path) -> None:
     """Takes the place of the base model's card in `folder`, whose licence it keeps."""
-    from rl_controller.models.source import hub_commit
+    from rl_controller.models import hub_commit
 
     settings, commit, file = stored_tree(config), hub_commit(config.model), folder / NAME
     base = str(config.model.path) if commit else PurePath(str(config.model.path)).name

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from rl_config import Config, ConfigError
-from rl_config.paths import is_hub_model
+from rl_config import Config, ConfigError, is_hub_model
+from rl_trainer.data.task import require_model
+from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
 from rl_trainer.export.folder import Export, write_export
 from rl_trainer.run.best import best_of
@@ -16,9 +17,7 @@ from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.files import step_name
 from rl_trainer.run.folder import stored_config
 from rl_trainer.run.origin import check_base, read_origin
-from rl_trainer.task import require_model
-from rl_trainer.vocabulary import Vocabulary
-from rl_trainer.watch import diverged_after, lacked_gradient
+from rl_trainer.run.watch import diverged_after, lacked_gradient
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
 from rl_trainer.export import card
 from rl_trainer.export.prompting import write_as_trained
 from rl_trainer.run.files import write_folder
-from rl_trainer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def write_export(
     vocabulary: Vocabulary, run: Path, step: int, write_weights: Callable[[Path], None], target: Path
 ) -> Export:
     """A link at `target` stays, and the export goes where it points."""
-    from rl_engines.export import WeightsNotFinite
+    from rl_engines import WeightsNotFinite
 
     place, files = target.resolve(), []
 

@@ -10,7 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from rl_config import ConfigError
-from rl_config.redaction import redacted, remember
+from rl_config.support.redaction import redacted, remember
 from rl_trainer.errors import TrainingError
 from rl_trainer.export import card
 from rl_trainer.export.folder import Export, is_weight_file

@@ -51,8 +51,8 @@ def _scratch(output_dir: str | None) -> Iterator[Path]:
 
 
 def _merge(model: ModelConfig, adapter: Path, folder: Path) -> None:
-    from rl_controller.models.source import TOKENIZER_PATTERNS, matches
-    from rl_engines.lora import write_peft_merged
+    from rl_controller.models import TOKENIZER_PATTERNS, matches
+    from rl_engines import write_peft_merged
 
     try:
         settings = json.loads((adapter / "adapter_config.json").read_bytes())

@@ -6,14 +6,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rl_trainer.vocabulary import Vocabulary
+from rl_trainer.data.vocabulary import Vocabulary
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
-    from rl_controller.models.folder import write_config
-    from rl_controller.models.source import source_folder
+    from rl_controller.models import source_folder, write_config
 
     model = vocabulary.config.model
     # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
@@ -72,6 +71,6 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _update(file: Path, changes: dict[str, Any]) -> None:
-    from rl_controller.models.folder import write_json
+    from rl_controller.models import write_json
 
     write_json(file, (_read(file) if file.exists() else {}) | changes)

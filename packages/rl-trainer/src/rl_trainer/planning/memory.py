@@ -6,15 +6,13 @@ from functools import cache, partial
 import torch
 from transformers import AutoConfig, AutoModel
 
-from rl_config import Config, ConfigError, LocalSamplerOptions, ModelConfig, parse_options
-from rl_config.layout import data_size
-from rl_config.serving import Serving
-from rl_controller.models import Device, ModelInfo
-from rl_controller.models.loading import loading
+from rl_config import Config, ConfigError, LocalSamplerOptions, ModelConfig, Serving, parse_options
+from rl_config.checks import data_size
+from rl_controller.models import Device, ModelInfo, loading
 from rl_engines import Engine, EngineMemory, EngineRegistry
 from rl_rollout.local.sampler import rows_that_fit
 from rl_trainer.planning.placement import Placement
-from rl_trainer.trained import TrainedModel, by_process
+from rl_trainer.planning.trained import TrainedModel, by_process
 
 Parts = dict[str, int]
 """Bytes for `weights`, `gradients`, `optimizer`, `activations`, `cache` and `runtime`."""

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from rl_config import Config, ConfigError
-from rl_config.serving import Serving, servings
+from rl_config import Config, ConfigError, Serving, servings
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,12 @@ from typing import Any, Self, cast
 
 import torch
 
-from rl_config import Config, ConfigError, ParallelConfig, load_config
-from rl_config.backends import BACKENDS
-from rl_config.errors import renaming
+from rl_config import BACKENDS, Config, ConfigError, ParallelConfig, load_config, renaming
 from rl_controller.models import Device, ModelInfo, load_info
 from rl_engines import EngineRegistry
 from rl_trainer.planning.memory import Estimator, Parts, parameters_of
 from rl_trainer.planning.placement import Placement, place
-from rl_trainer.trained import TrainedModel, trained_models
+from rl_trainer.planning.trained import TrainedModel, trained_models
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from rl_config import Config
-from rl_config.redaction import redacted
-from rl_config.stored import Unresolved, stored_tree
+from rl_config.storage import Unresolved, stored_tree
+from rl_config.support.redaction import redacted
+from rl_trainer.data.task import Reward
 from rl_trainer.run.files import flatten
-from rl_trainer.task import Reward
 
 _OURS = re.compile(r"rl_(config|controller|engines|reward|rollout|trainer)\b")
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_config import ConfigError
-from rl_config.redaction import redacted, without_keys
-from rl_config.stored import without_secrets
-from rl_config.syntax import read_file
+from rl_config.storage import read_file, without_secrets
+from rl_config.support.redaction import redacted, without_keys
 
 
 def step_name(step: int) -> str:

@@ -10,8 +10,7 @@ from typing import Any
 
 import filelock
 
-from rl_config import Config, ConfigError, to_yaml
-from rl_config.loading import load_stored
+from rl_config import Config, ConfigError, load_stored, to_yaml
 from rl_trainer.run import identity, origin
 from rl_trainer.run.best import best_among, by_code, check_metric
 from rl_trainer.run.checkpoints import Checkpoints

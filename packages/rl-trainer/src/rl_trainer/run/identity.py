@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from rl_config import Config, ConfigError
-from rl_config.keys import lookup
-from rl_config.stored import is_unresolved, stored_tree
+from rl_config import Config, ConfigError, lookup
+from rl_config.storage import is_unresolved, stored_tree
 from rl_trainer.data import Example
 from rl_trainer.data.cache import checksum
+from rl_trainer.data.task import Reward
 from rl_trainer.run.files import flatten
-from rl_trainer.task import Reward
 
 # These decide speed, memory, length and bookkeeping, not what a step learns. Data and models are
 # compared by their content.

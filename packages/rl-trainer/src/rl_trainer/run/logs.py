@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_config.redaction import redacted
-from rl_config.terminal import printable
+from rl_config.support.redaction import redacted
+from rl_config.support.terminal import printable
 from rl_trainer.run.files import json_line, read_objects, write_text
 
 WARNINGS = "warnings.jsonl"

@@ -9,9 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
 
-from rl_config import Config, ConfigError, ModelConfig
-from rl_config.critic import critic_settings, has_critic
-from rl_config.errors import renaming
+from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, renaming
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +69,7 @@ def models_of(config: Config) -> dict[str, ModelConfig]:
 
 def record_models(config: Config) -> dict[str, ModelRecord]:
     """Reads each model once, and sets `model.revision` to the commit, so that all workers load the same one."""
-    from rl_controller.models.source import hub_commit
+    from rl_controller.models import hub_commit
 
     config.model.revision = hub_commit(config.model)
     served_elsewhere = config.trainer.mode == "rollout_only" and config.rollout.backend == "external"
@@ -109,7 +107,7 @@ def check_base(run: Path, model: ModelConfig) -> None:
 
 
 def _record(model: ModelConfig) -> ModelRecord:
-    from rl_controller.models.source import content_checksums, hub_commit
+    from rl_controller.models import content_checksums, hub_commit
 
     commit = hub_commit(model)
     return ModelRecord(path=str(model.path), commit=commit, files=content_checksums(replace(model, revision=commit)))

@@ -2,10 +2,7 @@
 
 from pathlib import Path
 
-from rl_config import Config, ConfigError, require
-from rl_config.algorithm import algorithm_parts
-from rl_config.keys import lookup
-from rl_config.loading import load_stored
+from rl_config import Config, ConfigError, algorithm_parts, load_stored, lookup, require
 from rl_trainer.run.files import step_name
 
 # They shape a batch, and training reads it by them.

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
 from rl_rollout.local.cache import LayerCache
-from rl_rollout.local.gathered import GatheringRunner
+from rl_rollout.local.decoders.gathered import GatheringRunner
+from rl_rollout.local.decoders.prepacked import Linear, Operations, Then
+from rl_rollout.local.decoders.runner import PagedAttention
 from rl_rollout.local.layout import Layout
 from rl_rollout.local.native.library import library
 from rl_rollout.local.pages import PAGE
-from rl_rollout.local.prepacked import Linear, Operations, Then
-from rl_rollout.local.runner import PagedAttention
 
 # The kernels take sizes that this divides.
 _BLOCK = 32

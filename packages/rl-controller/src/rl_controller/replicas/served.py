@@ -1,0 +1,193 @@
+"""A replica that is a worker group: its own end, and the driver's.
+
+Requests made in one turn of the event loop reach a replica in one call. So a step costs few calls, and a replica
+batches them the same way in every run, which keeps its rounding the same. Results come back as they finish.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from rl_controller.dispatch import Execute
+from rl_controller.group import WorkerGroup
+from rl_controller.replicas.replica_set import ReplicaDown
+from rl_controller.worker import Worker, register
+
+# How long a replica may go on with a request that was cancelled.
+_POLL_SECONDS = 0.25
+
+
+class _Running:
+    """An order's requests on the replica. Each reports its own end, so a wait costs nothing for those that go on."""
+
+    def __init__(self, requests: Iterable[Coroutine[Any, Any, Any]]) -> None:
+        self.tasks = dict(enumerate(map(asyncio.create_task, requests)))
+        self._ended: set[int] = set()
+        self._any_ended = asyncio.Event()
+        for place, task in self.tasks.items():
+            task.add_done_callback(partial(self._note_end, place))
+
+    def drop(self, places: Iterable[int]) -> None:
+        for place in places:
+            self._ended.discard(place)
+            if task := self.tasks.pop(place, None):
+                task.cancel()
+
+    async def results(self) -> dict[int, Any]:
+        if self.tasks and not self._ended:
+            self._any_ended.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._any_ended.wait()
+        ended = {place: self.tasks.pop(place) for place in sorted(self._ended)}
+        self._ended.clear()
+        return {place: task.exception() or task.result() for place, task in ended.items()}
+
+    def _note_end(self, place: int, task: asyncio.Task[Any]) -> None:
+        if place in self.tasks:
+            self._ended.add(place)
+            self._any_ended.set()
+
+
+class ReplicaWorker(Worker):
+    """There is one on each device of a replica, and rank 0 takes the requests.
+
+    A subclass defines `serve` and `progress`. It registers as `async` methods for rank 0 those that it needs of:
+    `abort()`, `check_health()`, `sleep(keep_weights)`, `wake()`, `connect(sources)` and `receive(version)`.
+    """
+
+    async def serve(self, request: Any) -> Any:
+        """Raise `ReplicaDown` if the replica is at fault."""
+        raise TypeError(f"{type(self).__name__} must define serve")
+
+    def progress(self) -> int:
+        """A number that changes whenever the replica computes something."""
+        return 0
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def abort(self) -> None:
+        """By default, requests are short enough to wait for."""
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def check_health(self) -> None:
+        """Raises if the replica can't serve."""
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def exchange(self, order: int, new: Sequence[Any], dropped: Sequence[int]) -> tuple[dict[int, Any], int]:
+        """Starts `new`, cancels those at the places `dropped`, and waits briefly for results, by place in the order.
+
+        A request's error is a result.
+        """
+        running = self._orders.pop(order, None) or _Running(map(self.serve, new))
+        running.drop(dropped)
+        try:
+            results = await running.results()
+        except asyncio.CancelledError:
+            running.drop(list(running.tasks))
+            raise
+        if running.tasks:
+            self._orders[order] = running
+        return results, self.progress()
+
+    @cached_property
+    def _orders(self) -> dict[int, _Running]:
+        return {}
+
+
+@dataclass
+class _Order:
+    """The requests that go to a replica in one call, as the driver follows them."""
+
+    requests: list[Any] = field(default_factory=list)
+    waiting: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+    dropped: list[int] = field(default_factory=list)
+    """The places of cancelled requests that the replica has yet to hear of."""
+
+
+class ServedReplica:
+    """The driver's end. With `timeout_seconds`, the group has processes of its own, which may die or get stuck."""
+
+    def __init__(self, group: WorkerGroup, timeout_seconds: float | None = None) -> None:
+        self.group, self._timeout = group, timeout_seconds
+        self._numbers, self._progress, self._moved_at = itertools.count(), 0, 0.0
+        self._unsent = _Order()
+        # The event loop holds its tasks only weakly.
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, request: Any) -> Any:
+        loop, order = asyncio.get_running_loop(), self._unsent
+        if not order.requests:
+            loop.call_soon(self._send)
+        place = len(order.requests)
+        order.requests.append(request)
+        result = order.waiting[place] = loop.create_future()
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if order.waiting.pop(place, None):
+                order.dropped.append(place)
+            raise
+
+    async def abort(self) -> None:
+        await self.call("abort")
+
+    async def check(self) -> None:
+        await self.call("check_health")
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        if self._timeout is None:
+            return await getattr(self.group, method)(*arguments)
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await getattr(self.group, method)(*arguments)
+        except TimeoutError:
+            raise self._stuck() from None
+        except RuntimeError as error:  # A WorkerError, or what a group raises once it is shut down.
+            raise ReplicaDown(str(error)) from error
+
+    def close(self) -> None:
+        if self._timeout is not None:
+            self.group.shutdown()
+
+    def _send(self) -> None:
+        order, self._unsent = self._unsent, _Order()
+        if not self._tasks:
+            self._moved_at = time.monotonic()
+        task = asyncio.create_task(self._follow(order))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _follow(self, order: _Order) -> None:
+        number, new = next(self._numbers), order.requests
+        try:
+            while order.waiting or order.dropped:
+                dropped, order.dropped = order.dropped, []
+                results, progress = await self.call("exchange", number, new, dropped)
+                for place, result in results.items():
+                    if future := order.waiting.pop(place, None):
+                        _settle(future, result)
+                if results or progress != self._progress:
+                    self._progress, self._moved_at = progress, time.monotonic()
+                elif self._timeout and time.monotonic() - self._moved_at > self._timeout:
+                    raise self._stuck()
+                new = []
+        except Exception as error:
+            for future in order.waiting.values():
+                _settle(future, error)
+
+    def _stuck(self) -> ReplicaDown:
+        return ReplicaDown(f"It has done nothing for {self._timeout:g} s (rollout.timeout_seconds).")
+
+
+def _settle(future: asyncio.Future[Any], result: Any) -> None:
+    if future.cancelled():
+        return
+    if isinstance(result, BaseException):
+        future.set_exception(result)
+    else:
+        future.set_result(result)

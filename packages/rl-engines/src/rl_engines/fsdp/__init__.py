@@ -1,0 +1,1 @@
+"""The `fsdp` backend. Importing it registers its engines."""

@@ -1,0 +1,1 @@
+"""The user's tools and environments, as an agent loop calls them."""

@@ -1,0 +1,1 @@
+"""The `external` backend: servers that the user runs."""

@@ -1,0 +1,190 @@
+"""Starts a run's roles as `rl train` would, and compares what they compute with plain transformers."""
+
+import asyncio
+import copy
+import random
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from rl_config import Config, ConfigError, ModelConfig
+from rl_controller import Batch, WorkerGroup
+from rl_controller.models import load_info, load_tokenizer, loading, model_class
+from rl_engines import TokenOutputs, initial_value_head, install_adapter
+from rl_rollout import Request, SamplingParams, single_turn
+from rl_rollout.routed import RoutedSampler
+from rl_trainer.commands.check.shrink import fewest_layers, write_shrunken
+from rl_trainer.planning.plan import Hardware, Plan
+from rl_trainer.planning.trained import TrainedModel
+from rl_trainer.runtime.launch import start_roles
+from rl_trainer.runtime.roles import Roles
+
+# Above this many parameters, the reference and a whole gradient are too much for the driver.
+LARGE = 500_000_000
+
+
+class _Difference(NamedTuple):
+    size: float
+    limit: float
+
+
+def _limits(model: ModelConfig) -> tuple[float, float]:
+    """The most that rounding explains: in a log-prob, and relative to a gradient's norm or to the largest value."""
+    return (1e-3, 1e-3) if model.dtype == "float32" else (1.0, 0.25)
+
+
+def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
+    """The differences, their `limits`, and the names of those that `failed`."""
+    plan = Plan.of(config)
+    device = Hardware.described(config).device
+    plan.check(device.kind)
+    if shrink is None:
+        shrink = any(info.parameters > LARGE for info in [plan.policy, *(info for _, info in plan.engines)])
+    if config.rollout.urls and shrink:
+        raise ConfigError("External servers can't run a shrunken model. Use --no-shrink, or another rollout.backend.")
+    config = copy.deepcopy(config)
+    config.reward.models = []
+    # Float32 shows the smallest faults. A GPU is checked with the kernels that it will train with.
+    if config.model.dtype == "auto":
+        config.model.dtype = "bfloat16" if device.kind != "cpu" and device.native_bfloat16 else "float32"
+
+    # Other nodes see the file system of the run folder, but not this one's temporary folder.
+    parents = Path(str(config.trainer.output_dir)).parents
+    home = next(parent for parent in parents if parent.is_dir()) if config.cluster.address else None
+    with tempfile.TemporaryDirectory(prefix=".rl-check-", dir=home) as folder:
+        config.trainer.output_dir = folder
+        if shrink:
+            _shrink(plan, config, Path(folder))
+        plan = Plan.of(config)
+        differences = _differences(plan)
+
+    return {
+        **{name: difference.size for name, difference in differences.items()},
+        "limits": {name: difference.limit for name, difference in differences.items()},
+        "failed": [name for name, difference in differences.items() if not difference.size <= difference.limit],
+        "dtype": config.model.dtype,
+        "shrunken": shrink,
+    }
+
+
+def _shrink(plan: Plan, config: Config, folder: Path) -> None:
+    """Points `config` to small copies of the models in `plan`."""
+    models = {"actor": (config.model, plan.policy, config.actor)}
+    models |= {m.role: (m.model, info, m.engine) for m, info in plan.engines if m.role in ("critic", "teacher")}
+    for role, (model, info, engine) in models.items():
+        write_shrunken(model, info, fewest_layers(info, engine), folder / role)
+    load_tokenizer(config.model).save_pretrained(folder / "actor")  # A sampler loads one.
+    config.model.path = str(folder / "actor")
+    if "critic" in models:
+        config.critic.model["path"] = str(folder / "critic")
+    if "teacher" in models:
+        config.algorithm.teacher = str(folder / "teacher")
+
+
+def _differences(plan: Plan) -> dict[str, _Difference]:
+    config, differences = plan.config, {}
+    with start_roles(plan) as roles:
+        if roles.engines:
+            with roles.training(version=0):
+                pass  # The sampler then has what the engine streams, so a fault in a sync shows too.
+        batch = _batch(plan, roles)
+        policy = _plain(config.model, batch, config.rollout.temperature)
+        if roles.sampler:
+            gap = _largest(batch.flat("sampler_logprobs"), policy[0])
+            differences["sampler_logprob_max_diff"] = _Difference(gap, _limits(config.model)[0])
+        for model, _ in plan.engines:
+            temperature = None if model.role == "critic" else config.rollout.temperature
+            expected = policy if model.role in ("actor", "reference") else _plain(model.model, batch, temperature)
+            with roles.training():
+                differences |= _compare(model, roles.engines[model.role], batch, *expected)
+    return differences
+
+
+def _batch(plan: Plan, roles: Roles) -> Batch:
+    """Random prompts in groups of uneven size and length, enough for each rank and replica to get some."""
+    rng, vocabulary = random.Random(0), plan.policy.vocab_size
+
+    def ids(shortest: int, longest: int) -> list[int]:
+        return [rng.randrange(vocabulary) for _ in range(rng.randint(shortest, longest))]
+
+    prompts = [ids(3, 20) for _ in range(plan.placement.total_devices + 2)]
+    rows = [(group, prompt) for group, prompt in enumerate(prompts) for _ in range(1 + group % 3)]
+    if roles.sampler is None:
+        responses = [ids(2, 12) for _ in rows]
+        columns = {"prompt_ids": [prompt for _, prompt in rows], "response_ids": responses}
+        batch = Batch.from_dict({**columns, "loss_mask": [[True] * len(response) for response in responses]})
+    else:
+        sampler = RoutedSampler(roles.sampler.replicas)
+
+        async def sample() -> Batch:
+            episodes = []
+            for seed, (group, prompt) in enumerate(rows):
+                params = SamplingParams(max_new_tokens=rng.randint(2, 12), temperature=plan.config.rollout.temperature)
+                episodes.append(single_turn(sampler, Request(prompt, params, seed), group_id=group, episode_id=seed))
+            return Batch.from_trajectories(await asyncio.gather(*episodes))
+
+        batch = roles.wait(sample())
+    return batch.with_tokens(weights=torch.tensor([rng.gauss(0, 1) for _ in batch.flat("response_ids")]))
+
+
+def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
+    """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
+    with loading(model, "weights") as (path, options):
+        kind = model_class(AutoConfig.from_pretrained(path, **options))
+        module = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **options)
+    install_adapter(module.eval(), load_info(model).adapter)
+    weights, head = dict(module.named_parameters()), module.get_output_embeddings()
+    hidden: list[Tensor] = []
+    if temperature is None:
+        head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0][0]))
+        weights |= {name: x.requires_grad_() for name, x in initial_value_head(head.in_features).items()}
+    rows = []
+    for prompt, response, factors in zip(*map(batch.rows, ("prompt_ids", "response_ids", "weights")), strict=True):
+        places = slice(len(prompt) - 1, -1)
+        logits = module(torch.cat([prompt, response])[None], use_cache=False).logits[0, places]
+        if temperature is None:
+            scores = hidden.pop()[places] @ weights["score.weight"][0] + weights["score.bias"]
+        else:
+            scores = (logits / temperature).log_softmax(-1).gather(1, response[:, None])[:, 0]
+        (scores @ factors).backward()
+        rows.append(scores.detach())
+    return torch.cat(rows), {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+
+
+def _compare(
+    model: TrainedModel, engine: WorkerGroup, batch: Batch, scores: Tensor, gradients: dict[str, Tensor]
+) -> dict[str, _Difference]:
+    name = {"actor": "logprob", "critic": "value"}.get(model.role, f"{model.role}_logprob") + "_max_diff"
+    absolute, relative = _limits(model.model)
+    limit = relative * float(scores.abs().max()) if model.role == "critic" else absolute
+    differences = {name: _Difference(_largest(engine.score(batch).flat("scores"), scores), limit)}
+    if model.trainable:
+        engine.forward_backward(batch, _weighted_values if model.role == "critic" else _weighted_logprobs)
+        actual: dict[str, Tensor] = engine.gradients()[0]
+        # Each weight counts alone, so that a fault in a small one shows. The floor is for those whose gradient is 0.
+        floor = 1e-3 * max(gradient.norm() for gradient in gradients.values())
+        zero = torch.zeros(())
+        pairs = [(actual.get(name, zero), gradients.get(name, zero)) for name in actual.keys() | gradients.keys()]
+        errors = [(own - wanted).norm() / max(wanted.norm(), floor) for own, wanted in pairs]
+        differences["critic_" * (model.role == "critic") + "grad_rel_diff"] = _Difference(
+            float(torch.stack(errors).max()), relative
+        )
+        engine.optimizer_step(0.0)
+    engine.rest()
+    return differences
+
+
+def _weighted_logprobs(outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, float]]:
+    return outputs.logprobs @ batch.flat("weights"), {}
+
+
+def _weighted_values(outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, float]]:
+    return outputs.values @ batch.flat("weights"), {}
+
+
+def _largest(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).abs().max())

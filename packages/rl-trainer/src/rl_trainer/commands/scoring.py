@@ -1,0 +1,98 @@
+"""Runs the rewards on completions that are already written."""
+
+import asyncio
+import logging
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rl_config import Config, ConfigError, ModelConfig, RolloutConfig
+from rl_reward import Sample, Score, asked, text_of
+from rl_trainer.api import check_libraries
+from rl_trainer.data import Example, read_rows, to_examples
+from rl_trainer.data.task import as_sample
+from rl_trainer.sampling.rewards import attach_reward_models, check_reward_models, reward_loop
+
+log = logging.getLogger(__name__)
+
+
+def score_file(config: Config, file: Path) -> list[Score]:
+    """A score for each row of a data file that has a `completion` column."""
+    examples = to_examples(read_rows([file.absolute()], "FILE", config.data), config.data, prompt_required=False)
+    samples, model = _samples(config, examples), replace(config.model)
+    # With no server to sample from and nothing to train, the only roles are the reward models.
+    config.trainer.mode, config.algorithm.teacher = "rollout_only", None
+    config.model.path = None
+    config.rollout = RolloutConfig(backend="external", timeout_seconds=config.rollout.timeout_seconds)
+    with reward_loop(config, [], examples) as rewards:
+        samples = _with_ids(samples, model, rewards.id_readers)
+        if not config.reward.models:
+            return asyncio.run(rewards.score(samples))
+        check_libraries(config)
+        check_reward_models(config)
+
+        from rl_trainer.planning.plan import Plan
+        from rl_trainer.runtime.launch import start_roles
+
+        with start_roles(Plan.of(config)) as roles:
+            attach_reward_models(config, roles, rewards)
+            return roles.wait(rewards.score(samples))
+
+
+def _samples(config: Config, examples: Sequence[Example]) -> list[Sample]:
+    """Rows with the same prompt are a group, unless a column says which they are in."""
+    groups: dict[str, int] = {}
+    samples = []
+    for example in examples:
+        row, system = example.row, config.data.system_prompt
+        completion, messages = _completion(example)
+        sample = as_sample(
+            example,
+            completion,
+            row["completion_ids"] if isinstance(row.get("completion_ids"), list) else (),
+            groups.setdefault(repr((row.get("group"), example.prompt)), len(groups)) if example.prompt else None,
+            messages=messages,
+            stops=config.rollout.stop,
+            truncated=str(row.get("truncated")).lower() in ("true", "1") or row.get("finish_reason") == "length",
+        )
+        if system and not any(message["role"] == "system" for message in asked(sample)):
+            sample = replace(sample, opening=[{"role": "system", "content": system}, *asked(sample)])
+        samples.append(sample)
+    return samples
+
+
+def _with_ids(samples: list[Sample], model: ModelConfig, readers: Sequence[str]) -> list[Sample]:
+    """With ids from the model's tokenizer, if a function reads them and the file has none."""
+    if not readers or all(sample.completion_ids or not sample.completion for sample in samples):
+        return samples
+    if not model.path:
+        log.warning(
+            "Reward `%s` takes `completion_ids`, but rl score has no token ids and gives it empty lists. Set "
+            "model.path, whose tokenizer then makes them, or give the rows a `completion_ids` column.",
+            readers[0],
+        )
+        return samples
+    from rl_controller.models import load_tokenizer
+
+    tokenizer = load_tokenizer(model)
+    return [
+        replace(s, completion_ids=s.completion_ids or tokenizer.encode(s.completion, add_special_tokens=False))
+        for s in samples
+    ]
+
+
+def _completion(example: Example) -> tuple[str, list[dict[str, Any]]]:
+    """The policy's own text, and its turns if the row has them."""
+    match example.row.get("completion"):
+        case str(text):
+            return text, []
+        case [*turns] if turns and all(isinstance(turn, dict) and "content" in turn for turn in turns):
+            turns = [{"role": "assistant"} | turn for turn in turns]
+            return "\n".join(filter(None, (text_of(turn) for turn in turns if turn["role"] == "assistant"))), turns
+        case None:
+            columns = ", ".join(map(str, example.row))
+            raise ConfigError(f"{example.origin}: this row has no `completion`. Its columns are: {columns}.")
+        case other:
+            raise ConfigError(f"{example.origin}: `completion` must be text or messages, not {reprlib.repr(other)}.")

@@ -1,0 +1,1 @@
+"""Readers for files, tables, workbooks and hub data sets."""

@@ -1,0 +1,95 @@
+"""The user's data and rewards, read and checked in order of cost: files, then rewards, then the tokenizer."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_config import Config, ConfigError, require
+from rl_reward import RewardLoop, Sample
+from rl_trainer.data import Example, Prompt, read_rows, to_examples
+from rl_trainer.data.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from rl_rollout import Rollout
+
+Rows = Iterable[Mapping[str, Any]]
+Reward = Callable[..., Any] | tuple[Callable[..., Any], float]
+
+_FROM_ROLLOUT = ("messages", "reward", "metrics", "error", "outage", "environment", "tool_rewards", "thinking", "reply")
+
+
+def require_model(config: Config) -> None:
+    require(config, "model.path")
+    path = Path(str(config.model.path))
+    if path.is_absolute() and not (path / "config.json").is_file():
+        problem = "has no config.json, so it is no Hugging Face model" if path.is_dir() else "is not a folder"
+        if (path / "run.json").is_file():
+            problem = f"is a run folder. Its trained model is {path / 'model'}"
+        raise ConfigError(f"model.path: {path} {problem}.")
+
+
+def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
+    """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
+    key = f"data.{split}"
+    required = bool(config.data.prompt_key) or not (config.rollout.environment or config.rollout.agent)
+    if rows is None:
+        require(config, key)
+        found = read_rows(getattr(config.data, split), key, config.data)
+        return to_examples(found, config.data, prompt_required=required)
+    rows = list(rows)
+    if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
+        raise ConfigError(
+            f"{split}_rows must hold a mapping for each row, such as {{'prompt': '...'}}. "
+            f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
+        )
+    return to_examples(read_rows(rows, key), config.data, prompt_required=required)
+
+
+def as_sample(
+    example: Example, completion: str = "", ids: Sequence[int] = (), group: int | None = None, **more: Any
+) -> Sample:
+    return Sample(
+        prompt=example.prompt,
+        completion=completion,
+        answer=example.answer,
+        row=example.row,
+        completion_ids=ids,
+        group=group,
+        **more,
+    )
+
+
+def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: Any, stops: Sequence[str] = ()) -> Sample:
+    """An episode as the rewards see it."""
+    trajectories = rollout.trajectories
+    own_ids: list[int] = []
+    for trajectory in trajectories:
+        own_ids += trajectory.id_array[trajectory.mask_array].tolist()
+    transcript = None
+    if len(rollout.messages) > 1 or any(message.get("tool_calls") for message in rollout.messages):
+        texts = (tokenizer.decode(each.id_array, skip_special_tokens=True) for each in trajectories)
+        transcript = "\n".join(texts)
+    return as_sample(
+        prompt.example,
+        rollout.completion,
+        own_ids,
+        group,
+        text=prompt.text,
+        stops=stops,
+        opening=prompt.prompt if rollout.opening is None else rollout.opening,
+        transcript=transcript,
+        tool_results=rollout.tool_results,
+        truncated=any(trajectory.truncated for trajectory in trajectories),
+        **{name: getattr(rollout, name) for name in _FROM_ROLLOUT},
+    )
+
+
+def check_rewards(rewards: RewardLoop, examples: Iterable[Example]) -> None:
+    rewards.check((example.origin, as_sample(example)) for example in examples)
+
+
+def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:
+    """The prompts of `data.train` or `data.val` as the model will see them, without the overlong ones."""
+    require_model(config)
+    examples = read_examples(config, split)
+    return Vocabulary.load(config).prompts(examples, split)

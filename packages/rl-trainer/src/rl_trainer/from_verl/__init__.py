@@ -1,5 +1,0 @@
-"""Turns a verl command line into our settings."""
-
-from rl_trainer.from_verl.conversion import convert
-
-__all__ = ["convert"]

@@ -1,0 +1,1 @@
+"""The processes of a run: launch, roles, workers and weight sync."""

@@ -1,0 +1,154 @@
+"""A training engine as a worker that the driver calls through a group."""
+
+import socket
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_config import Config, ConfigError
+from rl_config.support.host import keep_freed_memory, usable_cpus
+from rl_controller import Batch, Dispatch, Execute, Worker, make_nd_compute_dataproto_dispatch_fn, register
+from rl_controller.models import Device
+from rl_controller.transport import BroadcastSender, HandoffSender, Sender, Source
+from rl_engines import EngineRegistry, LossFunction
+from rl_trainer.planning.placement import place
+from rl_trainer.planning.plan import Plan, share_of_host
+from rl_trainer.planning.trained import TrainedModel, by_process, trained_models
+
+_BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The run's processes on one machine, and how many of them compute at a time."""
+
+    processes: int = 1
+    busy: int = 1
+    on_gpus: bool = False
+
+    def device(self, config: Config) -> Device:
+        """This process's device, and its share of the machine's cores and memory."""
+        torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // self.busy, 1)))
+        device = Device.select(config.cluster)
+        # Without a driver, the GPUs that Ray counts are only numbers.
+        if self.on_gpus and device.kind == "cpu" and Path("/dev/nvidiactl").exists():
+            raise ConfigError(
+                f"The GPU reserved on {socket.gethostname()} is not usable by torch {torch.__version__}. "
+                "Check that node's driver, or set cluster.device=cpu."
+            )
+        return share_of_host(device, config, self.processes)
+
+
+class EngineWorker(Worker):
+    """One rank of a training engine."""
+
+    def __init__(self, config: Config, model: TrainedModel, neighbours: Neighbours, marker: Path | None) -> None:
+        if marker and not marker.exists():
+            raise ConfigError(
+                f"trainer.output_dir: the node of rank {self.rank} doesn't see {marker.parent}, and each rank writes "
+                "its part of a checkpoint there. Choose a folder on a file system that all nodes share."
+            )
+        self._model, self._device = model, neighbours.device(config)
+        self._is_critic = model.model_type == "value_model"
+        self._temperature = 1.0 if self._is_critic else config.rollout.temperature
+        alone = len(trained_models(config)) == 1
+        room = self._device if alone else Plan.of(config).estimator(self._device).room_for(model.role)
+        self.engine = EngineRegistry.new(model.model_type, model.model, model.engine, room, trainable=model.trainable)
+        data = self.engine.data_parallel
+        self._register_dispatch_collect_info("engine", data.rank, data.collects)
+        self._senders: list[Sender] = []
+        placement = place(config)
+        self._takes_turns = len(by_process(trained_models(config))) > 1 or placement.has_guests
+        self.rest()
+        # With gathered layers and a sleeping sampler, the kept memory is too fragmented to be used again.
+        if self._device.kind == "cpu" and placement.inline:
+            keep_freed_memory()
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    def describe(self) -> tuple[Device, int]:
+        """The device, and the token budget in use."""
+        return self._device, self.engine.max_tokens_per_micro_batch
+
+    @register(_BY_DATA_RANK)
+    def score(self, batch: Batch, **options: bool) -> Batch:
+        """Each response token's log-prob or value, in the column `scores`, and any routes that were asked for."""
+        outputs = self.engine.forward(batch, temperature=self._temperature, **options)
+        routes = outputs.routes if options.get("routes") else {}
+        scored = batch.with_tokens(scores=outputs.values if self._is_critic else outputs.logprobs)
+        return scored.with_columns(**routes).select(["scores", *routes], [], [])
+
+    @register(_BY_DATA_RANK)
+    def forward_backward(self, batch: Batch, loss: LossFunction, entropy: bool = False) -> dict[str, float]:
+        return self.engine.forward_backward(batch, loss, temperature=self._temperature, entropy=entropy)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The whole gradient, from rank 0. Only `rl check` asks, for a model that is small."""
+        return {name: gradient.cpu() for name, gradient in self.engine.named_gradients() if self.rank == 0}
+
+    @register(Dispatch.ONE_TO_ALL)
+    def optimizer_step(self, lr: float) -> float:
+        norm = self.engine.optimizer_step(lr)
+        self.rest(weights=False)
+        return norm
+
+    @register(Dispatch.ONE_TO_ALL)
+    def rest(self, weights: bool = True) -> None:
+        """Offloads what the settings ask for; with `weights`, its turn is over. The engine fetches what it needs."""
+        settings = self._model.engine
+        offload = {"weights": weights and settings.offload_weights, "optimizer": settings.offload_optimizer}
+        if any(offload.values()):
+            self.engine.offload(**offload)
+        elif weights and self._takes_turns and self._device.kind != "cpu":
+            # What this process has freed is of no use to another until it is given back.
+            torch.accelerator.empty_cache()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def listen(self, devices: list[int]) -> dict[int, Source]:
+        """Where replicas on these devices get their weights: from the rank on their device, or else from rank 0."""
+        place, further = self._device.place, [device for device in devices if device >= self.world_size]
+        senders: list[tuple[list[int], Sender]] = []
+        if self.rank in devices:
+            senders.append(([self.rank], HandoffSender(place)))
+        if self.rank == 0 and further:
+            senders.append((further, BroadcastSender(str(self.get_master_addr_port()[0]), len(further), place)))
+        self._senders = [sender for _, sender in senders]
+        return {at: source for own, sender in senders for at, source in zip(own, sender.sources, strict=True)}
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def connect(self) -> None:
+        for sender in self._senders:
+            sender.connect()
+
+    @register(Dispatch.ONE_TO_ALL, blocking=False)
+    def publish(self, version: int) -> None:
+        """One pass over the weights serves the sampler in this process and those in others."""
+        neighbour: Any = self.get_fused_worker_by_name("rollout")
+        weights = self.engine.named_weights(master=False)
+        for sender in self._senders:
+            weights = sender.passing(weights)
+        if neighbour:
+            neighbour.take(weights, version)
+        if self._senders or self.world_size > 1:
+            # Gathering takes every rank, whether or not it has a use for the result.
+            deque(weights, maxlen=0)
+
+    @register(Dispatch.ONE_TO_ALL)
+    def save(self, folder: Path) -> None:
+        self.engine.save(folder)
+        self.rest()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def load(self, folder: Path) -> None:
+        self.engine.load(folder)
+        self.rest()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def export(self, folder: Path, master: bool = True) -> None:
+        self.engine.export(folder, master)
+
+    def close(self) -> None:
+        del self.engine

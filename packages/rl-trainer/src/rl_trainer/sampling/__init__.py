@@ -1,0 +1,1 @@
+"""Collecting episodes, their batch and their metrics, and evaluation."""
