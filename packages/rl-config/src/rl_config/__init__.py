@@ -8,6 +8,7 @@ from rl_config.errors import ConfigError, renaming
 from rl_config.keys import lookup
 from rl_config.loading import load_config, load_stored
 from rl_config.paths import HubDataset, hub_dataset, is_hub_model
+from rl_config.roles import has_reference, has_sampler, is_offline
 from rl_config.schema import ClusterConfig, Config, TrainerConfig
 from rl_config.sections.data import DataConfig
 from rl_config.sections.engine import CriticConfig, EngineConfig, FsdpOptions, OptimizerConfig
@@ -58,8 +59,11 @@ __all__ = [
     "algorithm_parts",
     "critic_settings",
     "has_critic",
+    "has_reference",
+    "has_sampler",
     "hub_dataset",
     "is_hub_model",
+    "is_offline",
     "load_config",
     "load_stored",
     "lookup",

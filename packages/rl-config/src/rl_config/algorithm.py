@@ -7,13 +7,26 @@ from rl_config.fields import setting
 
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 Preset = Literal[
-    "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "remax", "reinforce_pp", "reinforce_pp_baseline", "ppo"
+    "grpo",
+    "dr_grpo",
+    "dapo",
+    "gspo",
+    "cispo",
+    "rloo",
+    "remax",
+    "reinforce_pp",
+    "reinforce_pp_baseline",
+    "ppo",
+    "sft",
+    "dpo",
 ]
 Auto = Literal["auto"]
 
 GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
 ADVANTAGES = (*GROUP_ADVANTAGES, "remax", "reinforce_pp", "gae")
 LOSSES = ("ppo", "gspo", "cispo")
+OFFLINE = ("sft", "dpo")
+"""The algorithms that train on responses that the data holds."""
 
 
 @dataclass(kw_only=True)
@@ -54,6 +67,10 @@ class AlgorithmConfig:
     teacher_coef: float = setting(1.0, "Weight of the teacher's log-ratio in each token's advantage.", above=0)
     teacher_trust_remote_code: bool = setting(False, "Allow the Python code that comes with the teacher to run.")
     routing_replay: bool = setting(False, "Updates use the experts that were chosen for the old log-probs.")
+    beta: float = setting(
+        0.1, "For `dpo`: the scale of the log-ratios. Higher stays nearer the initial model.", above=0
+    )
+    reference: bool = setting(False, "For a loop of your own: load the initial model as `session.reference`.")
 
 
 _COMMON = {
@@ -77,6 +94,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce_pp": {"advantage": "reinforce_pp"},
     "reinforce_pp_baseline": {"advantage": "reinforce_pp_baseline"},
     "ppo": {"advantage": "gae"},
+    "sft": {},
+    "dpo": {},
 }
 
 

@@ -53,6 +53,9 @@ class TrainerConfig:
         "full", "`rollout_only` samples, scores and saves its batches. `train_only` trains on `trainer.replay`."
     )
     replay: str | None = setting(None, "For `train_only`: the folder of a `rollout_only` run.")
+    resume_from: str | None = setting(
+        None, "Another run's folder, or one of its checkpoints, to go on from under these settings. It is only read."
+    )
 
 
 class _Loaded:

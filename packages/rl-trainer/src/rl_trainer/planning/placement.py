@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rl_config import Config, ConfigError, Serving, servings
+from rl_config import Config, ConfigError, Serving, has_sampler, servings
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def place(config: Config) -> Placement:
     actor = range(0 if mode == "rollout_only" else training)
     sampler, *rewards = servings(config)
     served: dict[str, range] = {}
-    if mode == "train_only":
+    if not has_sampler(config):
         total, offset, rewards = training, 0, []
     elif sampler.backend == "external":
         total, offset = training, len(actor)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rl_config import Config, EngineConfig, ModelConfig, critic_settings, has_critic
+from rl_config import Config, EngineConfig, ModelConfig, critic_settings, has_critic, has_reference
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class TrainedModel:
 
 
 def trained_models(config: Config) -> list[TrainedModel]:
-    """The actor first. The reference is the initial model: none without a KL term, and with LoRA the actor itself."""
+    """The actor first. The reference is the initial model. With LoRA the actor serves as that too."""
     if config.trainer.mode == "rollout_only":
         return []
     models = [TrainedModel("actor", "language_model", config.model, config.actor)]
-    if config.algorithm.kl_coef and not config.model.lora.rank:
+    if has_reference(config) and not config.model.lora.rank:
         models.append(TrainedModel("reference", "language_model", config.model, config.actor, trainable=False))
     if config.algorithm.teacher:
         teacher = ModelConfig(
