@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore, Store, TCPStore
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rl_config.support.endpoints import is_loopback

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rl_controller.models import compat
 from rl_controller.models.fast_path import scores_of
 
 _QUERIES, _KEY_STEP = 128, 32
@@ -122,7 +123,7 @@ class _Tiled(torch.autograd.Function):
                 probabilities = tile.probabilities(queries, keys, ctx.scale)
             tile.add_to(grad_value, torch.bmm(own.mT, probabilities))
             grad_scores = torch.bmm(own, tile.keys_of(value).mT)
-            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, query.dtype)
+            grad_scores = compat.softmax_backward(grad_scores, probabilities, -1, query.dtype)
             _put(grad_query, tile, torch.bmm(grad_scores, keys))
             tile.add_to(grad_key, torch.bmm(queries.mT, grad_scores))
         grad_key, grad_value = (

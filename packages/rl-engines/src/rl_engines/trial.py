@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rl_controller.models import compat
 from rl_controller.models.fast_path import Compiled, varying
 
 
 def call_for_any_length[T](function: Callable[..., T], length: int, *arguments: Any, **keywords: Any) -> T:
     """Calls it with each tensor's first axis of this length marked as varying."""
-    for x in tree_leaves((arguments, keywords)):
+    for x in compat.leaves((arguments, keywords)):
         if isinstance(x, Tensor) and length in x.shape:
             varying(x, x.shape.index(length))
     return function(*arguments, **keywords)
@@ -31,7 +31,7 @@ def agrees(compiled: Compiled[..., Any], length: int, backward: bool, *arguments
     def run(function: Callable[..., Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
         copies = {id(x): x.detach().clone().requires_grad_(backward) for x in floats}
         own = [copies.get(id(x), x) for x in arguments]
-        results = [x for x in tree_leaves(call_for_any_length(function, length, *own, **keywords)) if x is not None]
+        results = [x for x in compat.leaves(call_for_any_length(function, length, *own, **keywords)) if x is not None]
         if not backward:
             return results, []
         outputs = [x for x in results if x.requires_grad]
@@ -75,5 +75,5 @@ class CheckedAtFirstUse[T]:
     def _agrees(self, length: int, arguments: tuple[Any, ...]) -> bool:
         if 0 < self._tried_rows < length:
             length = self._tried_rows
-            arguments = tree_map_only(Tensor, lambda x: x[:length].clone() if x.ndim else x, arguments)
+            arguments = compat.map_leaves_of_type(Tensor, lambda x: x[:length].clone() if x.ndim else x, arguments)
         return agrees(self.compiled, length, self._backward, *arguments)

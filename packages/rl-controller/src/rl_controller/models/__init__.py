@@ -1,6 +1,7 @@
 """Loading and calling transformers models, as engines and samplers both do. Needs the `models` extra.
 
-What is not in `__all__` is for the other rl-stack packages, and may change.
+Users may rely on the names that the manual shows. The others are for the rl-stack packages, as are `compat`,
+`fast_path` and `vision`, and may change in any release.
 """
 
 from rl_controller.models.adapter import Adapter

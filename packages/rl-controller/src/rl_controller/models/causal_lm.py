@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError
+from rl_controller.models import compat
 from rl_controller.models.device import Device
 from rl_controller.models.fast_path.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
 from rl_controller.models.fast_path.lean import make_lean
@@ -49,7 +50,7 @@ class CausalLM:
         self.linear_head: nn.Linear | None = None
         self._head = module.get_output_embeddings()
         capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
-        if capped and module.config._attn_implementation == "sdpa":
+        if capped and compat.attention_implementation(module.config) == "sdpa":
             # Some versions of transformers choose sdpa for such a model, and then leave the cap out.
             module.set_attn_implementation("eager")
         with torch.no_grad():
@@ -92,12 +93,14 @@ class CausalLM:
             yield
             return
         config = language_model(self.module).config
-        before = self.declined, config._attn_implementation
-        self.declined, config._attn_implementation = None, IMPLEMENTATION
+        declined, implementation = self.declined, compat.attention_implementation(config)
+        self.declined = None
+        compat.switch_attention(config, IMPLEMENTATION)
         try:
             yield
         finally:
-            self.declined, config._attn_implementation = before
+            self.declined = declined
+            compat.switch_attention(config, implementation)
 
     def hidden(self, ids: Tensor, attention: Attention | None = None, **inputs: Any) -> Tensor:
         """What the output layer would get, as [tokens, size]. No logits are computed."""
@@ -189,7 +192,7 @@ class CausalLM:
             return agree(self.hidden(ids[None], attention, position_ids=places), expected, self.dtype)
 
         text = language_model(self.module)
-        plain_implementation, self.declined = text.config._attn_implementation, None
+        plain_implementation, self.declined = compat.attention_implementation(text.config), None
         text.set_attn_implementation(IMPLEMENTATION)
         try:
             agreed = agrees()

@@ -7,6 +7,7 @@ import torch
 
 from rl_config import ClusterConfig, ConfigError
 from rl_config.support.host import total_memory, usable_cpus
+from rl_controller.models import compat
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,7 @@ class Device:
             raise ConfigError("cluster.device=cuda, but torch finds no CUDA device. Use cluster.device=cpu or auto.")
         else:
             place, memory = torch.device("cpu"), total_memory()
-            # oneDNN also claims bfloat16 on processors where it only emulates it, more slowly than float32.
-            bfloat16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+            bfloat16 = compat.cpu_has_bfloat16()
         if cluster.device_memory_gib is not None:
             memory = int(cluster.device_memory_gib * 2**30)
         return cls(place, memory, bfloat16)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from rl_controller.models import compat
 from rl_controller.models.adapter import Adapter
 from rl_controller.models.vision.tower import language_model, sees
 
@@ -90,7 +91,7 @@ class ModelInfo:
 
 def repeated_blocks(module: PreTrainedModel) -> list[nn.Module]:
     """The model's layers: the outermost blocks that repeat."""
-    return list(_blocks(module, module._no_split_modules or ()))
+    return list(_blocks(module, compat.layer_class_names(module)))
 
 
 def _blocks(module: nn.Module, names: Collection[str]) -> Iterator[nn.Module]:
@@ -141,5 +142,5 @@ def _unshareable(config: Any, windows: bool = False) -> str | None:
 
 
 def _irreplaceable(module: PreTrainedModel) -> str | None:
-    replaceable = module._supports_attention_backend and "position_ids" in inspect.signature(module.forward).parameters
-    return None if replaceable else "its attention can't be replaced"
+    takes_positions = "position_ids" in inspect.signature(module.forward).parameters
+    return None if compat.takes_custom_attention(module) and takes_positions else "its attention can't be replaced"

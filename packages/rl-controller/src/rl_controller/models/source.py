@@ -20,6 +20,7 @@ from safetensors import SafetensorError
 from transformers.utils.hub import cached_file
 
 from rl_config import ConfigError, ModelConfig
+from rl_controller.models import compat
 
 log = logging.getLogger(__name__)
 
@@ -142,8 +143,7 @@ def _say_once(message: str) -> None:
 
 
 def _find(model: ModelConfig, name: str) -> str | None:
-    quietly: Any = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(str(model.path), name, revision=model.revision, **quietly)
+    return cached_file(str(model.path), name, revision=model.revision, **compat.NONE_IF_MISSING)
 
 
 def _sha256(file: Path) -> str:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
 from rl_config import ConfigError, ModelConfig
-from rl_controller.models import Adapter, CausalLM, Device, load_skeleton, read_weights, repeated_blocks
+from rl_controller.models import Adapter, CausalLM, Device, compat, load_skeleton, read_weights, repeated_blocks
 from rl_controller.models.vision import language_model
 from rl_engines.checkpoint import Piece
 from rl_engines.fsdp.weights import Weights, compute_types
@@ -162,7 +162,7 @@ def _computed_buffers(module: PreTrainedModel) -> dict[str, Tensor]:
     """The buffers that a model's files don't hold, such as RoPE's frequencies, made as transformers makes them."""
     stored = module.state_dict(keep_vars=True)
     for tensor in stored.values():
-        vars(tensor)["_is_hf_initialized"] = True
+        compat.mark_initialized(tensor)
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
         if name not in stored and buffer.is_meta:
             owner, _, attribute = name.rpartition(".")

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rl_config import ModelConfig
-from rl_controller.models import Adapter, CausalLM, Device, load_model
+from rl_controller.models import Adapter, CausalLM, Device, compat, load_model
 from rl_engines.checkpoint import Piece
 from rl_engines.head import Head
 from rl_engines.lora import install_adapter
@@ -60,7 +60,7 @@ class Weights:
 
 
 def compute_types(module: PreTrainedModel, head: type[Head], dtype: torch.dtype) -> dict[str, torch.dtype]:
-    patterns = [*(module._keep_in_fp32_modules_strict or ()), *head.float32_names]
+    patterns = [*compat.float32_patterns(module), *head.float32_names]
     names = [name for name, _ in module.named_parameters()]
     return {name: torch.float32 if any(re.search(p, name) for p in patterns) else dtype for name in names}
 
@@ -93,7 +93,7 @@ class WholeWeights(Weights):
     @torch.no_grad()
     def refresh(self) -> None:
         if self._copies:
-            torch._foreach_copy_([weight for weight, _ in self._copies], [master for _, master in self._copies])
+            compat.copy_each([weight for weight, _ in self._copies], [master for _, master in self._copies])
 
     def _load(self, model: ModelConfig, device: Device, dtype: torch.dtype) -> CausalLM:
         return load_model(model, device, dtype)

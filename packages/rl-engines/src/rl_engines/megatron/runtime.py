@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rl_config import ConfigError, EngineConfig
-from rl_controller.models import Device
+from rl_controller.models import Device, compat
 from rl_engines.megatron import cpu
 
 _users: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -59,10 +59,8 @@ def _start_groups(config: EngineConfig, device: Device, key: str) -> None:
     from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
     if not dist.is_initialized():
-        # Megatron needs groups even for one rank, which has nothing to send. This backend opens no socket.
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+        # Megatron needs groups even for one rank, which has nothing to send.
+        compat.start_lone_process_group()
     if (size := dist.get_world_size()) != config.devices:
         raise ConfigError(f"{key}.devices={config.devices}, but Megatron spans all {size} processes of this group.")
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import _grouped_linear
+
+from rl_controller.models import compat
 
 
 def experts_of(module: nn.Module) -> dict[str, Any]:
@@ -44,5 +45,5 @@ def _local(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Ten
 def _products(tokens: Tensor, ends: Tensor, experts: Any) -> Tensor:
     """`tokens` are ordered by expert, and `ends` says where each expert's end."""
     ends = ends.int()
-    gate, up = _grouped_linear(tokens, experts.gate_up_proj, ends).chunk(2, dim=-1)
-    return _grouped_linear(experts.act_fn(gate) * up, experts.down_proj, ends)
+    gate, up = compat.grouped_linear(tokens, experts.gate_up_proj, ends).chunk(2, dim=-1)
+    return compat.grouped_linear(experts.act_fn(gate) * up, experts.down_proj, ends)

@@ -16,7 +16,7 @@ from veomni.distributed.torch_parallelize import build_parallelize_model
 from veomni.models import build_foundation_model
 
 from rl_config import ModelConfig, ParallelConfig
-from rl_controller.models import Adapter, CausalLM, Device, load_model, repeated_blocks
+from rl_controller.models import Adapter, CausalLM, Device, compat, load_model, repeated_blocks
 from rl_controller.models.vision import language_model, sees
 from rl_engines.checkpoint import Piece
 from rl_engines.fsdp.sharding import Root, ShardedWeights
@@ -34,7 +34,7 @@ def build_model(model: ModelConfig) -> PreTrainedModel:
     if sees(config):
         # VeOmni's own take no shared prompts with sampled placeholders, and split the tower through flash-attn alone.
         return skeleton
-    config.update({"output_router_logits": False, "_experts_implementation": "eager"})
+    config.update({"output_router_logits": False, **compat.EAGER_EXPERTS})
     # The other kernels need packages of their own, and without flash-attn transformers would fetch one from the Hub.
     # `sdpa` runs only in the check at load, after which packed attention takes its place.
     kernels = {field.name: "eager" for field in fields(OpsImplementationConfig) if field.name != "qat_implementation"}

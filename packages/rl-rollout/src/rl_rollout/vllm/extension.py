@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 from transformers import PreTrainedModel
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_controller.models import compat
 from rl_controller.models.device import Device
 from rl_controller.models.info import ModelInfo
 
@@ -34,7 +35,7 @@ def worth_compiling(info: ModelInfo, device: Device) -> bool:
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
     """Marks the axes, by default the first, whose size one graph must serve at any value from 2 up."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(axes or (0,)))
+    compat.mark_dynamic(tensor, list(axes or (0,)))
     return tensor
 
 
@@ -61,11 +62,10 @@ class Compiled[**P, T]:
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> T:
         if self.active:
-            errors = torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
             try:
-                with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
+                with compat.recompile_limit(_GRAPHS):
                     return self._compiled(*arguments, **keywords)
-            except errors as error:
+            except compat.compile_errors() as error:
                 self.give_way(_first_line(error))
         return self.function(*arguments, **keywords)
 
@@ -90,7 +90,7 @@ class Compiled[**P, T]:
         self.graphs += 1
         log.info("Compiling %s (graph %d). Later runs read it from the disk.", self._what, self.graphs)
         began, options = time.monotonic(), {"config_patches": _INDUCTOR} if BACKEND == "inductor" else {}
-        result = torch._dynamo.lookup_backend(BACKEND)(graph, inputs, **options)
+        result = compat.compiler_backend(BACKEND)(graph, inputs, **options)
         log.info("Compiled %s in %.0f s.", self._what, time.monotonic() - began)
         return result
 
@@ -105,10 +105,8 @@ def _copy_of(function: Any) -> Any:
 
 def _keep_on_disk() -> None:
     """torch's own choice is a temporary folder, which a restart empties. It stays if ours can't be written."""
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
     # torch writes its default into the environment, where it would pass for the user's choice.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, compat.default_compile_cache()):
         with contextlib.suppress(OSError, RuntimeError):
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rl-stack", "compiled")
             folder.mkdir(parents=True, exist_ok=True)

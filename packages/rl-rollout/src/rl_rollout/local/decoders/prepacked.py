@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_controller.models import CausalLM, agree
+from rl_controller.models import CausalLM, agree, compat
 from rl_controller.models.fast_path import LeanLayer, Projections, is_stock, rms_norm, rotate
 from rl_controller.models.vision import language_model
 
@@ -82,15 +82,15 @@ class Prepacked:
 class _PackedLinear:
     def __init__(self, rows: int, *layers: nn.Linear) -> None:
         weight = layers[0].weight.detach() if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        self._weight = compat.onednn_pack(weight, rows)
+        self._kernel = compat.onednn_linear()
         self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
     def __call__(self, x: Tensor, then: Then = "none", other: Tensor | None = None) -> Tensor:
-        kernel = torch.ops.mkldnn._linear_pointwise
         if other is None:
-            result: Tensor = kernel.default(x, self._weight, self._bias, then, [], "")
+            result: Tensor = self._kernel.default(x, self._weight, self._bias, then, [], "")
             return result
-        joined: Tensor = kernel.binary(x, other, self._weight, self._bias, then)
+        joined: Tensor = self._kernel.binary(x, other, self._weight, self._bias, then)
         return joined
 
 
@@ -106,6 +106,7 @@ class _FusedProjections(Projections):
         super().__init__(layer)
         self._operations, parts = operations, _parts(self)
         self._heads = [part.out_features // self.attention.head_dim for part in parts[:3]]
+        self._norms_heads = hasattr(self.attention, "q_norm")
         self._input = operations.linear(rows, *parts[:3])
         self._output, self._gate, self._up, self._down = (operations.linear(rows, part) for part in parts[3:])
 
@@ -120,7 +121,7 @@ class _FusedProjections(Projections):
     def rotated_and_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         own, (queries, keys, values) = self.attention, self._heads
         both, value = self._input(x).view(len(x), -1, own.head_dim).split_with_sizes([queries + keys, values], 1)
-        if "q_norm" in own._modules:
+        if self._norms_heads:
             query, key = both.split_with_sizes([queries, keys], 1)
             both = torch.cat([self.normed(own.q_norm, query), self.normed(own.k_norm, key)], 1)
         query, key = self._operations.rotated(both, cos, sin).split_with_sizes([queries, keys], 1)
