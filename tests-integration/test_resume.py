@@ -13,6 +13,7 @@ from rl_engines import FsdpEngine
 from rl_trainer import Interrupted, TrainingError
 from rl_trainer.algorithms.update import Updater
 from rl_trainer.errors import WorkerLost
+from rl_trainer.run.checkpoints import Checkpoints
 
 # Six prompts at two a step, so an epoch ends with step 3.
 SETTINGS = (
@@ -159,6 +160,19 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(run, project, caplog, fin
     shard.write_bytes(shard.read_bytes()[:-8] + b"\1" * 8 * ("changed" in fault))
     finishes_like_an_unbroken_run("trainer.save_every=1")
     assert f"optimizer/{shard.name} {fault}. Resuming after step 1" in caplog.text
+
+
+def test_a_checkpoint_without_checksums_is_damaged(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.save(1, lambda folder: (folder / "weights").write_text("1 2 3"))
+    assert checkpoints.fault(1) is None
+    file = checkpoints.path(1) / "checkpoint.json"
+    manifest = json.loads(file.read_text())
+    file.write_text(json.dumps(manifest | {"crc32": {}}))
+    assert checkpoints.fault(1) == "weights has changed since it was written"
+    del manifest["crc32"]
+    file.write_text(json.dumps(manifest))
+    assert checkpoints.fault(1) == "checkpoint.json can't be read"
 
 
 def test_contradicting_settings_are_refused_and_nothing_changes(run, project, snapshot):

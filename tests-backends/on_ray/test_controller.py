@@ -476,7 +476,6 @@ def test_an_idle_death_a_stuck_close_and_a_forgotten_group(pool, tmp_path):
             build(small)
         found = processes(idle) + processes(stuck) + processes(forgotten)
         del forgotten
-        idle.start_worker_aliveness_check()
         idle.check()
         found[0].kill()
         stuck.shutdown()

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import copy
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
@@ -102,11 +101,6 @@ class WorkerGroup:
         """From now on, a failure of any of these groups is a failure of all, with the failing rank's error."""
         for other in others:
             self._health.link(other._health)
-
-    def start_worker_aliveness_check(self, every_n_seconds: float = 1) -> None:
-        """Workers are always watched, ten times a second. A death is raised by `check` or a call, never as a signal."""
-        if not 0 < every_n_seconds < math.inf:
-            raise ValueError(f"every_n_seconds must be positive, not {every_n_seconds}")
 
     def shutdown(self) -> None:
         """Close the workers. Doing so again has no effect."""

@@ -1,7 +1,6 @@
 """The worker group whose ranks are Ray actors."""
 
 import weakref
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -16,15 +15,6 @@ from rl_controller.worker import ClassWithInitArgs, Registration
 
 class RayClassWithInitArgs(ClassWithInitArgs):
     """A worker class, with or without `@ray.remote`, and its constructor's arguments."""
-
-    def update_options(self, options: Mapping[str, Any]) -> None:
-        """Set Ray's options for the actors. The group refuses any but `runtime_env`."""
-        self.options.update(options)
-
-    def set_additional_resource(self, additional_resource: Mapping[str, Any]) -> None:
-        raise ConfigError(
-            f"set_additional_resource({additional_resource}) is not supported: use the pool's accelerator_type"
-        )
 
 
 class _Lifeline:
@@ -59,10 +49,6 @@ class RayWorkerGroup(WorkerGroup):
         super().__init__(resource_pool, ray_cls_with_init, executor=executor)
         self._lifeline = _Lifeline()
         weakref.finalize(self._lifeline, setattr, self._executor, "abandoned", True).atexit = False
-
-    @classmethod
-    def from_detached(cls, *args: Any, **kwargs: Any) -> "RayWorkerGroup":
-        raise ConfigError("from_detached is not supported: workers end with their driver")
 
     @property
     def workers(self) -> list[Any]:

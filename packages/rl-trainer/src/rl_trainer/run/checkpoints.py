@@ -86,7 +86,7 @@ class Checkpoints:
         if ours and not folder.is_symlink():
             for file in [file for file in folder.rglob("*") if file.is_symlink() or file.is_file()]:
                 name = str(file.relative_to(folder))
-                if not any(own == name or own.startswith(f"{name}/") for own in ours):
+                if not any(listed == name or listed.startswith(f"{name}/") for listed in ours):
                     (kept := self._folder / f"kept-from-{folder.name}" / name).parent.mkdir(parents=True, exist_ok=True)
                     file.rename(kept)
         remove_folder(folder)
@@ -96,7 +96,9 @@ class Checkpoints:
         folder = self.path(step)
         try:
             manifest = json.loads((folder / _MANIFEST).read_text())
-            version, sizes = int(manifest["format_version"]), dict(manifest["files"])
+            version = int(manifest["format_version"])
+            if version <= FORMAT_VERSION:
+                sizes, checksums = dict(manifest["files"]), dict(manifest["crc32"])
         except (OSError, ValueError, KeyError, TypeError):
             return f"{_MANIFEST} can't be read"
         if version > FORMAT_VERSION:
@@ -104,9 +106,7 @@ class Checkpoints:
         for name, size in sizes.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 return f"{name} is missing or has the wrong size"
-        changed = [
-            name for name, found in _crc32(folder, sizes).items() if manifest.get("crc32", {}).get(name, found) != found
-        ]
+        changed = [name for name, checksum in _crc32(folder, sizes).items() if checksums.get(name) != checksum]
         return f"{changed[0]} has changed since it was written" if changed else None
 
 
