@@ -41,11 +41,12 @@ def private_uses(source):
                 if path[0] in LIBRARIES:
                     imported.add(alias.asname or alias.name.partition(".")[0])
                     found.update(filter(is_private, path))
+    ours = {node.attr for node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"}
     for node in nodes:
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             text = ast.unparse(node)
             on_library = text.partition(".")[0] in imported and text != NOT_THEIRS
-            on_object = ast.unparse(node.value) not in ("self", "cls") and node.attr in private_members()
+            on_object = node.attr not in ours and node.attr in private_members()
             if on_library or on_object:
                 found.add(node.attr)
         elif isinstance(node, ast.Constant) and node.value in private_members():
