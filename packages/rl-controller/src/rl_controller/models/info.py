@@ -10,6 +10,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from rl_controller.models import compat
 from rl_controller.models.adapter import Adapter
+from rl_controller.models.context import context_length
 from rl_controller.models.vision.tower import language_model, sees
 
 
@@ -43,6 +44,8 @@ class ModelInfo:
     """The transformers configuration, for what is particular to a family."""
     adapter: Adapter | None = field(default=None, hash=False)
     """What `model.lora` adds, if this comes from `load_info`. The counts above leave it out."""
+    quantized_parameters: int = 0
+    """Those of `parameters` that `model.quantization` holds in 4 bits, if this comes from `load_info`."""
     routers: dict[str, nn.Module] = field(default_factory=dict, compare=False, repr=False)
     """The modules that choose a token's experts, by name. From `load_info` they are on the meta device."""
 
@@ -65,6 +68,7 @@ class ModelInfo:
         head_size = size("head_dim", default=hidden // heads)
         expert_size = size("moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
         key_heads = size("num_key_value_heads", default=heads)
+        positions = size("max_position_embeddings", default=0)
         layers, head = repeated_blocks(language_model(module)), module.get_output_embeddings()
         return cls(
             vocab_size=text.vocab_size,
@@ -79,7 +83,7 @@ class ModelInfo:
             layer_parameters=max(map(_count, layers), default=0),
             outer_parameters=_count(module) - _count(nn.ModuleList(layers)),
             tied=any(getattr(head, "weight", None) is weight for weight in module.get_input_embeddings().parameters()),
-            context_length=_rope_limit(text) or size("max_position_embeddings", default=0) or None,
+            context_length=context_length(positions, _settings(text, "rope_parameters")[0]),
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
             unshareable=_unshareable(text) or _irreplaceable(module),
             unpackable=_unshareable(text, windows=True) or _irreplaceable(module),
@@ -117,12 +121,6 @@ def _settings(config: Any, name: str) -> list[Any]:
 def _eos_ids(source: Any) -> list[int]:
     ids = getattr(source, "eos_token_id", None)
     return [ids] if isinstance(ids, int) else list(ids or [])
-
-
-def _rope_limit(config: Any) -> int | None:
-    # Past this length LongRoPE changes the frequencies of a whole batch, so a result would depend on its neighbours.
-    rope = _settings(config, "rope_parameters")[0] or {}
-    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def _windows(config: Any, layers: int) -> tuple[int | None, ...]:
