@@ -2,8 +2,6 @@
 
 import asyncio
 import itertools
-import os
-import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -14,18 +12,16 @@ from typing import Any
 import cloudpickle
 
 from rl_config import ConfigError
-from rl_reward.background import Background
+from rl_config.support.event_loop import LoopThread
+from rl_config.support.process import IMPORT_SECONDS, ChildProcess, import_path, located
 from rl_reward.conventions import Convention
-from rl_reward.process import WorkerProcess
 from rl_reward.protocol import Outcome, Request, failure, over_limit
 from rl_reward.records import Score
 from rl_reward.silence import Silence
 from rl_reward.sources import Source
 from rl_reward.tasks import together
-from rl_reward.tracebacks import located
+from rl_reward.tracebacks import OUR_FOLDER
 
-# A reward's file may import torch, or load a model, from a slow disk.
-IMPORT_SECONDS = 300.0
 _POLL_SECONDS = 0.1
 _ASYNC_CALLS_PER_WORKER = 256
 # A function is given up on when it loses this many calls in a row: one that has never answered, and one that has.
@@ -53,7 +49,7 @@ class _Record:
 
 @dataclass
 class _Worker:
-    process: WorkerProcess
+    process: ChildProcess
     calls: dict[int, _Call] = field(default_factory=dict)
     busy: asyncio.Event = field(default_factory=asyncio.Event)
     busy_since: float | None = None
@@ -70,14 +66,14 @@ class Pool:
         self._sources = sources
         self._limit = limit_seconds
         self._records = [_Record(Silence(f"Reward `{source.label}`")) for source in sources]
-        self._import_path = [os.path.abspath(entry) for entry in sys.path]
+        self._import_path = import_path()
         self._ids = itertools.count(1)
         self._workers: list[_Worker] = []
         self._exclusive: deque[_Call] = deque()
         self._shared: deque[_Call] = deque()
         self._demand = asyncio.Event()
         self._started: list[Future[list[Convention]]] = [Future() for _ in range(size)]
-        self._background = Background("rl-reward", self._supervise)
+        self._background = LoopThread("rl-reward", self._supervise)
         try:
             self.conventions = self._background.submit(self._first_loads()).result()
         except BaseException:
@@ -126,7 +122,7 @@ class Pool:
 
     async def _run_worker(self, started: Future[list[Convention]]) -> bool:
         """One worker's whole life. Returns whether it was given any call."""
-        worker = _Worker(WorkerProcess(self._import_path))
+        worker = _Worker(ChildProcess("rl_reward.worker", self._import_path))
         try:
             conventions = await self._load(worker.process)
             if not started.done():
@@ -137,7 +133,7 @@ class Pool:
             worker.process.kill()
             worker.process.release()
 
-    async def _load(self, process: WorkerProcess) -> list[Convention]:
+    async def _load(self, process: ChildProcess) -> list[Convention]:
         await process.connect()
         process.send((self._sources, self._limit))
         try:
@@ -152,7 +148,7 @@ class Pool:
                 return loaded
             problem = f"ended the worker process ({process.kill()})"
         labels = ", ".join(f"`{source.label}`" for source in self._sources)
-        raise ConfigError(located(f"Importing the rewards ({labels}) {problem}", await process.stack()))
+        raise ConfigError(located(f"Importing the rewards ({labels}) {problem}", await process.stack(OUR_FOLDER)))
 
     async def _serve(self, worker: _Worker) -> bool:
         """Give the worker calls for as long as it is of use. Returns whether it got stuck."""
@@ -200,7 +196,7 @@ class Pool:
         """Fail the call that cost us the worker, and run the others again."""
         culprit = worker.calls.get(worker.process.status()[0])
         problem = over_limit(self._limit) if stuck else f"ended its worker process ({worker.process.kill()})"
-        problem = located(problem, await worker.process.stack())
+        problem = located(problem, await worker.process.stack(OUR_FOLDER))
         # A crash can come from another call's thread, so holding the main thread proves nothing in a shared worker.
         proven = stuck or len(worker.calls) == 1
         for call in worker.calls.values():

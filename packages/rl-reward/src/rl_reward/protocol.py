@@ -1,22 +1,14 @@
-"""What a worker and its parent share: messages on a socket, and a status file.
+"""What a worker and its parent say to each other.
 
 The parent sends `(sources, time limit)` and gets the functions' conventions, or a message on why they don't load.
 After that, each `Request` is answered by a `Reply`, in any order.
 
-The status file tells the parent about a worker that can't answer. It starts with the id of the call that holds the
-main thread (0 for none) and the time of the last change. faulthandler appends the stack on a crash or on `DUMP_STACK`.
+The worker's status is the id of the call that holds its main thread (0 for none), and the time of the last change.
 """
 
-import pickle
-import signal
-import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rl_reward.records import Score
-
-LENGTH = struct.Struct("Q")
-STATUS = struct.Struct("Qd")
-DUMP_STACK = signal.SIGUSR2
 
 # A score for each sample of a call, or one without a reward that says what became of the whole call.
 type Outcome = list[Score] | Score
@@ -35,11 +27,6 @@ class Reply(NamedTuple):
     outcome: Outcome
     # An abandoned call may have left threads or processes running, which only replacing the worker ends.
     abandoned: bool
-
-
-def frame(message: Any) -> bytes:
-    body = pickle.dumps(message)
-    return LENGTH.pack(len(body)) + body
 
 
 def failure(problem: str) -> Score:

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from rl_config import ConfigError, RewardServiceConfig
-from rl_reward.background import Background
+from rl_config.support.event_loop import LoopThread
 from rl_reward.client import Client, Failure, excerpt
 from rl_reward.judges import Judge
 from rl_reward.records import Sample, Score, parts_of, shown
@@ -26,7 +26,7 @@ class Service:
         self._judge = Judge(config.judge) if config.judge.prompt else None
         self._settings = {"model": config.model, "temperature": 0, "max_tokens": config.judge.max_new_tokens}
         self._client = Client(config, key, limit_seconds)
-        self._background = Background("rl-reward-service", self._keep_client)
+        self._background = LoopThread("rl-reward-service", self._keep_client)
         try:
             self._background.submit(self._meet()).result()
         except BaseException as error:

@@ -1,6 +1,5 @@
 """Where a reward function comes from: described in the parent, loaded in each worker."""
 
-import functools
 import os
 import pickle
 import sys
@@ -10,8 +9,8 @@ from typing import Any
 
 from rl_config import ConfigError
 from rl_config.support.code import load_object, summary
+from rl_config.support.pickling import dumps, home_of, unwrap_partial
 from rl_reward.graders import prepare_grader
-from rl_reward.pickling import dumps
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,10 @@ class Source:
             raise ConfigError(
                 f"Reward {function!r} is not callable. A built-in or a file is named in reward.functions."
             )
-        inner = function
-        while isinstance(inner, functools.partial):
-            inner = inner.func
+        inner = unwrap_partial(function)
         label = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         try:
-            return cls(label, pickled=dumps(function, sys.modules.get(getattr(inner, "__module__", ""))))
+            return cls(label, pickled=dumps(function, [home_of(function)]))
         except Exception as error:
             raise ConfigError(f"Reward `{label}` can't be sent to a worker process: {error}.") from None
 

@@ -1,13 +1,10 @@
 """The program that a worker process runs: load the functions, then call them on the main thread."""
 
 import asyncio
-import faulthandler
 import inspect
 import os
 import pickle
 import select
-import signal
-import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,14 +14,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_config import ConfigError
+from rl_config.support.child import Parent
+from rl_config.support.process import located
 from rl_config.support.stand_ins import standing_in
 from rl_reward.adapters import recognise
 from rl_reward.conventions import Convention
 from rl_reward.graders import verl
 from rl_reward.graders.references import UnreadableReference
-from rl_reward.protocol import DUMP_STACK, LENGTH, STATUS, Outcome, Reply, Request, failure, frame, over_limit
+from rl_reward.protocol import Outcome, Reply, Request, failure, over_limit
 from rl_reward.records import Score
-from rl_reward.tracebacks import located, own_traceback, waiting_at
+from rl_reward.tracebacks import own_traceback, waiting_at
 
 
 @dataclass
@@ -41,9 +40,9 @@ _CURRENT: ContextVar[_Call | None] = ContextVar("call", default=None)
 class _Loop(asyncio.SelectorEventLoop):
     """An event loop that knows which call holds the main thread, so that no call is blamed for another's blocking."""
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, parent: Parent) -> None:
         super().__init__()
-        self._status = status
+        self._parent = parent
         self._held_seconds = 0.0
 
     def free_time(self) -> float:
@@ -53,12 +52,12 @@ class _Loop(asyncio.SelectorEventLoop):
     @contextmanager
     def held_by(self, call: _Call | None) -> Iterator[None]:
         start = time.monotonic()
-        os.pwrite(self._status, STATUS.pack(call.request.id if call else 0, start), 0)
+        self._parent.set_status(call.request.id if call else 0, start)
         try:
             yield
         finally:
             end = time.monotonic()
-            os.pwrite(self._status, STATUS.pack(0, end), 0)
+            self._parent.set_status(0, end)
             if call:
                 call.held_seconds += end - start
                 self._held_seconds += end - start
@@ -75,10 +74,9 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class _Server:
-    def __init__(self, channel: socket.socket, status: int) -> None:
-        self._channel = channel
-        self._pid = os.getpid()
-        self._loop = _Loop(status)
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+        self._loop = _Loop(parent)
         self._tasks: set[asyncio.Task[None]] = set()
         self._functions: list[tuple[Callable[..., Any], dict[str, Any], Convention]] = []
         self._sources, self._limit = self._receive()
@@ -89,18 +87,18 @@ class _Server:
                 function = source.load()
                 self._functions.append((function, source.kwargs, recognise(function, source)))
         except ConfigError as error:
-            self._send(str(error))
+            self._parent.send(str(error))
             return
-        self._send([convention for _, _, convention in self._functions])
+        self._parent.send([convention for _, _, convention in self._functions])
         # The default has so few threads that `asyncio.to_thread` would queue, on the call's own time.
         self._loop.set_default_executor(ThreadPoolExecutor(256))
         # Functions are called with the loop stopped, so that a sync one may use `asyncio.run`.
-        self._loop.add_reader(self._channel, self._loop.stop)
+        self._loop.add_reader(self._parent, self._loop.stop)
         while True:
             # When a task raises one of these, asyncio also raises it here.
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
-            if select.select([self._channel], [], [], 0)[0]:
+            if select.select([self._parent], [], [], 0)[0]:
                 self._start(_Call(self._receive(), self._loop.free_time()))
 
     def _start(self, call: _Call) -> None:
@@ -135,7 +133,9 @@ class _Server:
             if task.done():
                 return self._finish(call, failure("was cancelled") if task.cancelled() else task.result())
             if self._seconds_left(call) <= 0:
-                self._send(Reply(call.request.id, failure(located(over_limit(self._limit), waiting_at(result))), True))
+                self._parent.send(
+                    Reply(call.request.id, failure(located(over_limit(self._limit), waiting_at(result))), True)
+                )
                 task.cancel()
                 return None
 
@@ -150,24 +150,13 @@ class _Server:
         # The parent only looks now and then, and whether a late result counts shouldn't depend on that.
         if self._seconds_left(call) <= 0:
             outcome = failure(over_limit(self._limit))
-        self._send(Reply(call.request.id, outcome, False))
-
-    def _send(self, message: Any) -> None:
-        if os.getpid() != self._pid:
-            # A reward forked, and its child came back here.
-            os._exit(1)
-        self._channel.sendall(frame(message))
+        self._parent.send(Reply(call.request.id, outcome, False))
 
     def _receive(self) -> Any:
-        return pickle.loads(self._exactly(*LENGTH.unpack(self._exactly(LENGTH.size))))
-
-    def _exactly(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (chunk := self._channel.recv(min(size - len(data), 1 << 20))):
-                os._exit(0)
-            data += chunk
-        return data
+        try:
+            return self._parent.receive()
+        except EOFError:
+            os._exit(0)
 
 
 def _raised(error: BaseException) -> Score:
@@ -176,17 +165,7 @@ def _raised(error: BaseException) -> Score:
     return failure(f"raised an exception:\n{own_traceback(error)}")
 
 
-def main(channel: int, status: int, lifeline: int) -> None:
-    for descriptor in (channel, status, lifeline):
-        os.set_inheritable(descriptor, False)
-    # A job scheduler signals every process, and the parent still has a step to finish. A handler is used because
-    # a reward's subprocesses would inherit SIG_IGN.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    # So that `terminate()` still ends a process that a reward has forked.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    faulthandler.enable(status, all_threads=False)
-    faulthandler.register(DUMP_STACK, status, all_threads=False)
+def main(parent: Parent) -> None:
     # For the worker's whole life, since a function may import in its body.
     with standing_in(verl.MODULES):
-        _Server(socket.socket(fileno=channel), status).run()
+        _Server(parent).run()
