@@ -226,6 +226,9 @@ $\frac{1}{2}$               | <answer>0.5</answer> and 7                  | 1
 12                          | #### 12 apples in all                       | 1
 23                          | \boxed{2 3}                                 | 0
 5                           | \boxed{5\text{ or more}}                    | 0
+5                           | \boxed{5\text{ Or Fewer}}                   | 0
+5                           | \boxed{\text{at least }5}                   | 0
+5                           | \boxed{\text{more than } 5}                 | 0
 5 \text{ cm}                | \boxed{5 \text{ m}}                         | 0
 5 \text{ cm}                | \boxed{5 \text{ centimeters}}               | 1
 4:30 \text{ p.m.}           | \boxed{4:30 \text{ a.m.}}                   | 0

@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rl_config import ConfigError, JudgeConfig, RewardConfig, RewardServiceConfig
-from rl_reward import RewardLoop, Sample, Score, client
+from rl_config.support import retries
+from rl_reward import RewardLoop, Sample, Score
 
 KEY = "sk-0123456789/abcdefghijklmnopqrstuvwxyz"
 
@@ -37,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def serve(monkeypatch):
     """Gives a loop whose service answers `(status, result, *headers)`, and the list of its requests."""
-    monkeypatch.setattr(client, "FIRST_DELAY_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "FIRST_DELAY_SECONDS", 0.001)
     monkeypatch.setenv("TEST_KEY", f"{KEY}\n")
     with ExitStack() as stack:
 

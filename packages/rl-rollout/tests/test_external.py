@@ -11,9 +11,9 @@ import pytest
 
 import tiny
 from rl_config import ConfigError, ModelConfig, RolloutConfig
+from rl_config.support import retries
 from rl_controller.replicas.replica_set import ReplicaDown
 from rl_rollout import Request, SamplingParams
-from rl_rollout.external import connection
 from rl_rollout.external.server import ExternalServer
 
 TOKENS, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
@@ -42,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     """It lists the model. A test adds routes: an answer, a status, or a function of the body that gives either."""
-    monkeypatch.setattr(connection, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retries, "FIRST_DELAY_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.routes, server.seen = {"/v1/models": {"data": [{"id": tiny.model_path()}]}}, []
         server.url = f"http://127.0.0.1:{server.server_port}"

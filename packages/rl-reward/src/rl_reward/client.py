@@ -1,32 +1,23 @@
 """Requests to one service: their tries, their pace, and when to give up on it."""
 
 import asyncio
-import email.utils
 import itertools
 import json
-import random
 import ssl
 import time
-from contextlib import suppress
 from typing import Any
 
 import httpx
 
 from rl_config import RewardServiceConfig
+from rl_config.support import retries
 from rl_config.support.endpoints import read_api_key, takes_proxy
 from rl_config.support.redaction import looks_like_key, redacted, remember
 from rl_reward.gate import Gate
 from rl_reward.protocol import over_limit
 from rl_reward.silence import Silence
 
-FIRST_DELAY_SECONDS = 0.5
-_LONGEST_DELAY_SECONDS = 30.0
-_LONGEST_RETRY_AFTER_SECONDS = 300.0
-# The default five retries then span a minute, after which most rate limits start afresh.
-_RATE_LIMIT_FACTOR = 4
 _FREE_TRIES = 20
-# Not the global generator, whose state belongs to the run.
-_JITTER = random.Random()
 
 
 class Failure(Exception):
@@ -125,9 +116,7 @@ class Client:
                 raise self._out(problem) if answers == first and counted + free > 1 else Failure(problem)
             if counted > 1 or not setback.status:
                 self._silence.warn(str(setback.status), f"{setback}. Trying again.")
-            delay = FIRST_DELAY_SECONDS * 2 ** min(max(counted - 1, 0), 16)
-            delay *= _RATE_LIMIT_FACTOR if setback.status == 429 else 1
-            await asyncio.sleep(min(delay, _LONGEST_DELAY_SECONDS) * _JITTER.uniform(1, 1.15))
+            await asyncio.sleep(retries.retry_delay(counted, setback.status))
 
     async def _try(self, method: str, url: httpx.URL, content: bytes) -> Any:
         sent, answers, crowded = time.monotonic(), self._silence.answers, self._gate.open > 1
@@ -164,17 +153,18 @@ class Client:
             hint = f", which usually ends in /v1, and {key}.model" if self._config.judge.prompt else ""
             problem += f"(check {key}.url{hint})"
         problem += f"{'' if problem.endswith(' ') else ' '}saying {said!r}"
-        if status < 500 and status not in (408, 429):
+        if not retries.is_temporary(status):
             means_all = status in (401, 402) or (status in (403, 404, *range(300, 400)) and not self._silence.answers)
             return self._out(problem) if means_all else Failure(problem)
-        if (wait := _retry_after(response)) > _LONGEST_RETRY_AFTER_SECONDS:
+        wait = retries.retry_after(response.headers.get("Retry-After"))
+        if wait > retries.LONGEST_RETRY_AFTER_SECONDS:
             return self._out(f"{problem}, and was asked to wait {wait:.0f} s")
         if status in (429, 503):
             self._gate.narrow(2, sent)
         # The server means all of our requests.
         if wait > 0 or status == 429:
-            self._gate.close_for(wait if wait > 0 else FIRST_DELAY_SECONDS)
-        if wait > _LONGEST_DELAY_SECONDS / 2:
+            self._gate.close_for(wait if wait > 0 else retries.FIRST_DELAY_SECONDS)
+        if wait > retries.LONGEST_DELAY_SECONDS / 2:
             self._silence.warn(str(status), f"{problem}. Waiting {wait:.0f} s, as it asks.")
         return _Setback(problem, status)
 
@@ -203,11 +193,3 @@ def _reported_status(result: Any) -> int | None:
             return None
     code = str(error.get("code")) if isinstance(error, dict) else ""
     return int(code) if code.isdecimal() and 400 <= int(code) < 600 else 502
-
-
-def _retry_after(response: httpx.Response) -> float:
-    value = response.headers.get("Retry-After", "0")
-    with suppress(ValueError):
-        return float(value)
-    date = email.utils.parsedate_tz(value)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0

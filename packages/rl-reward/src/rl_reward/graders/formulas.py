@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from rl_reward.graders.marks import last_answer, marks
-from rl_reward.graders.numerals import SCALES, ends_in_hedge, with_minus_signs
+from rl_reward.graders.numerals import SCALES, ends_in_hedge, states_bound, with_minus_signs
 from rl_reward.graders.references import UnreadableReference
 
 _DELIMITED = re.compile(r"(?<!\\)\$.+\$|(?<!\\)\\[(\[]", re.DOTALL)
@@ -157,7 +157,7 @@ def _in_base(formula: str) -> tuple[str, str | None]:
 def _is_mixed(formula: str) -> bool:
     r"""Whether it has words that count, as `3 \text{ hours } 15 \text{ minutes}` has. math-verify would drop them."""
     formula = _spelled_out(formula)
-    if _SCALE_WORD.search(formula) or re.search(r"\bor (?:more|less|fewer|so)\b", formula):
+    if _SCALE_WORD.search(formula) or states_bound(formula):
         return True
     return re.search(r"\d\s*\\(?:text|mbox)\{[^{}]*\}[\s\\,;]*\d.*\}\Z", formula) is not None
 

@@ -34,8 +34,9 @@ _GROUP_MARK = re.compile(r"(?<=\d)['\u2019\N{NO-BREAK SPACE}\N{NARROW NO-BREAK S
 _MINUS = re.compile(r"(?i)[\N{MINUS SIGN}\N{EN DASH}]|(?:\bnegative|(?<=is )minus|\A\s*(?:minus|-)) +(?=\d)")
 # What shows that a number is one of several, a bound, or denied.
 _HEDGE_BEFORE = re.compile(r"(?i)(?:\d[ ,(]+or(?: maybe| perhaps)?|between [\d.,]+ and|\bnot|n't|[±≠]|\\pm|\\neq?) *\Z")
-_ALTERNATIVE = re.compile(r"(?: ?(?:to|and|[-+*,])| |[ ,(]*or(?: maybe| perhaps)?) ?-?\d| or (?:more|less|fewer|so)\b")
-_BOUND = re.compile(r"(?i)\b(?:at (?:least|most)|(?:more|less|fewer) than|or (?:more|less|fewer|so))\b")
+_OPEN_END = r"or (?:more|less|fewer|so)\b"
+_ALTERNATIVE = re.compile(rf"(?: ?(?:to|and|[-+*,])| |[ ,(]*or(?: maybe| perhaps)?) ?-?\d| (?i:{_OPEN_END})")
+_BOUND = re.compile(rf"(?i)\b(?:at (?:least|most)\b|(?:more|less|fewer) than\b|{_OPEN_END})")
 _LIST = re.compile(r"[-\d., ]++(?:and [-\d.]++)?")
 _ANSWER_LINE = re.compile(r"(?im)^[# ]*+(?:final )?answer: *+(?=-?\d[\d.,/]*+[^\d\n]{0,20}$)")
 _ANSWER_IS = re.compile(r"(?i)answer is:? *+(?=-?\d)")
@@ -63,6 +64,11 @@ def ends_in_hedge(text: str) -> bool:
     """Whether its last number is denied, or is one of several, as in `not 18` and `17 or 18`."""
     last = deque(_NUMBER.finditer(_plain(text)), maxlen=1)
     return bool(last) and _is_hedged(last[0])
+
+
+def states_bound(text: str) -> bool:
+    """Whether it gives a bound in place of a value, as `at least 5` and `5 or more` do."""
+    return _BOUND.search(text) is not None
 
 
 def with_minus_signs(text: str) -> str:
@@ -117,7 +123,7 @@ def _first(text: str) -> Decimal:
 
 def _lone(text: str) -> Decimal:
     numbers = list(_NUMBER.finditer(text))
-    if len(numbers) != 1 or _BOUND.search(text):
+    if len(numbers) != 1 or states_bound(text):
         return _OTHER
     if _FORMULA.search(text[: numbers[0].start()] + text[numbers[0].end() :]):
         return _OTHER

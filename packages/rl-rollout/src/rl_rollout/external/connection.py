@@ -11,13 +11,12 @@ from typing import Any
 import httpx
 
 from rl_config import RolloutConfig
+from rl_config.support import retries
 from rl_config.support.endpoints import check_endpoint, read_api_key, takes_proxy
 from rl_config.support.redaction import redacted
 from rl_controller.replicas import ReplicaDown
 
-_PAUSES = (0.25, 1.0, 4.0)
-"""Before each further try, in seconds."""
-_BUSY = (408, 429, 500, 502, 503, 504)
+_RETRIES = 3
 _QUICK_SECONDS = 10
 
 
@@ -41,6 +40,7 @@ class Connection:
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
         }
         self._client, self._calls = httpx.AsyncClient(**self._options), set[asyncio.Task[Any]]()
+        self._pauses: set[asyncio.Task[None]] = set()
         self._moved_at = 0.0
         self.aborts = 0
         """The owner counts them here, so that a request from before one isn't sent again."""
@@ -50,13 +50,13 @@ class Connection:
         seconds = min(self._config.timeout_seconds, _QUICK_SECONDS if body is None else math.inf)
         try:
             with httpx.Client(**self._options, timeout=seconds) as client:
-                return self._result(client.request("GET" if body is None else "POST", route, json=body), _BUSY)
+                return self._result(client.request("GET" if body is None else "POST", route, json=body))
         except httpx.HTTPError as error:
             raise self._unreachable(error) from None
 
     async def post(self, route: str, body: Any = None, aborts: int | None = None, final: tuple[int, ...] = ()) -> Any:
         """With retries, unless the status is `final`. None if there have been more than `aborts` aborts."""
-        pauses = list(_PAUSES)
+        failures = 0
         while aborts in (None, self.aborts):
             if not self._calls:
                 self._moved_at = time.monotonic()
@@ -74,20 +74,27 @@ class Connection:
                 call.cancel()
             if call.cancelled():
                 break
+            status, asked_seconds = 0, 0.0
             try:
-                result = self._result(call.result(), {*_BUSY} - {*final})
+                response = call.result()
+                status, asked_seconds = response.status_code, retries.retry_after(response.headers.get("Retry-After"))
+                result = self._result(response, final)
                 self._moved_at = time.monotonic()
                 return result
-            except (httpx.HTTPError, ReplicaDown) as error:
-                if not pauses:
-                    raise error if isinstance(error, ReplicaDown) else self._unreachable(error) from None
-                if aborts in (None, self.aborts):
-                    await asyncio.sleep(pauses.pop(0))
+            except httpx.HTTPError as error:
+                down = self._unreachable(error)
+            except ReplicaDown as error:
+                down = error
+            failures += 1
+            if failures > _RETRIES or asked_seconds > retries.LONGEST_RETRY_AFTER_SECONDS:
+                raise down
+            if aborts in (None, self.aborts):
+                await self._pause(retries.retry_delay(failures, status, asked_seconds))
         return None
 
     def cancel_all(self) -> None:
-        for call in self._calls:
-            call.cancel()
+        for task in self._calls | self._pauses:
+            task.cancel()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -96,14 +103,26 @@ class Connection:
         except (LookupError, TypeError):
             raise Refused(f"{self._url} doesn't answer as an OpenAI-compatible server does.") from None
 
-    def _result(self, response: httpx.Response, busy: Collection[int]) -> Any:
+    async def _pause(self, seconds: float) -> None:
+        """Waits before the next try. `cancel_all` ends the wait."""
+        pause = asyncio.create_task(asyncio.sleep(seconds))
+        self._pauses.add(pause)
+        try:
+            await asyncio.wait([pause])
+        finally:
+            self._pauses.discard(pause)
+            pause.cancel()
+
+    def _result(self, response: httpx.Response, final: Collection[int] = ()) -> Any:
         if response.is_success:
             with contextlib.suppress(ValueError):
                 return response.json()
             return {}
         text = textwrap.shorten(redacted(response.text), 400)
         message = f"{self._url} answers {response.url.path} with {response.status_code}: {text}"
-        raise (ReplicaDown if response.status_code in busy else Refused)(message)
+        if retries.is_temporary(response.status_code) and response.status_code not in final:
+            raise ReplicaDown(message)
+        raise Refused(message)
 
     def _unreachable(self, error: httpx.HTTPError) -> ReplicaDown:
         return ReplicaDown(f"{self._url} can't be reached ({str(error) or type(error).__name__}).")
