@@ -1,5 +1,6 @@
 """Tiny random models, and plain transformers as the reference that they are tested against."""
 
+import copy
 import functools
 import random
 import string
@@ -10,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from families import KINDS
 from rl_config import ClusterConfig
 from rl_controller import Batch
 from rl_controller.models import Device
@@ -71,15 +73,18 @@ def tokenizer():
 
 
 def save_model(folder, family="llama", **changes):
-    kind, sizes = (FAMILIES | AWKWARD).get(family, (family, _LLAMA))
+    kind, sizes = (FAMILIES | AWKWARD | KINDS).get(family, (family, _LLAMA))
     ids = {"pad_token_id": None, "bos_token_id": BOS, "eos_token_id": EOS}
     # Large weights make the output depend strongly on the context, so that attending wrongly shows.
     shared = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 256, "initializer_range": 0.2}
+    settings = {**shared, **ids, **sizes, **changes}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**shared, **ids, **sizes, **changes}))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **copy.deepcopy(settings)))
     for name, weight in [*model.named_parameters(), *model.named_buffers()]:
         if name.endswith("bias") and weight.is_floating_point():
             torch.nn.init.normal_(weight, std=0.1)
+        elif name.endswith("A_log") and family in KINDS:
+            torch.nn.init.uniform_(weight, -4, 0)  # Recurrent states that fade slowly, so that a wrong one shows.
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)

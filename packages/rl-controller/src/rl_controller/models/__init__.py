@@ -7,6 +7,7 @@ Users may rely on the names that the manual shows. The others are for the rl-sta
 from rl_controller.models.adapter import Adapter
 from rl_controller.models.causal_lm import CausalLM, agree
 from rl_controller.models.device import Device
+from rl_controller.models.families import FAMILIES
 from rl_controller.models.folder import copy_files, write_config, write_json
 from rl_controller.models.info import ModelInfo, repeated_blocks
 from rl_controller.models.loading import load_info, load_model, load_skeleton, load_tokenizer, loading, model_class
@@ -26,6 +27,7 @@ from rl_controller.models.weights import Naming, StoredTensors, by_layer, read_w
 
 __all__ = [
     "ADAPTER_FOLDER",
+    "FAMILIES",
     "TOKENIZER_PATTERNS",
     "Adapter",
     "CausalLM",

@@ -142,7 +142,7 @@ class CausalLM:
             raise ConfigError(f"model.path: this {name} is not causal: its tokens see the tokens after them.")
 
         unpackable = self.info.unpackable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
-        self.declined, self.packs = self.info.unshareable or unpackable, not unpackable
+        self.declined, self.packs = self.info.special_layers or unpackable, not unpackable
         if self.declined and self.info.sees:
             raise ConfigError(
                 f"model.path: pictures need packed tokens, which this {name} can't take: {self.declined}."
@@ -203,7 +203,7 @@ class CausalLM:
         except Exception as error:  # Whatever stops the trial, the model's own forward pass is known to work.
             text.set_attn_implementation(plain_implementation)
             return str(error)
-        if self.info.unshareable:
+        if self.info.special_layers:
             text.set_attn_implementation(plain_implementation)
             return None
         self.cache_values = sum(values.values())

@@ -34,7 +34,7 @@ class ModelInfo:
     tied: bool
     context_length: int | None
     stop_ids: frozenset[int]
-    unshareable: str | None
+    special_layers: str | None
     """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
     unpackable: str | None
     """The same for training alone, which also implements sliding windows."""
@@ -85,7 +85,7 @@ class ModelInfo:
             tied=any(getattr(head, "weight", None) is weight for weight in module.get_input_embeddings().parameters()),
             context_length=context_length(positions, _settings(text, "rope_parameters")[0]),
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
-            unshareable=_unshareable(text) or _irreplaceable(module),
+            special_layers=_unshareable(text) or _irreplaceable(module),
             unpackable=_unshareable(text, windows=True) or _irreplaceable(module),
             windows=_windows(text, size("num_hidden_layers", "num_layers", default=1)),
             config=config,

@@ -1,7 +1,6 @@
 """The transformers families that Megatron's `GPTModel` can express, and how their settings and weights translate."""
 
 import re
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,27 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from rl_controller.models import ModelInfo
+from rl_controller.models import FAMILIES, ModelInfo
 
-
-def _routed(config: Any) -> dict[str, Any]:
-    return {
-        "num_moe_experts": config.num_experts,
-        "moe_router_topk": config.num_experts_per_tok,
-        "moe_router_pre_softmax": not config.norm_topk_prob,
-        "moe_router_dtype": "fp32",
-        "moe_ffn_hidden_size": config.moe_intermediate_size,
-        "ffn_hidden_size": config.moe_intermediate_size,
-    }
-
-
-FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "llama": lambda config: {},
-    "qwen2": lambda config: {"add_qkv_bias": True},
-    "qwen3": lambda config: {"qk_layernorm": True},
-    "qwen3_moe": lambda config: {"qk_layernorm": True, **_routed(config)},
-}
-"""By `model_type`: the fields of Megatron's `TransformerConfig` in which a family differs from Llama."""
+_SETTINGS = {name: family.megatron for name, family in FAMILIES.items() if family.megatron}
 
 # The only values that are implemented, for settings that a family may have.
 _FIXED: dict[str, Any] = {
@@ -101,7 +82,7 @@ def architecture(info: ModelInfo) -> dict[str, Any]:
         "gated_linear_unit": True,
         "activation_func": F.silu,
         "add_bias_linear": False,
-        **FAMILIES[info.config.model_type](info.config),
+        **_SETTINGS[info.config.model_type](info.config),
     }
 
 
@@ -116,8 +97,8 @@ def rotary(info: ModelInfo) -> tuple[Tensor, float]:
 def unsupported(info: ModelInfo) -> str | None:
     """Why this engine would compute something other than transformers does."""
     config = info.config
-    if config.model_type not in FAMILIES:
-        return f"its family is {config.model_type}, and there are {', '.join(FAMILIES)}"
+    if config.model_type not in _SETTINGS:
+        return f"its family is {config.model_type}, and there are {', '.join(_SETTINGS)}"
     for name, value in _FIXED.items():
         if (actual := getattr(config, name, value)) != value:
             return f"it has {name}={actual}"
@@ -127,4 +108,4 @@ def unsupported(info: ModelInfo) -> str | None:
         return f"it has partial_rotary_factor={share}"
     if getattr(config, "norm_topk_prob", False) and config.num_experts_per_tok == 1:
         return "it has norm_topk_prob=True with num_experts_per_tok=1"
-    return info.unshareable
+    return info.special_layers

@@ -1,10 +1,9 @@
 """The models and layouts that the `veomni` backend refuses. It is known without importing VeOmni."""
 
 from rl_config import ConfigError, EngineConfig
-from rl_controller.models import ModelInfo
-from rl_controller.models.vision import FAMILIES as VISION_FAMILIES
+from rl_controller.models import FAMILIES, ModelInfo
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", *VISION_FAMILIES)
+_FAMILIES = [name for name, family in FAMILIES.items() if family.veomni]
 
 
 def expert_count(info: ModelInfo) -> int:
@@ -13,14 +12,14 @@ def expert_count(info: ModelInfo) -> int:
 
 
 def check_model(info: ModelInfo, key: str) -> None:
-    if (family := info.config.model_type) not in FAMILIES:
-        reason = f"its model_type is {family}, which is none of {', '.join(FAMILIES)}"
+    if (family := info.config.model_type) not in _FAMILIES:
+        reason = f"its model_type is {family}, which is none of {', '.join(_FAMILIES)}"
     elif "AutoModelForCausalLM" in getattr(info.config, "auto_map", ()):
         reason = "it comes with its own code, and VeOmni would run other code in its place"
     elif getattr(info.config, "quantization_config", None):
         reason = "it is quantized"
-    elif info.unshareable:
-        reason = info.unshareable
+    elif info.special_layers:
+        reason = info.special_layers
     else:
         return
     raise ConfigError(f"{key}.backend=veomni can't run this model: {reason}.")

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_controller.models.families import FAMILIES
 from rl_controller.models.fast_path.attention import KEYWORD
 
 log = logging.getLogger(__name__)
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
+_FAMILIES = [family.llama_layer for family in FAMILIES.values() if family.llama_layer]
 
 
 def is_stock(module: nn.Module, kind: str) -> bool:

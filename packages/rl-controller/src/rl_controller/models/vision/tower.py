@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rl_controller.media import KINDS, Media, Shown
+from rl_controller.models import families
 
-FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+FAMILIES = tuple(name for name, family in families.FAMILIES.items() if family.pictures)
 _INPUTS = {
     "image": ("pixel_values", "pixel_attention_mask", "image_grid_thw"),
     "video": ("pixel_values_videos", "video_grid_thw"),

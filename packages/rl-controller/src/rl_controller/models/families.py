@@ -1,0 +1,55 @@
+"""All that must be known about a model family, in one table.
+
+A family that isn't in it still trains, and takes the fast path if its layers are of kinds that `fast_path` implements.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    llama_layer: str | None = None
+    """The start of its classes' names, if its layer is Llama's, for which we have one in fewer operations."""
+    pictures: bool = False
+    """Whether we run its vision tower."""
+    veomni: bool = False
+    """Whether the `veomni` backend trains it."""
+    megatron: Callable[[Any], dict[str, Any]] | None = None
+    """If the `megatron` backend trains it: the fields of `TransformerConfig` in which it differs from Llama."""
+    scales_queries_by_index: bool = False
+    """Whether its layers without RoPE scale a query by its index in the row, which packing must replace."""
+
+
+def _megatron_experts(config: Any) -> dict[str, Any]:
+    return {
+        "num_moe_experts": config.num_experts,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_pre_softmax": not config.norm_topk_prob,
+        "moe_router_dtype": "fp32",
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "ffn_hidden_size": config.moe_intermediate_size,
+    }
+
+
+FAMILIES = {
+    "llama": Family(llama_layer="Llama", veomni=True, megatron=lambda config: {}),
+    "llama4_text": Family(scales_queries_by_index=True),
+    "mistral": Family(llama_layer="Mistral"),
+    "qwen2": Family(llama_layer="Qwen2", veomni=True, megatron=lambda config: {"add_qkv_bias": True}),
+    "qwen2_moe": Family(llama_layer="Qwen2Moe"),
+    "qwen3": Family(llama_layer="Qwen3", veomni=True, megatron=lambda config: {"qk_layernorm": True}),
+    "qwen3_moe": Family(
+        llama_layer="Qwen3Moe", veomni=True, megatron=lambda config: {"qk_layernorm": True, **_megatron_experts(config)}
+    ),
+    "idefics3": Family(pictures=True, veomni=True),
+    "qwen2_vl": Family(pictures=True, veomni=True),
+    "qwen2_5_vl": Family(pictures=True, veomni=True),
+    "qwen3_vl": Family(pictures=True, veomni=True),
+}
+"""By `model_type`."""
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES.get(config.model_type, Family())
