@@ -131,7 +131,7 @@ def test_ids_are_cached_until_anything_changes(tmp_path, monkeypatch):
 
     _, ids = start()
     assert not list(tmp_path.iterdir())
-    monkeypatch.setattr("rl_trainer.data.prompts._CACHED_FROM", 3)
+    monkeypatch.setattr("rl_trainer.data.prompts.CACHED_FROM", 3)
     assert [start(), start()] == [(False, ids), (True, ids)]
     (file,) = tmp_path.glob("rl-stack/*/*")
     for damaged in b"", file.read_bytes()[:-1], file.read_bytes()[:-4] + bytes(4):

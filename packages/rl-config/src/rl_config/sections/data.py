@@ -12,11 +12,12 @@ class DataConfig:
     val: list[str] = setting([], "Validation data, in the same forms as `data.train`.")
     encoding: str | None = setting(None, "The encoding of text files that aren't Unicode, such as `cp1250`.")
     prompt_key: str | None = setting(None, "The column that holds the prompt, as text or messages. Null: detected.")
-    answer_key: str | None = setting(None, "The answer's column, or `column.field`. Null: detected.")
+    answer_key: str | None = setting(None, "The answer's column, or `column.field`; for SFT, the completion's. Null: detected.")
     image_key: str | None = setting(None, "The column of a row's images. Null: `images` or `image`. Empty: none.")
     video_key: str | None = setting(None, "The column of a row's videos. Null: `videos` or `video`. Empty: none.")
     system_prompt: str | None = setting(None, "A system message for each prompt that has none.")
     max_prompt_tokens: int = setting(1024, "Longer prompts, template included, are dropped and counted.", at_least=1)
+    max_tokens: int = setting(4096, "For SFT and DPO: longer rows are dropped and counted.", at_least=2)
     shuffle: bool = setting(True, "Visit the training rows in a new seeded order in each epoch.")
     chat_template: bool | Literal["auto"] = setting(
         "auto",

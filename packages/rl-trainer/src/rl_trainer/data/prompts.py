@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rl_config import ConfigError, DataConfig
 from rl_trainer.data import cache
-from rl_trainer.data.examples import Example
+from rl_trainer.data.examples import Example, as_messages
 from rl_trainer.data.pictures import Messages
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A tokenizer's result is far larger than the ids that are kept of it.
 _TEXTS_PER_CALL = 1024
-_CACHED_FROM = 5000
+CACHED_FROM = 5000
 _CACHE_FORMAT = 1
 
 
@@ -49,17 +49,14 @@ class _Renderer:
     processor: Processor | None
 
     def prompt(self, example: Example) -> str | Messages:
-        given, system = example.prompt or [], self.config.system_prompt
+        given = example.prompt or []
         if self.no_template:
             if given and not isinstance(given, str):
                 raise ConfigError(
                     f"{example.origin}: a list of messages needs a chat template, but {self.no_template}."
                 )
             return given
-        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        if system and not any(message["role"] == "system" for message in messages):
-            return [{"role": "system", "content": system}, *messages]
-        return messages
+        return with_system_prompt(as_messages(given), self.config)
 
     def text(self, example: Example) -> str:
         """Empty for a row without a prompt, which its environment or agent writes."""
@@ -123,9 +120,9 @@ def tokenize(
     """
     if not examples:
         return [], 0
-    renderer = _Renderer(config, agent, _why_no_template(config, tokenizer), processor)
+    renderer = _Renderer(config, agent, why_no_template(config, tokenizer), processor)
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
-    cached = len(examples) >= _CACHED_FROM and not any(example.pictures for example in examples)
+    cached = len(examples) >= CACHED_FROM and not any(example.pictures for example in examples)
     name = _cache_key(examples, renderer, tokenizer, (limit, vocab_size)) if cached else None
     if not (numbers := cache.load(name) if name else None):
         numbers = _encode(examples, renderer, tokenizer, limit, vocab_size)
@@ -143,7 +140,13 @@ def tokenize(
     return kept, len(examples) - len(kept)
 
 
-def _why_no_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
+def with_system_prompt(messages: Messages, config: DataConfig) -> Messages:
+    if config.system_prompt and not any(message["role"] == "system" for message in messages):
+        return [{"role": "system", "content": config.system_prompt}, *messages]
+    return messages
+
+
+def why_no_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
     """None if the chat template is to be used."""
     if config.chat_template is False:
         reason = "data.chat_template is false"
@@ -166,14 +169,30 @@ def _cache_key(
 ) -> str:
     # The first prompt's text shows what else a template reads, such as today's date.
     probe = renderer.text(examples[0])
+    settings = limits, renderer.config.system_prompt, renderer.no_template, renderer.agent.fingerprint
+    start = _CACHE_FORMAT, *describe_tokenizer(tokenizer, probe), settings
+    return cache.checksum(itertools.chain([start], ((example.prompt, example.row) for example in examples)))
+
+
+def describe_tokenizer(tokenizer: PreTrainedTokenizerBase, probe: str) -> tuple[Any, ...]:
+    """All that decides which ids it gives, for a key of the cache."""
     # This call also clears a saved truncation or padding, which would be part of the tokenizer's description.
     ids = tokenizer(probe[:1000], verbose=False)["input_ids"]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     described = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     model = described, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens
-    settings = limits, renderer.config.system_prompt, renderer.no_template, renderer.agent.fingerprint
-    start = _CACHE_FORMAT, version("transformers"), probe, ids, model, settings
-    return cache.checksum(itertools.chain([start], ((example.prompt, example.row) for example in examples)))
+    return version("transformers"), probe, ids, model
+
+
+def check_embedded(ids: Sequence[int], rows: int | None, tokenizer: PreTrainedTokenizerBase, subject: str) -> None:
+    """Raises if an id is beyond the `rows` of the model's embedding. `subject` begins the message."""
+    if rows and max(ids, default=0) >= rows:
+        first = next(number for number in ids if number >= rows)
+        raise ConfigError(
+            f"{subject} has the token {tokenizer.convert_ids_to_tokens(first)}, for "
+            f"which the embedding of model.path has no row: its id is {first}, of {rows} rows. "
+            "Save the model again after `resize_token_embeddings`, or use its original tokenizer."
+        )
 
 
 def _encode(
@@ -202,12 +221,6 @@ def _encode(
                     growth[example.shapes] = known = len(renderer.illustrated(example)[0]) - len(ids)
                 lengths[-1] += known if len(ids) + known > limit else 0
             if lengths[-1] <= limit:
-                if rows and max(ids, default=0) >= rows:
-                    first = next(number for number in ids if number >= rows)
-                    raise ConfigError(
-                        f"{example.origin}: this prompt has the token {tokenizer.convert_ids_to_tokens(first)}, for "
-                        f"which the embedding of model.path has no row: its id is {first}, of {rows} rows. "
-                        "Save the model again after `resize_token_embeddings`, or use its original tokenizer."
-                    )
+                check_embedded(ids, rows, tokenizer, f"{example.origin}: this prompt")
                 kept.extend(ids)
     return lengths + kept

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_config import ConfigError, DataConfig, hub_dataset
+from rl_config import Config, ConfigError, DataConfig, hub_dataset, require
 from rl_trainer.data.formats.arrow import dataset_rows, is_dataset
 from rl_trainer.data.formats.files import MAX_ROW_DEPTH, TOO_DEEP, numbered, read_file
 from rl_trainer.data.formats.hub import read_hub
@@ -52,6 +52,21 @@ def read_rows(
             raise ConfigError(f"{key}: {name} is empty: it has no rows.")
         rows += found
     return rows
+
+
+def read_split(config: Config, split: str, rows: Iterable[Mapping[str, Any]] | None = None) -> list[Row]:
+    """The rows of `data.train` or `data.val`, or `rows` in their place."""
+    key = f"data.{split}"
+    if rows is None:
+        require(config, key)
+        return read_rows(getattr(config.data, split), key, config.data)
+    rows = list(rows)
+    if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
+        raise ConfigError(
+            f"{split}_rows must hold a mapping for each row, such as {{'prompt': '...'}}. "
+            f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
+        )
+    return read_rows(rows, key)
 
 
 def _read_part(name: str, key: str, config: DataConfig) -> list[Row]:
