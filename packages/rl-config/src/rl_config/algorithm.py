@@ -31,7 +31,7 @@ OFFLINE = ("sft", "dpo")
 
 @dataclass(kw_only=True)
 class AlgorithmConfig:
-    name: Preset = setting("grpo", "The preset, which decides each part that is `auto`.")
+    name: Preset = setting("grpo", "The preset, which decides each part that is `auto`. `sft` and `dpo` have no parts.")
     advantage: str = setting("auto", f"`auto`, {', '.join(f'`{x}`' for x in ADVANTAGES)}, or `file.py:function`.")
     loss: str = setting("auto", f"`auto`, {', '.join(f'`{x}`' for x in LOSSES)}, or `file.py:function`.")
     aggregation: Auto | Aggregation = setting("auto", "How the tokens' losses are averaged over an update.")

@@ -21,7 +21,10 @@ class Outline:
 
     size: int
     columns: dict[str, list[Any]]
-    """Those that the batch has of: each row's `group_id`, and the lengths of its `prompt_ids` and `response_ids`."""
+    """Those that the batch has of: each row's `group_id`, and the lengths of its `prompt_ids` and `response_ids`.
+
+    `whole_groups` is among them if the batch's `meta_info` asks that no group be divided.
+    """
 
     @classmethod
     def of(cls, batch: Batch) -> "Outline":
@@ -30,6 +33,8 @@ class Outline:
         if "group_id" in batch:
             ids = batch["group_id"]
             columns["group_id"] = ids.tolist() if isinstance(ids, Tensor) else list(ids)
+            if batch.meta_info.get("whole_groups"):
+                columns["whole_groups"] = [True] * len(batch)
         return cls(len(batch), columns)
 
 
@@ -43,20 +48,24 @@ def share_out(outlines: Sequence[Outline], ranks: int) -> list[list[int]]:
     if ranks == 1 or not (has_tokens or "group_id" in columns):
         return even_parts(sizes[0], ranks)
     groups = grouped(columns.get("group_id", range(sizes[0])))
+    divide = "whole_groups" not in columns
     if has_tokens:
-        return share_tokens(groups, columns["prompt_ids"], columns["response_ids"], ranks)
-    return share_rows(groups, ranks)
+        return share_tokens(groups, columns["prompt_ids"], columns["response_ids"], ranks, divide)
+    return share_rows(groups, ranks, divide)
 
 
-def share_rows(groups: list[list[int]], ranks: int) -> list[list[int]]:
-    """The rows of each rank. None gets more than an even share, rounded up; a group is divided only to keep to that."""
+def share_rows(groups: list[list[int]], ranks: int, divide: bool = True) -> list[list[int]]:
+    """The rows of each rank. None gets more than an even share, rounded up; a group is divided only to keep to that.
+
+    Without `divide`, groups stay whole instead.
+    """
     capacity = -(-sum(map(len, groups)) // ranks)
     shares: list[list[int]] = [[] for _ in range(ranks)]
     divided = []
     # Large groups go first and divided ones last, so that neither loses its room to rows that could go anywhere.
     for group in sorted(groups, key=len, reverse=True):
         emptiest = min(shares, key=len)
-        if len(emptiest) + len(group) <= capacity:
+        if not divide or len(emptiest) + len(group) <= capacity:
             emptiest += group
         else:
             divided += group
@@ -68,7 +77,9 @@ def share_rows(groups: list[list[int]], ranks: int) -> list[list[int]]:
     return [sorted(share) for share in shares]
 
 
-def share_tokens(groups: list[list[int]], prompts: list[int], responses: list[int], ranks: int) -> list[list[int]]:
+def share_tokens(
+    groups: list[list[int]], prompts: list[int], responses: list[int], ranks: int, divide: bool = True
+) -> list[list[int]]:
     """The rows of each rank, balanced by tokens. A group's prompt counts once on every rank that gets part of it."""
     prompt = [max(prompts[row] for row in rows) for rows in groups]
     cost = [max(length, 1) for length in responses]
@@ -104,6 +115,8 @@ def share_tokens(groups: list[list[int]], prompts: list[int], responses: list[in
         spent[rank] += tokens
     if max(spent) <= whole_peak:
         whole = [sorted(rows) for rows in in_order]
+    if not divide:
+        return whole
 
     # Each round lowers a busiest rank and raises no other to its old load, so this ends.
     while max(loads) * ranks > _TOLERANCE * sum(loads):

@@ -1,6 +1,6 @@
 """Training engines: forward, backward, optimizer and checkpoints for one model. An engine knows no RL."""
 
-from rl_engines.base import Engine, LossFunction, TokenOutputs
+from rl_engines.base import Engine, LossFunction, TokenOutputs, checked_loss
 from rl_engines.export import WeightsNotFinite
 from rl_engines.fsdp.engine import FsdpEngine
 from rl_engines.layout import DataParallel
@@ -19,6 +19,7 @@ __all__ = [
     "LossFunction",
     "TokenOutputs",
     "WeightsNotFinite",
+    "checked_loss",
     "initial_value_head",
     "install_adapter",
     "learning_rate",

@@ -1,10 +1,12 @@
 """What every engine offers."""
 
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +53,38 @@ LossFunction = Callable[[TokenOutputs, Batch], tuple[Tensor, Mapping[str, Tensor
 The engine adds the shares up, over micro-batches and over ranks, and scales nothing. So divide by counts taken over
 the whole batch, and the result is the same however the batch is cut.
 """
+
+
+def checked_loss(result: object) -> tuple[Tensor, Mapping[str, Tensor | float]]:
+    """What a `LossFunction` returned. Raises a `ValueError` that says what to change, if it is not of that form."""
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise ValueError(
+            f"The loss function returned {_described(result)}, but it must return a pair: the loss and a dict of "
+            "metrics. End it with `return loss, {}`."
+        )
+    loss, metrics = result
+    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        raise ValueError(
+            f"The loss function returned {_described(loss)} as its loss, which must be a scalar tensor. Add its terms "
+            "up with `.sum()`, divide by a count taken over the whole batch, and don't call `.item()`."
+        )
+    if torch.is_grad_enabled() and not loss.requires_grad:
+        raise ValueError(
+            "The loss function's loss has no gradient. Compute it from the log-probs or values that it is given, with "
+            "no `.detach()`, `.item()` or `torch.tensor(...)` between. For a loss of 0, multiply their sum by 0."
+        )
+    for name, value in metrics.items():
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real | np.bool_)):
+            raise ValueError(f"The loss function's metric {name!r} is {_described(value)}, but must be one number.")
+    return loss.reshape(()), metrics
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(type(item).__name__ for item in value[:4])})"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 class Engine(ABC):
@@ -118,6 +152,13 @@ class Engine(ABC):
     @abstractmethod
     def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
         """Like `export`, from what `save` wrote under any layout. It runs in one process, on the CPU."""
+
+    def keeps_whole(self, rows: int, tokens: int) -> bool:
+        """Whether a group of `rows` rows, each of at most `tokens` tokens, can stay in one micro-batch.
+
+        If so, a batch with `meta_info["whole_groups"]` shows its loss function only whole groups.
+        """
+        return False
 
     @abstractmethod
     def forward(

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,8 @@ class Sequence:
     media: Media | None = None
     prompt_routes: bytes = b""
     response_routes: bytes = b""
+    group: int | None = field(default=None, compare=False)
+    """Set if the batch asks for whole groups. Rows with the same number are in one pass."""
 
     @classmethod
     def of(cls, prompt: ArrayLike, response: ArrayLike) -> "Sequence":
@@ -90,8 +92,19 @@ def sequences_of(batch: Batch, vocab_size: int) -> list[Sequence]:
     if len(present := [name for name in ROUTES if name in batch]) == 1:
         raise ValueError(f"A replay needs the columns {' and '.join(ROUTES)}, but the batch has only {present[0]}.")
     routes = (_row_bytes(batch, name) for name in present)
-    rows = zip(prompts, responses, masks, media, *routes, strict=True)
-    return [Sequence(prompt + response, *rest) for prompt, response, *rest in rows]
+    rows = zip(_groups_to_keep(batch), prompts, responses, masks, media, *routes, strict=True)
+    return [Sequence(prompt + response, *rest, group=group) for group, prompt, response, *rest in rows]  # type: ignore[misc]
+
+
+def _groups_to_keep(batch: Batch) -> list[int | None]:
+    numbers: list[int | None] = [None] * len(batch)
+    if batch.meta_info.get("whole_groups"):
+        if "group_id" not in batch:
+            raise ValueError("meta_info asks for whole_groups, but the batch has no column group_id.")
+        for number, rows in enumerate(batch.groups()):
+            for row in rows:
+                numbers[row] = number
+    return numbers
 
 
 def _row_bytes(batch: Batch, name: str, dtype: DTypeLike | None = None) -> list[bytes]:
@@ -108,13 +121,17 @@ def as_tree(sequences: Iterable[Sequence]) -> Iterator[tuple[Sequence, int]]:
     """
     before = None
     for sequence in sorted(dict.fromkeys(sequences), key=lambda sequence: sequence.order):
-        common, prompt = 0, sequence.prompt_length
-        if before and before.root == sequence.root:
-            # Rounding can have routed the same tokens differently in two responses.
-            common = prompt if sequence.prompt_routes else _common_length(before, sequence)
-        surely = prompt if common >= prompt else 0
-        yield sequence, common if common - surely >= WORTH_SHARING else surely
+        yield sequence, _shared_length(before, sequence)
         before = sequence
+
+
+def _shared_length(before: Sequence | None, sequence: Sequence) -> int:
+    common, prompt = 0, sequence.prompt_length
+    if before and before.root == sequence.root:
+        # Rounding can have routed the same tokens differently in two responses.
+        common = prompt if sequence.prompt_routes else _common_length(before, sequence)
+    surely = prompt if common >= prompt else 0
+    return common if common - surely >= WORTH_SHARING else surely
 
 
 def _common_length(first: Sequence, second: Sequence) -> int:
@@ -132,21 +149,21 @@ def cut_packed(sequences: list[Sequence], budget: int, enough: int) -> list[list
 
     Each pass computes a prefix again, so rows with one prompt part only where they exceed `budget`, and rows with a
     shorter prefix once they dwarf it. Otherwise rows join only up to `enough` tokens, which keep the device busy.
-    A single row over the budget goes alone.
+    A single row over the budget goes alone, and so does a group that must stay whole.
     """
-    copies: dict[Sequence, list[int]] = defaultdict(list)
-    for row, sequence in enumerate(sequences):
-        copies[sequence].append(row)
-
     parts: list[tuple[int, list[int]]] = []
-    for sequence, shared in as_tree(copies):
+    before = None
+    for unit in _units(sequences, join_equal=True):
+        first = sequences[unit[0]]
+        size = first.length if first.group is None else packed_tokens(sequences[row] for row in unit)
+        shared, before = _shared_length(before, first), first
         tokens, rows = parts[-1] if parts else (0, [])
-        joins = shared >= sequence.prompt_length or tokens < 4 * shared
-        if joins and (tokens := tokens + sequence.length - shared) <= budget:
-            rows += copies[sequence]
+        joins = shared >= first.prompt_length or tokens < 4 * shared
+        if joins and (tokens := tokens + size - shared) <= budget:
+            rows += unit
             parts[-1] = tokens, rows
         else:
-            parts.append((sequence.length, copies[sequence]))
+            parts.append((size, unit))
 
     passes: list[list[int]] = []
     room: list[int] = []
@@ -163,17 +180,36 @@ def cut_packed(sequences: list[Sequence], budget: int, enough: int) -> list[list
 def cut_padded(sequences: list[Sequence], budget: int) -> list[list[int]]:
     """Row numbers for each pass of the plain path: rows of similar length, their padding counted."""
     passes: list[list[int]] = []
-    for row in sorted(range(len(sequences)), key=lambda row: -sequences[row].length):
-        if not passes or (len(passes[-1]) + 1) * sequences[passes[-1][0]].length > budget:
+    width = 0
+    units = [(max(sequences[row].length for row in unit), unit) for unit in _units(sequences)]
+    for longest, unit in sorted(units, key=lambda pair: -pair[0]):
+        if not passes or (len(passes[-1]) + len(unit)) * width > budget:
             passes.append([])
-        passes[-1].append(row)
+            width = longest
+        passes[-1] += unit
     return passes
 
 
 def cut_rows(sequences: list[Sequence], size: int) -> list[list[int]]:
-    """Passes of `size` rows, in which those with one prompt are neighbours."""
-    rows = sorted(range(len(sequences)), key=lambda row: sequences[row].order)
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+    """Passes of `size` rows, in which those with one prompt are neighbours. Whole groups can leave some smaller."""
+    passes: list[list[int]] = []
+    for unit in _units(sequences):
+        if not passes or len(passes[-1]) + len(unit) > size:
+            passes.append([])
+        passes[-1] += unit
+    return passes
+
+
+def _units(sequences: list[Sequence], join_equal: bool = False) -> list[list[int]]:
+    """The row numbers of what no cut parts, sorted by `order`: a group that must stay whole, or else one row."""
+    units: dict[object, list[int]] = defaultdict(list)
+    for row in sorted(range(len(sequences)), key=lambda row: sequences[row].order):
+        sequence = sequences[row]
+        if sequence.group is not None:
+            units[sequence.group].append(row)
+        else:
+            units[sequence if join_equal else row].append(row)
+    return list(units.values())
 
 
 def cut_equally(cut: Callable[[int], list[list[int]]], limit: int, world: World, multiple: int = 1) -> list[list[int]]:

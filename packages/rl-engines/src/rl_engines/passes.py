@@ -15,7 +15,7 @@ from torch import Tensor
 from rl_config import EngineConfig
 from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo
-from rl_engines.base import Engine, LossFunction, TokenOutputs
+from rl_engines.base import Engine, LossFunction, TokenOutputs, checked_loss
 from rl_engines.head import Head
 from rl_engines.kernels import Kernels
 from rl_engines.micro_batches import FILLER, ROUTES, Sequence, sequences_of
@@ -46,6 +46,7 @@ class Call:
 class PassEngine(Engine):
     _head: ClassVar[type[Head]] = Head
     _key: ClassVar[str] = "actor"
+    _config: EngineConfig
     _info: ModelInfo
     _device: Device
     _world: World
@@ -58,6 +59,12 @@ class PassEngine(Engine):
     @classmethod
     def check_routing_replay(cls, info: ModelInfo, config: EngineConfig) -> None:
         Routers.of(info)
+
+    def keeps_whole(self, rows: int, tokens: int) -> bool:
+        if size := self._config.micro_batch_size:
+            return rows <= size // self.data_parallel.size
+        # This counts padding, and the prompt for each row, so it holds for every layout of a pass.
+        return rows * tokens <= self.max_tokens_per_micro_batch
 
     @torch.no_grad()
     def forward(
@@ -97,9 +104,8 @@ class PassEngine(Engine):
         totals: dict[str, Tensor | float] = defaultdict(float, loss=0.0)
 
         def add(rows: list[int], scores: Tensor) -> Tensor:
-            loss, metrics = self._kernels.losses(
-                loss_function, head, scores, send_batch(batch[rows], self._device.place)
-            )
+            micro_batch = send_batch(batch[rows], self._device.place)
+            loss, metrics = checked_loss(self._kernels.losses(loss_function, head, scores, micro_batch))
             for name, value in {**metrics, "loss": loss}.items():
                 totals[name] += value.detach() if isinstance(value, Tensor) else value
             return loss

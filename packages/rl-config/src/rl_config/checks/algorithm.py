@@ -1,12 +1,58 @@
 """Refuses parts of an algorithm that contradict each other, or that nothing would read."""
 
-from rl_config.algorithm import ADVANTAGES, GROUP_ADVANTAGES, LOSSES, algorithm_parts
+from rl_config.algorithm import ADVANTAGES, GROUP_ADVANTAGES, LOSSES, OFFLINE, algorithm_parts
 from rl_config.errors import ConfigError
-from rl_config.keys import lookup, walk
+from rl_config.keys import is_section, lookup, settings_of, walk
 from rl_config.schema import Config
+
+_DEFAULTS = Config()
+_SAMPLING_SECTIONS = ("rollout", "reward", "algorithm", "critic")
+_SAMPLING_KEYS = ("trainer.mode", "trainer.eval_temperature", "data.max_prompt_tokens", "cluster.colocate")
+_READ_OFFLINE = ("algorithm.name", "algorithm.beta", "algorithm.reference")
 
 
 def check_algorithm(config: Config) -> None:
+    name = config.algorithm.name
+    if name != "dpo" and _is_changed(config, "algorithm.beta"):
+        hint = "" if name in OFFLINE else " The weight of the KL to the initial model is algorithm.kl_coef."
+        raise ConfigError(f"algorithm.beta is only for algorithm.name=dpo, not {name}.{hint}")
+    if name in OFFLINE:
+        _check_offline(config)
+        return
+    if _is_changed(config, "data.max_tokens"):
+        raise ConfigError(
+            f"data.max_tokens is only for algorithm.name=sft or dpo, not {name}. "
+            "Use data.max_prompt_tokens and rollout.max_new_tokens."
+        )
+    _check_online(config)
+
+
+def _is_changed(config: Config, key: str) -> bool:
+    return bool(lookup(config, key) != lookup(_DEFAULTS, key))
+
+
+def _check_offline(config: Config) -> None:
+    """SFT and DPO sample nothing and score nothing, so they read none of those settings."""
+    name = config.algorithm.name
+    keys = [*_SAMPLING_KEYS, *(["data.answer_key"] if name == "dpo" else [])]
+    for section in _SAMPLING_SECTIONS:
+        keys += _settings_below(section, settings_of(Config)[section].hint)
+    if unread := [key for key in keys if key not in _READ_OFFLINE and _is_changed(config, key)]:
+        hint = " The length of a row is limited by data.max_tokens." if "data.max_prompt_tokens" in unread else ""
+        raise ConfigError(
+            f"algorithm.name={name} trains on the responses in the data, and doesn't read {', '.join(unread)}. "
+            f"Remove {'it' if len(unread) == 1 else 'them'}, and keep the settings of RL in a config of its own.{hint}"
+        )
+
+
+def _settings_below(key: str, hint: type) -> list[str]:
+    """The keys of a section's values. A list counts as one value."""
+    if not is_section(hint):
+        return [key]
+    return [below for name, x in settings_of(hint).items() for below in _settings_below(f"{key}.{name}", x.hint)]
+
+
+def _check_online(config: Config) -> None:
     given, parts = config.algorithm, algorithm_parts(config.algorithm)
 
     def named(part: str) -> str:

@@ -12,7 +12,9 @@ class DataConfig:
     val: list[str] = setting([], "Validation data, in the same forms as `data.train`.")
     encoding: str | None = setting(None, "The encoding of text files that aren't Unicode, such as `cp1250`.")
     prompt_key: str | None = setting(None, "The column that holds the prompt, as text or messages. Null: detected.")
-    answer_key: str | None = setting(None, "The answer's column, or `column.field`; for SFT, the completion's. Null: detected.")
+    answer_key: str | None = setting(
+        None, "The answer's column, or `column.field`; for SFT, the completion's. Null: detected."
+    )
     image_key: str | None = setting(None, "The column of a row's images. Null: `images` or `image`. Empty: none.")
     video_key: str | None = setting(None, "The column of a row's videos. Null: `videos` or `video`. Empty: none.")
     system_prompt: str | None = setting(None, "A system message for each prompt that has none.")

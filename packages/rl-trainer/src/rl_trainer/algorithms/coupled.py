@@ -14,6 +14,8 @@ from torch import Tensor
 from rl_controller import Batch
 from rl_engines import LossFunction, TokenOutputs, checked_loss
 
+_ENGINE_COLUMNS = ("prompt_ids", "response_ids", "loss_mask", "group_id", "prompt_routes", "response_routes")
+
 CoupledLoss = Callable[[Tensor, Batch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
 """Gives the loss of a whole batch, alone or with metrics, from its log-probs in the order of `flat("response_ids")`."""
 
@@ -37,8 +39,7 @@ def row_sums(values: Tensor, batch: Batch) -> Tensor:
 class LinearLoss:
     """An engine's loss function: the sum of the log-probs, each times its value in the per-token column `column`."""
 
-    column: str = "weights"
-    sign: float = 1.0
+    column: str
     traceable = True
 
     def __call__(self, outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor | float]]:
@@ -48,7 +49,7 @@ class LinearLoss:
         return {"factors": batch.flat(self.column)}
 
     def compute(self, outputs: TokenOutputs, inputs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor | float]]:
-        return self.sign * (outputs.logprobs * inputs["factors"].to(outputs.logprobs.dtype)).sum(), {}
+        return (outputs.logprobs * inputs["factors"].to(outputs.logprobs.dtype)).sum(), {}
 
 
 def coupled_loss(batch: Batch, logprobs: Tensor, loss: CoupledLoss) -> tuple[Batch, LossFunction, dict[str, float]]:
@@ -66,6 +67,3 @@ def coupled_loss(batch: Batch, logprobs: Tensor, loss: CoupledLoss) -> tuple[Bat
     linear = batch.select(tensors, {"media"} & batch.non_tensor_batch.keys(), []).with_tokens(derivatives=derivatives)
     numbers = {name: float(torch.as_tensor(number).detach()) for name, number in {**metrics, "loss": value}.items()}
     return linear, LinearLoss("derivatives"), numbers
-
-
-_ENGINE_COLUMNS = ("prompt_ids", "response_ids", "loss_mask", "group_id", "prompt_routes", "response_routes")

@@ -97,7 +97,9 @@ class _Reader:
         responses = [self._without_blocks(row, response, cells) for response in responses]
         prompt, pictures = illustrated(prompt, row, self._media)
         values, tools = self._columns.values(row), self._schemas(row)
-        return WrittenExample(prompt, None, values, row.origin, pictures, responses=(*responses,), tools=tools, plain=plain)
+        return WrittenExample(
+            prompt, None, values, row.origin, pictures, responses=(*responses,), tools=tools, plain=plain
+        )
 
     def _check_prompt(self, row: Row, prompt: Text, responses: list[Text]) -> None:
         """For a prompt that has a column of its own."""

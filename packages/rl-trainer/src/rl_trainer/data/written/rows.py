@@ -78,7 +78,8 @@ def written_batch(rows: Iterable[WrittenRow]) -> Batch:
     sequences = [sequence for _, _, sequence in numbered]
     responses = [group * len(row.example.responses) + sequence.side for group, row, sequence in numbered]
     tensors: dict[str, Any] = {
-        name: [getattr(sequence, name) for sequence in sequences] for name in ("prompt_ids", "response_ids", "loss_mask")
+        name: [getattr(sequence, name) for sequence in sequences]
+        for name in ("prompt_ids", "response_ids", "loss_mask")
     }
     tensors |= {"group_id": torch.tensor([group for group, _, _ in numbered]), "episode_id": torch.tensor(responses)}
     if any(sequence.side for sequence in sequences):
