@@ -13,7 +13,7 @@ from rl_config.serving import Serving
 from rl_controller import Dispatch, Execute, register
 from rl_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from rl_controller.replicas.served import ServedReplica
-from rl_rollout import Request, SamplingParams
+from rl_rollout import ReplicaPlan, Request, SamplingParams
 from rl_rollout.vllm.worker import VllmWorker
 
 
@@ -54,10 +54,6 @@ class Probed(VllmWorker):
         return str(torch.cuda.get_device_properties(0).uuid)
 
 
-def _prepare(cache_bytes):
-    return tiny.device(), cache_bytes
-
-
 class Replica:
     def __init__(self, group, runner):
         self.served, self.run = ServedReplica(group, timeout_seconds=120), runner.run
@@ -93,7 +89,15 @@ def replica(path, *, dtype="float32", task="generate", options=None, cache_bytes
     model, parallel = ModelConfig(path=path, dtype=dtype), ParallelConfig(**parallel)
     serving = Serving(backend="vllm", model=model, task=task, parallel=parallel, options=options or {})
     pool = RayResourcePool([serving.replica_size], use_gpu=torch.cuda.is_available())
-    worker = RayClassWithInitArgs(Probed, serving, functools.partial(_prepare, cache_bytes), max_tokens, True)
+    plan = ReplicaPlan(
+        serving=serving,
+        ranks=serving.replica_size,
+        sleeps=True,
+        max_tokens=max_tokens,
+        select_device=tiny.device,
+        cache_bytes=lambda _: cache_bytes,
+    )
+    worker = RayClassWithInitArgs(Probed, plan)
     with pool, asyncio.Runner() as runner:
         group = RayWorkerGroup(pool, worker)
         try:

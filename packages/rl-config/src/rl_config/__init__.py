@@ -9,6 +9,7 @@ from rl_config.keys import lookup
 from rl_config.loading import load_config, load_stored
 from rl_config.paths import HubDataset, hub_dataset, is_hub_model
 from rl_config.roles import has_reference, has_sampler, is_offline
+from rl_config.samplers import SAMPLERS, SamplerCapabilities, installed_sampler, sampler_capabilities
 from rl_config.schema import ClusterConfig, Config, TrainerConfig
 from rl_config.sections.data import DataConfig
 from rl_config.sections.engine import CriticConfig, EngineConfig, FsdpOptions, OptimizerConfig
@@ -24,7 +25,7 @@ from rl_config.sections.reward import (
     RewardServiceConfig,
 )
 from rl_config.sections.rollout import RolloutConfig
-from rl_config.serving import Serving, servings
+from rl_config.serving import Serving, sampler_of, servings
 from rl_config.storage.syntax import to_yaml
 from rl_config.values import parse_options
 
@@ -33,6 +34,7 @@ __all__ = [
     "ENTRY_POINTS",
     "GROUP_ADVANTAGES",
     "LOSSES",
+    "SAMPLERS",
     "AlgorithmConfig",
     "ClusterConfig",
     "Config",
@@ -54,6 +56,7 @@ __all__ = [
     "RewardModelConfig",
     "RewardServiceConfig",
     "RolloutConfig",
+    "SamplerCapabilities",
     "Serving",
     "TrainerConfig",
     "algorithm_parts",
@@ -62,6 +65,7 @@ __all__ = [
     "has_reference",
     "has_sampler",
     "hub_dataset",
+    "installed_sampler",
     "is_hub_model",
     "is_offline",
     "load_config",
@@ -71,6 +75,8 @@ __all__ = [
     "renaming",
     "require",
     "require_library",
+    "sampler_capabilities",
+    "sampler_of",
     "servings",
     "to_yaml",
 ]

@@ -6,16 +6,25 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from rl_config.errors import ConfigError
-from rl_config.schema import Config
-from rl_config.sections.local_sampler import LocalSamplerOptions
+from rl_config.samplers import (
+    DEFAULT_SAMPLER,
+    GPU_SAMPLER,
+    SAMPLERS,
+    SamplerCapabilities,
+    sampler_capabilities,
+    samplers_with,
+)
+from rl_config.schema import ClusterConfig, Config
 from rl_config.sections.model import LoraConfig, ModelConfig
 from rl_config.sections.parallel import ParallelConfig
-from rl_config.sections.vllm import check_vllm_options
-from rl_config.values import parse_options
+from rl_config.sections.rollout import RolloutConfig
+from rl_config.support.endpoints import check_endpoint
 
 
 @dataclass(frozen=True, kw_only=True)
 class Serving:
+    """One served model, with its backend chosen."""
+
     name: str = "rollout"
     """The role: `rollout`, `reward.0`, ..."""
     key: str = "rollout"
@@ -28,75 +37,105 @@ class Serving:
     devices: int | None = None
     """None: as many as the actor has."""
 
-    @property
-    def replica_size(self) -> int:
-        return _size(self.parallel)
-
-
-def servings(config: Config) -> list[Serving]:
-    """The sampler first."""
-    rollout = config.rollout
-    found = [
-        Serving(
-            backend=_sampler_backend(config),
-            model=replace(config.model, lora=LoraConfig()),
+    @classmethod
+    def for_sampler(cls, model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig) -> "Serving":
+        return cls(
+            backend=_sampler_backend(rollout, cluster),
+            model=replace(model, lora=LoraConfig()),
             parallel=rollout.parallel,
             options=rollout.options,
             devices=rollout.devices or None,
         )
-    ]
-    for index, own in enumerate(config.reward.models):
-        dtype = config.model.dtype if own.dtype == "auto" else own.dtype
+
+    @property
+    def replica_size(self) -> int:
+        return _size(self.parallel)
+
+    @property
+    def capabilities(self) -> SamplerCapabilities:
+        return sampler_capabilities(self.backend)
+
+    def require_library(self) -> None:
+        """A plan needs no library, so only what is about to start a replica calls this."""
+        if (library := self.capabilities.library) and not find_spec(library):
+            advice = f"Install rl-rollout[{library}]; in a clone, use `uv run --extra {library} rl ...`."
+            raise ConfigError(
+                f"{self.key}.backend={self.backend} needs {library}, which is not installed. "
+                + (advice if self.backend in SAMPLERS else "Install it.")
+            )
+
+
+def sampler_of(config: Config) -> Serving:
+    return Serving.for_sampler(config.model, config.rollout, config.cluster)
+
+
+def servings(config: Config) -> list[Serving]:
+    """The sampler, and then the reward models."""
+    found = [sampler_of(config)]
+    for index, reward in enumerate(config.reward.models):
+        backend: str = reward.backend
+        if backend == "auto":
+            backend = GPU_SAMPLER if _size(reward.parallel) > 1 else DEFAULT_SAMPLER
+        dtype = config.model.dtype if reward.dtype == "auto" else reward.dtype
         serving = Serving(
             name=f"reward.{index}",
             key=f"reward.models.{index}",
-            backend=own.backend,
-            model=ModelConfig(path=own.path, dtype=dtype, trust_remote_code=own.trust_remote_code),
-            task="generate" if own.judge.prompt else "classify",
-            parallel=own.parallel,
-            options=own.options,
-            devices=own.devices or None,
+            backend=backend,
+            model=ModelConfig(path=reward.path, dtype=dtype, trust_remote_code=reward.trust_remote_code),
+            task="generate" if reward.judge.prompt else "classify",
+            parallel=reward.parallel,
+            options=reward.options,
+            devices=reward.devices or None,
         )
-        automatic = "vllm" if serving.replica_size > 1 else "local"
-        found.append(replace(serving, backend=automatic) if own.backend == "auto" else serving)
+        found.append(serving)
     return found
 
 
 def check_serving(serving: Serving, actor_devices: int) -> None:
-    key, parallel = serving.key, serving.parallel
-    if serving.backend == "external":
-        if serving.options or parallel != ParallelConfig():
-            name = "options" if serving.options else "parallel"
-            raise ConfigError(f"{key}.{name} can't apply to {key}.backend=external. Give it to `vllm serve`.")
-        return
-    if (devices := serving.devices or actor_devices) % serving.replica_size:
+    """Refuses a layout or an option that the backend can't honour."""
+    key, parallel, capabilities = serving.key, serving.parallel, serving.capabilities
+    if capabilities.external:
+        if parallel != ParallelConfig():
+            raise ConfigError(f"{key}.parallel can't apply to {key}.backend={serving.backend}. Give it to the server.")
+    elif (devices := serving.devices or actor_devices) % serving.replica_size:
         raise ConfigError(
             f"{key if serving.devices else 'actor'}.devices={devices} doesn't divide into replicas of "
             f"{serving.replica_size}: {key}.parallel.tensor={parallel.tensor} x "
             f"{key}.parallel.pipeline={parallel.pipeline} x {key}.parallel.data={parallel.data}."
         )
-    if serving.backend == "vllm":
-        check_vllm_options(serving.options, parallel, key)
-        return
     for name, size in vars(parallel).items():
-        if size > 1:
+        if size > 1 and not capabilities.splits_replicas:
             raise ConfigError(
-                f"{key}.parallel.{name}={size}: the local backend runs each replica on one device. "
-                f"For more replicas, raise {key}.devices. To split one, use {key}.backend=vllm."
+                f"{key}.parallel.{name}={size}: the {serving.backend} backend runs each replica on one device. "
+                f"For more replicas, raise {key}.devices. "
+                f"To split one, use {key}.backend={samplers_with('splits_replicas')}."
             )
-    parse_options(LocalSamplerOptions, serving.options, f"{key}.options")
+    capabilities.check_options(serving.options, parallel, key)
+
+
+def check_servers(rollout: RolloutConfig, sampler: Serving) -> None:
+    """Checks the addresses of external servers, and refuses them for a backend that has none."""
+    for name in ("urls", "api_key_env"):
+        if getattr(rollout, name) and not sampler.capabilities.external:
+            raise ConfigError(
+                f"rollout.{name} is only for rollout.backend={samplers_with('external')}, not {rollout.backend}."
+            )
+    for index, url in enumerate(rollout.urls):
+        check_endpoint(url, rollout.api_key_env, "rollout", f"urls.{index}")
 
 
 def _size(parallel: ParallelConfig) -> int:
     return parallel.tensor * parallel.pipeline * parallel.data
 
 
-def _sampler_backend(config: Config) -> str:
-    cluster = config.cluster
-    if config.rollout.backend != "auto":
-        return config.rollout.backend
+def _sampler_backend(rollout: RolloutConfig, cluster: ClusterConfig) -> str:
+    if rollout.backend != "auto":
+        return rollout.backend
+    if _size(rollout.parallel) > 1:
+        return GPU_SAMPLER
     # Asking torch would take seconds, and this is needed to report a mistake in the settings.
     has_gpu = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     on_cuda = cluster.device == "cuda" or (cluster.device == "auto" and has_gpu)
-    usable = on_cuda and cluster.executor != "inline" and find_spec("vllm") and find_spec("ray")
-    return "vllm" if usable or _size(config.rollout.parallel) > 1 else "local"
+    if on_cuda and cluster.executor != "inline" and find_spec(str(SAMPLERS[GPU_SAMPLER].library)) and find_spec("ray"):
+        return GPU_SAMPLER
+    return DEFAULT_SAMPLER

@@ -141,7 +141,11 @@ class Receiver(ABC):
 
 
 def open_receiver(source: Source, device: torch.device) -> Receiver:
-    """For a broadcast, this waits for the other receivers and for the sender's `connect`."""
+    """For a broadcast, this waits for the other receivers and for the sender's `connect`.
+
+    The tensors arrive on `device`, unless the source names another.
+    """
+    device = torch.device(source.get("device", device))
     return (_HandoffReceiver if "socket" in source else _BroadcastReceiver)(source, device)
 
 

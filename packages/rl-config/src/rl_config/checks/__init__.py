@@ -2,6 +2,17 @@
 
 from rl_config.checks.layout import check_layout, data_size
 from rl_config.checks.reward import PLACEHOLDER, check_reward, placeholders
-from rl_config.sections.vllm import check_vllm_temperature
+from rl_config.sections.vllm import check_vllm_temperature, vllm_arguments
+from rl_config.serving import check_servers, check_serving
 
-__all__ = ["PLACEHOLDER", "check_layout", "check_reward", "check_vllm_temperature", "data_size", "placeholders"]
+__all__ = [
+    "PLACEHOLDER",
+    "check_layout",
+    "check_reward",
+    "check_servers",
+    "check_serving",
+    "check_vllm_temperature",
+    "data_size",
+    "placeholders",
+    "vllm_arguments",
+]

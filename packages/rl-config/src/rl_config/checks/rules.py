@@ -7,14 +7,13 @@ from rl_config.checks.reward import check_reward
 from rl_config.critic import critic_settings, has_critic
 from rl_config.errors import ConfigError
 from rl_config.keys import lookup, walk
+from rl_config.roles import has_sampler
 from rl_config.schema import Config
 from rl_config.sections.data import DataConfig
 from rl_config.sections.engine import EngineConfig
 from rl_config.sections.model import LoraConfig
 from rl_config.sections.rollout import RolloutConfig
-from rl_config.sections.vllm import check_vllm_temperature
-from rl_config.serving import check_serving, servings
-from rl_config.support.endpoints import check_endpoint
+from rl_config.serving import check_servers, check_serving, sampler_of, servings
 from rl_config.values import parse_options
 
 
@@ -36,6 +35,7 @@ def check(config: Config) -> None:
     check_algorithm(config)
     check_reward(config.reward)
     _check_rollout(config.rollout)
+    check_servers(config.rollout, sampler_of(config))
     _check_episodes(config.rollout, config.data)
     _check_template(config)
     _check_temperatures(config)
@@ -60,11 +60,6 @@ def _check_critic(config: Config) -> None:
 def _check_rollout(rollout: RolloutConfig) -> None:
     if "" in rollout.stop:
         raise ConfigError("rollout.stop has an empty string, which would end every response at once.")
-    for name in ("urls", "api_key_env"):
-        if getattr(rollout, name) and rollout.backend != "external":
-            raise ConfigError(f"rollout.{name} is only for rollout.backend=external, not {rollout.backend}.")
-    for index, url in enumerate(rollout.urls):
-        check_endpoint(url, rollout.api_key_env, "rollout", f"urls.{index}")
 
 
 def _check_episodes(rollout: RolloutConfig, data: DataConfig) -> None:
@@ -84,11 +79,12 @@ def _check_template(config: Config) -> None:
 
 
 def _check_temperatures(config: Config) -> None:
-    # External servers that take weight updates are vLLM too.
-    backend, mode = servings(config)[0].backend, config.trainer.mode
-    if (backend == "vllm" and mode != "train_only") or (backend == "external" and mode == "full"):
-        for key in ("rollout.temperature", "trainer.eval_temperature"):
-            check_vllm_temperature(lookup(config, key), key)
+    capabilities = sampler_of(config).capabilities
+    # Any server may be sampled from. Only one that takes weight updates is known to be the backend's own.
+    if not has_sampler(config) or (capabilities.external and config.trainer.mode == "rollout_only"):
+        return
+    for key in ("rollout.temperature", "trainer.eval_temperature"):
+        capabilities.check_temperature(lookup(config, key), key)
 
 
 def _check_engine(engine: EngineConfig, key: str) -> None:

@@ -1,7 +1,7 @@
 """The settings of `rollout`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from rl_config.fields import setting
 from rl_config.sections.parallel import ParallelConfig
@@ -9,8 +9,10 @@ from rl_config.sections.parallel import ParallelConfig
 
 @dataclass(kw_only=True)
 class RolloutConfig:
-    backend: Literal["auto", "local", "vllm", "external"] = setting(
-        "auto", "The sampler. `auto` is `vllm` on CUDA if it is installed, or for replicas of several devices."
+    backend: str = setting(
+        "auto",
+        "The sampler: `local`, `vllm`, `external`, or one that another package adds. "
+        "`auto` is `vllm` on CUDA if it is installed, or for replicas of several devices, and otherwise `local`.",
     )
     samples_per_prompt: int = setting(8, "Samples drawn for each prompt; together they are a group.", at_least=1)
     max_new_tokens: int = setting(256, "Longer responses, all turns counted, are cut and flagged.", at_least=1)

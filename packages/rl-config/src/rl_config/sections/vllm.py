@@ -5,8 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rl_config.errors import ConfigError
+from rl_config.sections.local_sampler import LocalSamplerOptions
 from rl_config.sections.parallel import ParallelConfig
+from rl_config.values import parse_options
 
+_VLLM_NAMES = {"max_sequences": "max_num_seqs"}
+"""vLLM's name for each of the options that it shares with the `local` backend."""
 _OWNED = {
     "model revision tokenizer dtype trust_remote_code runner convert hf_overrides hf_config_path pooler_config": (
         "the model's own settings decide it"
@@ -37,6 +41,20 @@ def check_vllm_options(options: Mapping[str, Any], parallel: ParallelConfig, key
         for patterns, reason in _OWNED.items():
             if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
                 raise ConfigError(f"{key}.options.{name} can't be set: {reason.format(key=key)}.")
+    shared = {name: value for name, value in options.items() if name in _VLLM_NAMES}
+    parse_options(LocalSamplerOptions, shared, f"{key}.options")
+    for name in shared:
+        if _VLLM_NAMES[name] in options:
+            raise ConfigError(f"{key}.options.{_VLLM_NAMES[name]} is vLLM's name for {key}.options.{name}. Give one.")
+
+
+def vllm_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options as vLLM's engine arguments."""
+    arguments = {name: value for name, value in options.items() if name not in _VLLM_NAMES}
+    for name, vllm_name in _VLLM_NAMES.items():
+        if options.get(name) is not None:
+            arguments[vllm_name] = int(options[name])
+    return arguments
 
 
 def check_vllm_temperature(temperature: float, key: str) -> None:

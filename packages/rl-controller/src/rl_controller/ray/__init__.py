@@ -8,9 +8,11 @@ if find_spec("ray") is None:
 from rl_controller.fused import FusedWorker, create_colocated_worker_cls
 from rl_controller.ray.group import RayClassWithInitArgs, RayWorkerGroup
 from rl_controller.ray.pool import RayResourcePool, merge_resource_pool, split_resource_pool
+from rl_controller.ray.sender import DriverSender
 from rl_controller.ray.session import start_ray
 
 __all__ = [
+    "DriverSender",
     "FusedWorker",
     "RayClassWithInitArgs",
     "RayResourcePool",

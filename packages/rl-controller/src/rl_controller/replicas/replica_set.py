@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 
@@ -22,6 +22,12 @@ class Replica(Protocol):
 
     async def check(self) -> None:
         """Raises if it can't serve."""
+
+    async def sleep(self, keep_weights: bool) -> None:
+        """Frees its devices for another role. Weights that aren't kept in host memory must be sent again."""
+
+    async def wake(self) -> None:
+        """Takes its devices back."""
 
     def close(self) -> None:
         """Ends what this handle started."""
@@ -62,9 +68,15 @@ class Router:
 
 
 class ReplicaSet[R: Replica]:
-    """A request whose replica goes down is sent again. Its owner watches `down`, and calls `restart` and `rejoin`."""
+    """Equal replicas. A request whose replica goes down is sent again.
 
-    def __init__(self, name: str, replicas: Sequence[R], start: Callable[[int], R], max_restarts: int) -> None:
+    The owner watches `down`, and calls `restart` and `rejoin`. Without `start` nobody will, so a request fails once
+    all replicas are down.
+    """
+
+    def __init__(
+        self, name: str, replicas: Sequence[R], start: Callable[[int], R] | None = None, max_restarts: int = 0
+    ) -> None:
         self.name, self.replicas, self.router = name, list(replicas), Router()
         self.down: dict[int, ReplicaDown] = {}
         self.restarts: Counter[int] = Counter()
@@ -78,6 +90,9 @@ class ReplicaSet[R: Replica]:
         while True:
             while not self._open.is_set():
                 await self._open.wait()
+            if not self._up():
+                error = next(reversed(self.down.values()))
+                raise ReplicaDown(f"Every replica of {self.name} is down. {error}") from error
             self._busy.add(ended := asyncio.get_running_loop().create_future())
             try:
                 with self.router.route(key, self._up()) as index, self._watching(index):
@@ -100,7 +115,7 @@ class ReplicaSet[R: Replica]:
         self._paused = False
         self._update()
 
-    async def each(self, call: Callable[[R], Any], among: Sequence[int] | None = None) -> None:
+    async def each(self, call: Callable[[R], Awaitable[object]], among: Sequence[int] | None = None) -> None:
         """Awaits a call on each replica that is up. Those that don't survive it are in `down` afterwards."""
 
         async def one(index: int) -> None:
@@ -113,7 +128,7 @@ class ReplicaSet[R: Replica]:
         """Starts a replica in the place of one that is down. It gets no requests before `rejoin`."""
         while True:
             self.replicas[index].close()
-            if self.restarts[index] >= self._max_restarts:
+            if self._start is None or self.restarts[index] >= self._max_restarts:
                 raise ReplicaDown(
                     f"Replica {index} of {self.name} is down, after {self.restarts[index]} restarts "
                     f"(rollout.max_restarts). {self.down[index]}"
@@ -130,6 +145,11 @@ class ReplicaSet[R: Replica]:
             del self.down[index]
         self._update()
 
+    def give_up(self, error: ReplicaDown) -> None:
+        """Counts all replicas as down, and ends a pause."""
+        self.down = dict.fromkeys(range(len(self.replicas)), error)
+        self.resume()
+
     def close(self) -> None:
         for replica in self.replicas:
             replica.close()
@@ -138,7 +158,11 @@ class ReplicaSet[R: Replica]:
         return [index for index in range(len(self.replicas)) if index not in self.down]
 
     def _update(self) -> None:
-        self._open.set() if self._up() and not self._paused else self._open.clear()
+        awaits_restart = not self._up() and self._start is not None
+        if self._paused or awaits_restart:
+            self._open.clear()
+        else:
+            self._open.set()
 
     @contextlib.contextmanager
     def _watching(self, index: int) -> Iterator[None]:

@@ -6,6 +6,7 @@ batches them the same way in every run, which keeps its rounding the same. Resul
 
 import asyncio
 import contextlib
+import inspect
 import itertools
 import time
 from collections.abc import Coroutine, Iterable, Sequence
@@ -16,10 +17,12 @@ from typing import Any
 from rl_controller.dispatch import Execute
 from rl_controller.group import WorkerGroup
 from rl_controller.replicas.replica_set import ReplicaDown
+from rl_controller.transport import Source
 from rl_controller.worker import Worker, register
 
 # How long a replica may go on with a request that was cancelled.
 _POLL_SECONDS = 0.25
+_LIFE_CYCLE = ("abort", "check_health", "sleep", "wake", "connect", "receive")
 
 
 class _Running:
@@ -55,11 +58,17 @@ class _Running:
 
 
 class ReplicaWorker(Worker):
-    """There is one on each device of a replica, and rank 0 takes the requests.
+    """A replica's worker. There is one on each of its devices, and rank 0 takes the requests and the other calls.
 
-    A subclass defines `serve` and `progress`. It registers as `async` methods for rank 0 those that it needs of:
-    `abort()`, `check_health()`, `sleep(keep_weights)`, `wake()`, `connect(sources)` and `receive(version)`.
+    A subclass defines `serve` and `progress`, and overrides what it offers of the rest. Those need no `@register`.
     """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in vars(cls).keys() & _LIFE_CYCLE:
+            if not inspect.iscoroutinefunction(method := vars(cls)[name]):
+                raise TypeError(f"{cls.__name__}.{name} must be defined with `async def`")
+            register(execute_mode=Execute.RANK_ZERO)(method)
 
     async def serve(self, request: Any) -> Any:
         """Raise `ReplicaDown` if the replica is at fault."""
@@ -71,11 +80,31 @@ class ReplicaWorker(Worker):
 
     @register(execute_mode=Execute.RANK_ZERO)
     async def abort(self) -> None:
-        """By default, requests are short enough to wait for."""
+        """Has the requests in progress return at once. By default, they are short enough to wait for."""
 
     @register(execute_mode=Execute.RANK_ZERO)
     async def check_health(self) -> None:
         """Raises if the replica can't serve."""
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def sleep(self, keep_weights: bool) -> None:
+        """Frees the devices. Weights that aren't kept in host memory come again through `receive`, before `wake`."""
+        raise TypeError(f"{type(self).__name__} must define sleep")
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def wake(self) -> None:
+        """Takes the devices back. It may be called while awake."""
+        raise TypeError(f"{type(self).__name__} must define wake")
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def connect(self, sources: list[Source]) -> None:
+        """Opens a receiver of weights on each device, from that rank's source."""
+        raise TypeError(f"{type(self).__name__} must define connect")
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def receive(self, version: int) -> None:
+        """Reads one stream of all the weights, and drops all that was computed with the old ones."""
+        raise TypeError(f"{type(self).__name__} must define receive")
 
     @register(execute_mode=Execute.RANK_ZERO)
     async def exchange(self, order: int, new: Sequence[Any], dropped: Sequence[int]) -> tuple[dict[int, Any], int]:
@@ -139,7 +168,20 @@ class ServedReplica:
     async def check(self) -> None:
         await self.call("check_health")
 
+    async def sleep(self, keep_weights: bool) -> None:
+        await self.call("sleep", keep_weights)
+
+    async def wake(self) -> None:
+        await self.call("wake")
+
+    async def connect(self, sources: list[Source]) -> None:
+        await self.call("connect", sources)
+
+    async def receive(self, version: int) -> None:
+        await self.call("receive", version)
+
     async def call(self, method: str, *arguments: Any) -> Any:
+        """Any registered `async` method of the worker."""
         if self._timeout is None:
             return await getattr(self.group, method)(*arguments)
         try:

@@ -12,10 +12,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rl_config import ConfigError, ModelConfig, RolloutConfig
+from rl_config import SAMPLERS, ConfigError, ModelConfig, RolloutConfig
 from rl_controller.models import load_info
 from rl_controller.replicas import ReplicaDown
 from rl_rollout.base import Generation, Request, SamplingParams
+from rl_rollout.contract import SamplerServer
 from rl_rollout.external.connection import Connection, Refused
 from rl_rollout.stops import kept_length
 
@@ -28,8 +29,10 @@ _MOST_STOPS = 4
 _SAMPLE = "The 12 quick foxes, they jump.\n"
 
 
-class ExternalServer:
-    """With `updates` the server is ours alone, and `load` must come first: it may hold another run's weights."""
+class ExternalServer(SamplerServer):
+    """The `external` backend. It examines the server first, and refuses one that can't do what is asked."""
+
+    capabilities = SAMPLERS["external"]
 
     exact_ids: bool
     """Whether the ids are those that were sampled. Otherwise they are the text's, and the log-probs are NaN."""
@@ -87,11 +90,7 @@ class ExternalServer:
     async def check(self) -> None:
         await asyncio.to_thread(self._http.ask, self._health)
 
-    def close(self) -> None:
-        """The server goes on, and no connection outlives its request."""
-
     def wait_until_up(self) -> None:
-        """Gives the user's supervisor `rollout.timeout_seconds` to bring the server back."""
         deadline = time.monotonic() + self._config.timeout_seconds
         while True:
             try:
@@ -105,9 +104,9 @@ class ExternalServer:
             time.sleep(min(1, self._config.timeout_seconds / 4))
 
     async def load(self, folder: Path, version: int) -> None:
-        """From a Hugging Face folder, which the server must see under the same path."""
         self._http.aborts += 1
-        await self._http.post("/pause?mode=abort&clear_cache=false")
+        # On a GPU a reload may borrow the cache's memory, but only after a pause that cleared the cache.
+        await self._http.post("/pause?mode=abort&clear_cache=true")
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder.resolve())}}
         try:
             await self._http.post("/collective_rpc", reload, final=(500,))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from rl_config import LocalSamplerOptions, RolloutConfig, parse_options
+from rl_config import ConfigError, LocalSamplerOptions, RolloutConfig, parse_options
 from rl_controller.media import KINDS, prompt_key
 from rl_controller.models import CausalLM
 from rl_rollout.base import Generation, Request
@@ -35,6 +35,21 @@ def rows_that_fit(cache_bytes: int, vocabulary: int) -> int:
     return min(max(cache_bytes // 8 // (12 * vocabulary), 8), _MOST_ROWS)
 
 
+def _refuse_what_needs_replicas(config: RolloutConfig) -> None:
+    unusable = {
+        f"backend={config.backend}": config.backend not in ("auto", "local"),
+        f"devices={config.devices}": (config.devices or 1) > 1,
+        "parallel": any(size > 1 for size in vars(config.parallel).values()),
+        "urls": bool(config.urls),
+    }
+    for setting, given in unusable.items():
+        if given:
+            raise ConfigError(
+                f"rollout.{setting} can't apply to a LocalSampler, which samples from one model in this process. "
+                "SamplerRegistry.open(model, config.rollout) opens the sampler that the settings describe."
+            )
+
+
 class LocalSampler:
     """Samples from `model`, which may be an engine's own. `progress` counts its decoding steps.
 
@@ -47,6 +62,7 @@ class LocalSampler:
         self, model: CausalLM, config: RolloutConfig | None = None, tokenizer: PreTrainedTokenizerBase | None = None
     ) -> None:
         config = config or RolloutConfig()
+        _refuse_what_needs_replicas(config)
         options = parse_options(LocalSamplerOptions, config.options, "rollout.options")
         fraction = config.memory_fraction
         max_bytes = int(model.device.memory_bytes * fraction) if fraction else model.working_bytes

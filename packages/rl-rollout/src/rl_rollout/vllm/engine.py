@@ -1,7 +1,5 @@
 """From our settings to a running vLLM engine."""
 
-import dataclasses
-import difflib
 import os
 import textwrap
 from typing import Any
@@ -14,6 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from rl_config import ConfigError, Serving
+from rl_config.checks import vllm_arguments
 from rl_controller.models import Device
 from rl_rollout.vllm import media
 from rl_rollout.vllm.extension import Executor, Extension
@@ -24,10 +23,6 @@ def start_engine(
 ) -> Any:
     """An `AsyncLLM` whose sequences are no longer than any of `limits`."""
     key, parallel, alone = serving.key, serving.parallel, serving.replica_size == 1
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    for name in sorted(serving.options.keys() - known):
-        hints = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
-        raise ConfigError(f"{key}.options.{name} is not one of vLLM's engine arguments.{hints}")
     if current_platform.device_type != device.kind:
         raise ConfigError(f"{key}.backend=vllm can't use this machine's {device.kind}. Use {key}.backend=local.")
     ours = {
@@ -55,7 +50,7 @@ def start_engine(
         ours |= media.OPTIONS
     defaults = {"skip_tokenizer_init": True, "use_tqdm_on_load": False}
     try:
-        arguments = AsyncEngineArgs(**defaults | serving.options | ours)
+        arguments = AsyncEngineArgs(**defaults | vllm_arguments(serving.options) | ours)
         current_platform.pre_register_and_update()
         arguments.max_model_len = min(filter(None, [*limits, arguments.create_model_config().max_model_len]))
         # This context has the batch sizes for throughput.

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import FileStore  # type: ignore[attr-defined]
-from transformers import PreTrainedModel
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rl_config import ModelConfig
 from rl_controller.models import load_skeleton, stored_layers
 from rl_controller.models.vision import sees
-from rl_controller.transport import Source, Weights, open_receiver
+from rl_controller.transport import Source, open_receiver
 from rl_rollout.vllm.media import use_given_positions
 from rl_rollout.vllm.processes import FOLDER
+from rl_rollout.weights import checked_weights
 
 
 class _Store(FileStore):
@@ -69,7 +69,9 @@ class Extension:
         stream = self.rl_receiver.receive()
         try:
             with torch.no_grad():
-                layers = stored_layers(self.rl_skeleton, _checked_copies(self.rl_skeleton, stream))
+                # vLLM keeps a layer's tensors until it has them all, and only warns of one that is missing.
+                copies = ((name, weight.clone()) for name, weight in checked_weights(self.rl_skeleton, stream))
+                layers = stored_layers(self.rl_skeleton, copies)
                 self.reload_weights(item for layer in layers for item in layer.items())
         except Exception as error:
             return "".join(traceback.format_exception_only(error)).strip()
@@ -95,15 +97,3 @@ def _report_unfiltered(sampler: Any) -> None:
         return sample(filtered, rows, rows_np, places, k, p, *args, **kwargs)[0], logits
 
     sampler._sample_random, states.apply_min_p = wrapped, lambda *_: None
-
-
-def _checked_copies(skeleton: PreTrainedModel, weights: Weights) -> Weights:
-    """Copies, because vLLM keeps a layer's tensors until it has them all. It only warns of one that is missing."""
-    own, missing = skeleton.state_dict(), dict(skeleton.named_parameters())
-    for name, weight in weights:
-        if name not in own or own[name].shape != weight.shape:
-            raise ValueError(f"The sampler's model has no weight {name} of shape {tuple(weight.shape)}.")
-        missing.pop(name, None)
-        yield name, weight.clone()
-    if missing:
-        raise ValueError(f"The sampler got no value for {len(missing)} weights, such as {min(missing)}.")

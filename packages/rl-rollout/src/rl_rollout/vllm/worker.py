@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from rl_config import Serving
+from rl_config import SAMPLERS, Serving
 from rl_config.checks import check_vllm_temperature
-from rl_controller import Execute, register
 from rl_controller.media import Media
-from rl_controller.models import Device, load_info, load_tokenizer
-from rl_controller.replicas import ReplicaDown, ReplicaWorker
+from rl_controller.models import load_info, load_tokenizer
+from rl_controller.replicas import ReplicaDown
 from rl_controller.transport import Source
 from rl_rollout.base import Generation, Request
+from rl_rollout.contract import SamplerWorker
 from rl_rollout.stops import kept_length
+from rl_rollout.vllm.arguments import check_argument_names
 from rl_rollout.vllm.processes import confine, gather_gpus, note_shared_memory
 
 _DEAD = "Its vLLM engine has died. The cause is in the output above."
@@ -26,16 +27,21 @@ _DEAD = "Its vLLM engine has died. The cause is in the output above."
 _TOKENS_BETWEEN_LOOKS = 16
 
 
-class VllmWorker(ReplicaWorker):
-    """`prepare` gives a rank's device and the bytes for the cache on it. `max_tokens` counts prompt and response."""
+class VllmWorker(SamplerWorker):
+    """The `vllm` backend. It serves a `Request`, or for a classifier a list of ids."""
 
-    def __init__(
-        self, serving: Serving, prepare: Callable[[], tuple[Device, int]], max_tokens: int | None, sleeps: bool
-    ) -> None:
+    capabilities = SAMPLERS["vllm"]
+
+    @classmethod
+    def check(cls, serving: Serving) -> None:
+        check_argument_names(serving)
+
+    def start(self) -> None:
+        serving, sleeps = self.plan.serving, self.plan.sleeps
         gpus = gather_gpus(serving.key, self.world_size)
         if self.rank:
             return
-        device, cache_bytes = prepare()
+        device, cache_bytes = self.device, self.cache_bytes
         self._model, self._generates, self._sleeps = serving.model, serving.task == "generate", sleeps
         info = load_info(serving.model) if self._generates else None
         self._stop_ids = info.stop_ids if info else frozenset()
@@ -47,7 +53,7 @@ class VllmWorker(ReplicaWorker):
 
         gc.freeze()
         gc.enable()
-        limits = [max_tokens, info.context_length if info else None]
+        limits = [self.plan.max_tokens, info.context_length if info else None]
         self._engine = start_engine(serving, device, cache_bytes, limits, sleeps, self._vision is not None)
         note_shared_memory()
         self._version, self._steps, self._numbers = 0, 0, itertools.count()
@@ -79,18 +85,15 @@ class VllmWorker(ReplicaWorker):
     def progress(self) -> int:
         return self._steps
 
-    @register(execute_mode=Execute.RANK_ZERO)
     async def abort(self) -> None:
         if self._generates:
             async with self._turn:
                 await self._alive(self._engine.abort(list(self._running)))
 
-    @register(execute_mode=Execute.RANK_ZERO)
     async def check_health(self) -> None:
         if self._engine.errored:
             raise ReplicaDown(_DEAD)
 
-    @register(execute_mode=Execute.RANK_ZERO)
     async def sleep(self, keep_weights: bool) -> None:
         """Frees the device. Weights that aren't kept in host memory must come again, by `receive`."""
         if not self._sleeps:
@@ -102,12 +105,10 @@ class VllmWorker(ReplicaWorker):
                 self._asleep = {"weights", "kv_cache"}
                 self._has_weights &= keep_weights
 
-    @register(execute_mode=Execute.RANK_ZERO)
     async def wake(self) -> None:
         async with self._turn:
             await self._wake(*self._asleep)
 
-    @register(execute_mode=Execute.RANK_ZERO)
     async def connect(self, sources: list[Source]) -> None:
         """One source for each rank's device."""
         async with self._turn:
@@ -116,7 +117,6 @@ class VllmWorker(ReplicaWorker):
             await self._on_devices("rl_connect", sources)
             await self._resume()
 
-    @register(execute_mode=Execute.RANK_ZERO)
     async def receive(self, version: int) -> None:
         """Takes one stream of all the weights, and aborts what is in progress. A cache that sleeps stays asleep."""
         async with self._turn:
@@ -139,21 +139,21 @@ class VllmWorker(ReplicaWorker):
     async def _generate(self, request: Request) -> Generation:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        own = request.params
-        check_vllm_temperature(own.temperature, "temperature")
+        asked = request.params
+        check_vllm_temperature(asked.temperature, "temperature")
         params = SamplingParams(
-            max_tokens=own.max_new_tokens,
-            temperature=own.temperature,
-            top_p=own.top_p,
-            top_k=own.top_k,
-            min_p=own.min_p,
+            max_tokens=asked.max_new_tokens,
+            temperature=asked.temperature,
+            top_p=asked.top_p,
+            top_k=asked.top_k,
+            min_p=asked.min_p,
             seed=request.seed % 2**63,
-            stop_token_ids=[*self._stop_ids, *own.stop_ids],
+            stop_token_ids=[*self._stop_ids, *asked.stop_ids],
             ignore_eos=True,
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.CUMULATIVE if own.stop else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if asked.stop else RequestOutputKind.FINAL_ONLY,
         )
         checked = 0
 
@@ -167,7 +167,7 @@ class VllmWorker(ReplicaWorker):
         result, version = await self._run([*request.prompt_ids, *request.history], params, request.media, has_stop)
         (output,) = result.outputs
         ids, reason = np.asarray(output.token_ids, np.int64), output.finish_reason
-        if own.stop and (length := kept_length(self._tokenizer, request, ids)) is not None:
+        if asked.stop and (length := kept_length(self._tokenizer, request, ids)) is not None:
             ids, reason = ids[:length], "stop"
         logprobs = np.asarray(output.logprobs.logprobs[: len(ids)], np.float32)
         if not np.isfinite(logprobs).all():

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from rl_config import sampler_capabilities
+
 _LETTERS = {"actor": "A", "critic": "C", "reference": "F", "teacher": "T", "rollout": "R"}
 
 
@@ -17,6 +19,7 @@ def draw(summary: Mapping[str, Any]) -> str:
             f"Replicas of {name}: {count}"
             + (f" ({summary['backends'][name]})." if name in summary["backends"] else ".")
             for name, count in summary["replicas"].items()
+            if count
         ),
         *(f"The configuration of {key} can't be read, so its memory isn't counted." for key in summary["uncounted"]),
     ]
@@ -59,13 +62,12 @@ def _verdict(summary: Mapping[str, Any]) -> str:
         return "It fits."
     peak = max(usage["peak_gib"] for usage in summary["memory"])
     problem = f"It won't fit: a device needs about {peak:.1f} GiB, and has {summary['device_memory_gib']:.1f}."
-    if (
-        summary["backends"].get("rollout") == "local"
-        and 2 * summary["parameters"] > summary["device_memory_gib"] * 2**30
-    ):
+    sampler = summary["backends"].get("rollout")
+    too_large = 2 * summary["parameters"] > summary["device_memory_gib"] * 2**30
+    if sampler and too_large and not sampler_capabilities(sampler).splits_replicas:
         return f"{problem} Each sampler holds the whole model. Split it with rollout.parallel.tensor, on vLLM."
     if not summary["remedies"]:
-        return f"{problem} Lower data.max_prompt_tokens or rollout.max_new_tokens, or choose a smaller model.path."
+        return f"{problem} Lower {' or '.join(summary['length_keys'])}, or choose a smaller model.path."
     return f"{problem} It would with {' or with '.join(summary['remedies'])}."
 
 

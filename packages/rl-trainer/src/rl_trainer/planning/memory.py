@@ -6,19 +6,17 @@ from functools import cache, partial
 import torch
 from transformers import AutoConfig, AutoModel
 
-from rl_config import Config, ConfigError, LocalSamplerOptions, ModelConfig, Serving, parse_options
+from rl_config import Config, ConfigError, ModelConfig, Serving, is_offline
 from rl_config.checks import data_size
 from rl_controller.models import Device, ModelInfo, loading
 from rl_engines import Engine, EngineMemory, EngineRegistry
-from rl_rollout.local.sampler import rows_that_fit
+from rl_rollout import rows_that_fit
 from rl_trainer.planning.placement import Placement
+from rl_trainer.planning.sizing import RUNTIME_BYTES, CacheBudget, Held, room_beside
 from rl_trainer.planning.trained import TrainedModel, by_process
 
 Parts = dict[str, int]
 """Bytes for `weights`, `gradients`, `optimizer`, `activations`, `cache` and `runtime`."""
-
-# On a CPU: Python, torch and the kernels' buffers. On a GPU: CUDA's context and NCCL's buffers.
-_RUNTIME = {"cpu": 2**30, "cuda": 3 * 2**29}
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,10 @@ class Estimator:
     @property
     def shares_weights(self) -> bool:
         """Whether the sampler runs the actor's own model."""
-        return bool(self.placement.fused) and self._class(self.engines[0][0]).lends_model(self.config.actor)
+        sampler = self.placement.sampler
+        if not (sampler and self.placement.fused and sampler.capabilities.borrows_model):
+            return False
+        return self._class(self.engines[0][0]).lends_model(self.config.actor)
 
     def phases(self, index: int) -> dict[str, Parts]:
         """What device `index` holds at the height of each phase of a step in which it takes part."""
@@ -55,35 +56,28 @@ class Estimator:
         processes = len(by_process([model for model, _ in self.engines])) if trains else 0
         if not placement.inline or not processes:
             processes += len(guests) - (index in placement.fused)
-        runtime = {"runtime": processes * _RUNTIME[self.device.kind]}
+        runtime = {"runtime": processes * RUNTIME_BYTES[self.device.kind]}
         return {name: _total(parts, runtime) for name, parts in phases.items()}
 
-    def room_for(self, role: str) -> Device:
-        """The device as an engine is to see it: without what the other models keep there during its turn."""
+    def held_beside(self, role: str) -> int:
+        """Bytes that the other engines keep on a device during this one's turn."""
         others = _total(*(self._idle(model, info) for model, info in self.engines if model.role != role))
-        total = self.device.memory_bytes
-        return replace(self.device, memory_bytes=max(total - sum(others.values()), total // 10))
+        return sum(others.values())
 
-    def cache_limit(self, serving: Serving, index: int) -> int:
-        """On device `index`: `rollout.memory_fraction` of it, or else a share of what weights and training leave."""
-        total, trains = self.device.memory_bytes, index in self.placement.actor
-        if serving.name == "rollout" and self.config.rollout.memory_fraction:
-            return int(total * self.config.rollout.memory_fraction)
-        left = total - sum(_total(self._resting(trains), self._served_weights(serving, trains)).values())
-        # vLLM's activations are bounded by its token budget. Ours, and a copy while the cache grows, are not.
-        share = 0.8 * (left - 4 * _RUNTIME[self.device.kind]) if serving.backend == "vllm" else left / 2
-        return int(max(share, total / 20))
+    def held_while_serving(self, serving: Serving, index: int) -> int:
+        """Bytes of the served model's weights and of idle engines, on device `index`."""
+        trains = index in self.placement.actor
+        return sum(_total(self._resting(trains), self._served_weights(serving, trains)).values())
 
     def _cache(self, serving: Serving, index: int) -> int:
-        rollout, limit = self.config.rollout, self.cache_limit(serving, index)
-        if serving.backend == "vllm" and self.device.kind != "cpu" and serving.task == "generate":
+        held = Held({(self.device.kind, self.device.native_bfloat16): self.held_while_serving(serving, index)})
+        rollout, limit = self.config.rollout, cache_budget(self.config, serving, held).bytes_on(self.device)
+        if serving.capabilities.preallocates_cache and self.device.kind != "cpu" and serving.task == "generate":
             return limit
         if serving.name != "rollout":
             return 0
         prompts = -(-self.config.trainer.prompts_per_step // len(self.placement.rollout))
-        options = serving.options if serving.backend == "local" else {}
-        at_once = parse_options(LocalSamplerOptions, options, "rollout.options").max_sequences
-        at_once = at_once or rows_that_fit(limit, self.policy.vocab_size)
+        at_once = int(serving.options.get("max_sequences") or rows_that_fit(limit, self.policy.vocab_size))
         prompts *= 1 + self.config.algorithm.max_staleness
         rows = min(prompts * rollout.samples_per_prompt, at_once)
         prompt, response = self._lengths(self.policy)
@@ -118,7 +112,7 @@ class Estimator:
         }
 
     def _active(self, model: TrainedModel, info: ModelInfo) -> Parts:
-        memory = self._engine(model, info, self.room_for(model.role))
+        memory = self._engine(model, info, room_beside(self.device, self.held_beside(model.role)))
         parts = {name: getattr(memory, name) for name in ("weights", "gradients", "optimizer", "activations")}
         if model.engine.offload_optimizer and self.device.kind != "cpu":
             # The optimizer's state comes back only when the activations are gone.
@@ -126,7 +120,7 @@ class Estimator:
         return parts
 
     def _engine(self, model: TrainedModel, info: ModelInfo, device: Device) -> EngineMemory:
-        (prompt, response), samples = self._lengths(info), self.config.rollout.samples_per_prompt
+        (prompt, response), samples = self._lengths(info), self._responses_per_prompt
         shares, group = data_size(model.engine), prompt + samples * response
         if size := model.engine.micro_batch_size:
             rows = size // shares
@@ -153,13 +147,29 @@ class Estimator:
         return memory
 
     def _lengths(self, info: ModelInfo) -> tuple[int, int]:
+        """The longest prompt and response."""
+        if is_offline(self.config):
+            # A row costs most if nearly all of it is trained on.
+            longest = self.config.data.max_tokens
+            return 1, min(longest, info.context_length or longest) - 1
         prompt, response = self.config.data.max_prompt_tokens, self.config.rollout.max_new_tokens
         context = info.context_length or prompt + response
         return min(prompt, context), min(response, context)
 
     @property
+    def _responses_per_prompt(self) -> int:
+        if is_offline(self.config):
+            return 2 if self.config.algorithm.name == "dpo" else 1
+        return self.config.rollout.samples_per_prompt
+
+    @property
     def _dtype(self) -> torch.dtype:
         return self.device.compute_dtype(self.config.model.dtype)
+
+
+def cache_budget(config: Config, serving: Serving, held: Held) -> CacheBudget:
+    fraction = config.rollout.memory_fraction if serving.name == "rollout" else None
+    return CacheBudget(held=held, fraction=fraction, preallocated=serving.capabilities.preallocates_cache)
 
 
 @cache

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from rl_config import Config, ConfigError, Serving, has_sampler, servings
+from rl_config import Config, ConfigError, Serving, servings
+from rl_trainer.planning.wanted import Wanted
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,13 @@ class Placement:
     served: dict[str, range]
     """The devices of each of those, by name."""
     inline: bool
+    external: Serving | None
+    """The sampler, if its replicas are the user's servers."""
+
+    @property
+    def sampler(self) -> Serving | None:
+        """The sampler, if it runs on the run's own devices."""
+        return self.servings[0] if self.rollout else None
 
     @property
     def rollout(self) -> range:
@@ -33,31 +41,37 @@ class Placement:
     @property
     def fused(self) -> range:
         """Those of them on which the sampler lives in the actor's process."""
-        return self.colocated if self.colocated and self.servings[0].backend == "local" else range(0)
+        if self.sampler and self.colocated and self.sampler.capabilities.in_process:
+            return self.colocated
+        return range(0)
 
     @property
     def has_guests(self) -> bool:
         """Whether a served model has a process of its own on one of the actor's devices."""
-        return sum(own.start < self.actor.stop for own in self.served.values()) > bool(self.fused)
+        return sum(devices.start < self.actor.stop for devices in self.served.values()) > bool(self.fused)
 
     def takes_turns(self, replica: range) -> bool:
         users = [self.actor, *self.served.values()]
-        return sum(replica.start < own.stop and own.start < replica.stop for own in users) > 1
+        return sum(replica.start < used.stop and used.start < replica.stop for used in users) > 1
 
     def nodes(self, devices_per_node: int) -> list[range]:
         """The devices on each node. Only the last may be part full."""
         return _cut(range(self.total_devices), devices_per_node)
 
 
-def place(config: Config) -> Placement:
-    mode, cluster, training = config.trainer.mode, config.cluster, config.actor.devices
-    actor = range(0 if mode == "rollout_only" else training)
+def place(config: Config, wanted: Wanted | None = None) -> Placement:
+    wanted = wanted or Wanted.of(config)
+    cluster, training = config.cluster, config.actor.devices
+    actor = range(training if wanted.engines else 0)
     sampler, *rewards = servings(config)
     served: dict[str, range] = {}
-    if not has_sampler(config):
-        total, offset, rewards = training, 0, []
-    elif sampler.backend == "external":
-        total, offset = training, len(actor)
+    external = None
+    if not wanted.reward_models:
+        rewards = []
+    if not wanted.sampler:
+        total, offset = training, 0
+    elif sampler.capabilities.external:
+        total, offset, external = training, len(actor), sampler
     else:
         offset = 0 if cluster.colocate else len(actor)
         served["rollout"] = range(offset, offset + (sampler.devices or training))
@@ -69,17 +83,24 @@ def place(config: Config) -> Placement:
         total += reward.devices or 0
     used = [serving for serving in (sampler, *rewards) if serving.name in served]
 
-    on_vllm = next((serving for serving in used if serving.backend == "vllm"), None)
-    if cluster.executor == "inline" and (cluster.address or on_vllm):
-        other = f"{on_vllm.key}.backend=vllm" if on_vllm else f"cluster.address={cluster.address}"
+    needs_ray = next((serving for serving in used if not serving.capabilities.in_process), None)
+    if cluster.executor == "inline" and (cluster.address or needs_ray):
+        other = f"{needs_ray.key}.backend={needs_ray.backend}" if needs_ray else f"cluster.address={cluster.address}"
         raise ConfigError(f"cluster.executor=inline runs in this process, so it can't use {other}.")
     if cluster.executor == "inline" and total > 1:
         raise ConfigError(
             f"cluster.executor=inline has one device, but {device_settings(config)} need {total}. "
             "Use cluster.executor=auto."
         )
-    inline = cluster.executor != "ray" and total == 1 and not cluster.address and not on_vllm
-    return Placement(total, offset, actor, used, served, inline)
+    inline = cluster.executor != "ray" and total == 1 and not cluster.address and not needs_ray
+    placement = Placement(total, offset, actor, used, served, inline, external)
+    for serving in used:
+        if not serving.capabilities.sleeps and placement.takes_turns(served[serving.name]):
+            raise ConfigError(
+                f"{serving.key}.backend={serving.backend} can't sleep, so it can't take turns on a device. "
+                "Set cluster.colocate=false, and give each reward model devices of its own."
+            )
+    return placement
 
 
 def _cut(devices: range, size: int) -> list[range]:

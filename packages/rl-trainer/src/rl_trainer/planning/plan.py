@@ -1,20 +1,35 @@
 """The plan of a run: `rl plan` prints it, and `rl train` carries it out."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import torch
 
-from rl_config import BACKENDS, Config, ConfigError, ParallelConfig, load_config, renaming
+from rl_config import (
+    BACKENDS,
+    ClusterConfig,
+    Config,
+    ConfigError,
+    ParallelConfig,
+    Serving,
+    is_offline,
+    load_config,
+    renaming,
+)
 from rl_controller.models import Device, ModelInfo, load_info
 from rl_engines import EngineRegistry
-from rl_trainer.planning.memory import Estimator, Parts, parameters_of
+from rl_trainer.planning.memory import Estimator, Parts, cache_budget, parameters_of
 from rl_trainer.planning.placement import Placement, place
-from rl_trainer.planning.trained import TrainedModel, trained_models
+from rl_trainer.planning.sizing import CacheBudget, Held
+from rl_trainer.planning.trained import TrainedModel, by_process, trained_models
+from rl_trainer.planning.wanted import Wanted
+
+_SAMPLED_LENGTHS = ["data.max_prompt_tokens", "rollout.max_new_tokens"]
 
 
 @dataclass(frozen=True)
@@ -34,12 +49,12 @@ class Hardware:
             return cls(device, cluster.devices_per_node or 8, tuple(f"cluster.{name}" for name in unset))
         device, total = Device.select(cluster), place(config).total_devices
         per_node = cluster.devices_per_node or (total if device.kind == "cpu" else torch.cuda.device_count())
-        return cls(share_of_host(device, config, min(per_node, total) if cluster.address else total), per_node)
+        return cls(share_of_host(device, cluster, min(per_node, total) if cluster.address else total), per_node)
 
 
-def share_of_host(device: Device, config: Config, processes: int) -> Device:
+def share_of_host(device: Device, cluster: ClusterConfig, processes: int) -> Device:
     """CPU devices on one machine share its memory."""
-    if device.kind != "cpu" or config.cluster.device_memory_gib:
+    if device.kind != "cpu" or cluster.device_memory_gib:
         return device
     return dataclasses.replace(device, memory_bytes=device.memory_bytes // processes)
 
@@ -58,20 +73,38 @@ class Usage:
         return sum(self.parts.values())
 
 
+@dataclass(frozen=True, kw_only=True)
+class EnginePlan:
+    """An engine worker's part of the plan."""
+
+    model: TrainedModel
+    temperature: float
+    others: Held
+    """What the other engines keep on the device during this one's turn."""
+    shares_device: bool
+    """Whether another process computes on the device between its turns."""
+    inline: bool
+
+
 @dataclass(frozen=True)
 class Plan:
+    """The roles of a run with their backends and devices. Making and using it leaves `config` as it is."""
+
     config: Config
     placement: Placement
     policy: ModelInfo
     engines: list[tuple[TrainedModel, ModelInfo]]
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        """Reads the models' configurations, and nothing else."""
-        # Where only reward models run, there may be no policy.
-        placement, policy = place(config), cast(ModelInfo, config.model.path and load_info(config.model))
+    def of(cls, config: Config, wanted: Wanted | None = None) -> Self:
+        """Reads the models' configurations, and nothing else. `wanted` defaults to what `config` calls for."""
+        wanted = wanted or Wanted.of(config)
+        placement = place(config, wanted)
+        # Where only reward models run, there is no policy.
+        policy = cast(ModelInfo, load_info(config.model) if wanted.engines or wanted.sampler else None)
+        models = trained_models(config) if wanted.engines else []
         engines = []
-        for model in trained_models(config):
+        for model in models:
             with renaming(model.key):
                 engines.append((model, info := policy if model.model == config.model else load_info(model.model)))
             if info.vocab_size < policy.vocab_size:
@@ -93,7 +126,40 @@ class Plan:
 
     def roles(self, device: int) -> tuple[str, ...]:
         training = [model.role for model, _ in self.engines if device in self.placement.actor]
-        return (*training, *(name for name, own in self.placement.served.items() if device in own))
+        return (*training, *(name for name, devices in self.placement.served.items() if device in devices))
+
+    def engine_plan(self, model: TrainedModel) -> EnginePlan:
+        at_temperature = model.model_type == "language_model" and not is_offline(self.config)
+        processes = len(by_process([model for model, _ in self.engines]))
+        return EnginePlan(
+            model=model,
+            temperature=self.config.rollout.temperature if at_temperature else 1.0,
+            others=self._held(lambda estimator: estimator.held_beside(model.role)),
+            shares_device=processes > 1 or self.placement.has_guests,
+            inline=self.placement.inline,
+        )
+
+    def cache_budget(self, serving: Serving, devices: range) -> CacheBudget:
+        """For the replica on these devices."""
+        held = self._held(lambda estimator: estimator.held_while_serving(serving, devices.start))
+        return cache_budget(self.config, serving, held)
+
+    def longest_sequence(self, serving: Serving) -> int | None:
+        """The most tokens of a prompt with its response. None: as many as the model's context holds."""
+        rollout = self.config.rollout
+        # Nothing else limits the prompts that an agent or an environment writes, or that a reward model reads.
+        if serving.name != "rollout" or rollout.agent or rollout.environment:
+            return None
+        return self.config.data.max_prompt_tokens + rollout.max_new_tokens
+
+    def _held(self, count: Callable[[Estimator], int]) -> Held:
+        """Weights and the optimizer's state depend on a device's kind and types, and not on its memory."""
+        by_device = {}
+        for kind, bfloat16 in itertools.product(("cpu", "cuda"), (False, True)):
+            # An engine may exist for one kind of device alone. A worker on the other then says so.
+            with contextlib.suppress(ConfigError):
+                by_device[kind, bfloat16] = count(self.estimator(Device(torch.device(kind), 2**40, bfloat16)))
+        return Held(by_device)
 
     def estimator(self, device: Device) -> Estimator:
         return Estimator(self.config, self.placement, device, self.policy, self.engines)
@@ -137,12 +203,12 @@ class Plan:
     def summary(self, hardware: Hardware) -> dict[str, Any]:
         """What `rl plan --json` prints."""
         placement, device, fits = self.placement, hardware.device, self.fits(hardware.device)
-        servers = len(self.config.rollout.urls) if self.config.trainer.mode != "train_only" else 0
+        servers = len(self.config.rollout.urls) if placement.external else 0
         models = {s.key: s.model for s in placement.servings if s.name != "rollout"}
         return {
             "total_devices": placement.total_devices,
             "rollout_offset": placement.rollout_offset,
-            "replicas": {"rollout": servers} | {name: len(own) for name, own in placement.replicas.items()},
+            "replicas": {"rollout": servers} | {name: len(replicas) for name, replicas in placement.replicas.items()},
             "backends": {serving.name: serving.backend for serving in placement.servings},
             "uncounted": [f"{key}.path" for key, m in models.items() if not parameters_of(m.path, m.trust_remote_code)],
             "executor": "inline" if placement.inline else "ray",
@@ -163,6 +229,7 @@ class Plan:
                 }
                 for usage in self.usage(device)
             ],
+            "length_keys": ["data.max_tokens"] if is_offline(self.config) else _SAMPLED_LENGTHS,
             "fits": fits,
             "remedies": [] if fits else self.remedies(),
         }
@@ -196,7 +263,8 @@ def _alternatives(model: TrainedModel, info: ModelInfo, kind: str) -> str:
 
 def _savings(config: Config) -> Iterator[str]:
     """Changes that may save memory and leave the result as it is, the least costly first."""
-    if config.rollout.memory_fraction:
+    samples = Wanted.of(config).sampler
+    if samples and config.rollout.memory_fraction:
         yield "rollout.memory_fraction=null"
     for model in trained_models(config):
         if model.trainable:
@@ -208,12 +276,14 @@ def _savings(config: Config) -> Iterator[str]:
                 "offload_weights=true",
             ):
                 yield f"{model.role}.{change}"
-    yield "cluster.colocate=false"
+    if samples:
+        yield "cluster.colocate=false"
     for factor in (2, 4, 8, 16, 32):
         yield f"actor.devices={config.actor.devices * factor}"
     for factor in (2, 4, 8):
         yield f"actor.parallel.sequence={config.actor.parallel.sequence * factor}"
-        yield f"rollout.parallel.tensor={config.rollout.parallel.tensor * factor}"
+        if samples:
+            yield f"rollout.parallel.tensor={config.rollout.parallel.tensor * factor}"
 
 
 def _gib(size: int) -> float:

@@ -10,15 +10,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from rl_config import Config, ConfigError, Serving
+from rl_config import Config, ConfigError, Serving, require
 from rl_config.support.threads import sharing_cores
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
 from rl_controller.models import Device, load_tokenizer
 from rl_controller.replicas import ReplicaDown, ReplicaSet, ServedReplica
+from rl_rollout import SamplerRegistry, SamplerServer
 from rl_trainer.errors import TrainingError, WorkerLost
 from rl_trainer.planning.placement import Placement, device_settings
 from rl_trainer.planning.plan import Plan
@@ -49,12 +50,14 @@ def start_roles(plan: Plan) -> Iterator[Roles]:
 
 def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     config, placement = plan.config, plan.placement
-    servers = _external(plan)
+    for serving in placement.servings:
+        SamplerRegistry.check(serving)
+    servers = _join_servers(plan, placement.external) if placement.external else None
     if placement.inline:
         plan.check(kind := Device.select(config.cluster).kind)
         if kind == "cpu":
             stack.enter_context(sharing_cores(torch.get_num_threads()))
-        launcher = _Launcher(plan, stack, None, Neighbours())
+        launcher = _Launcher(plan, stack, None, Neighbours(config.cluster))
     else:
         # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.
         plan.check("cuda" if config.cluster.device == "cuda" else "cpu")
@@ -78,8 +81,8 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
         if actor:
             sync = FileSync(actor, folder := Path(str(config.trainer.output_dir), ".weights"))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    elif placement.rollout:
-        sampler = launcher.serve(placement.servings[0], fused)
+    elif placement.sampler:
+        sampler = launcher.serve(placement.sampler, fused)
         apart = list(enumerate(placement.replicas["rollout"]))[len(placement.fused) :]
         sync = StreamSync(actor, dict(apart)) if actor else None
 
@@ -91,14 +94,13 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     return roles
 
 
-def _external(plan: Plan) -> ReplicaSet[Any] | None:
+def _join_servers(plan: Plan, sampler: Serving) -> ReplicaSet[SamplerServer]:
     config, rollout = plan.config, plan.config.rollout
-    if not rollout.urls or config.trainer.mode == "train_only":
-        return None
-    from rl_rollout.external.server import ExternalServer
-
+    require(config, "rollout.urls")
+    backend = SamplerRegistry.get_sampler_cls(sampler.backend)
+    assert issubclass(backend, SamplerServer)
     join = partial(
-        ExternalServer,
+        backend,
         config=rollout,
         model=config.model,
         tokenizer=load_tokenizer(config.model),
@@ -106,7 +108,7 @@ def _external(plan: Plan) -> ReplicaSet[Any] | None:
     )
     servers = list(map(join, rollout.urls))
 
-    def await_restart(index: int) -> ExternalServer:
+    def await_restart(index: int) -> SamplerServer:
         servers[index].wait_until_up()
         return join(rollout.urls[index])
 
@@ -121,18 +123,19 @@ class _Launcher:
     neighbours: Neighbours
 
     def start_engines(self) -> dict[str, WorkerGroup]:
-        """By role, and as `rollout` a local sampler that lives in the actor's processes."""
-        plan, config, neighbours = self.plan, self.plan.config, self.neighbours
+        """By role, and as `rollout` a sampler that lives in the actor's processes."""
+        plan, placement, neighbours = self.plan, self.plan.placement, self.neighbours
         together = by_process([model for model, _ in plan.engines])
         with _marker(plan) as marker:
-            workers = {m.role: ClassWithInitArgs(EngineWorker, config, m, neighbours, marker) for m, _ in plan.engines}
-            if plan.placement.fused:
+            workers = {
+                model.role: ClassWithInitArgs(EngineWorker, plan.engine_plan(model), neighbours, marker)
+                for model, _ in plan.engines
+            }
+            if placement.sampler and placement.fused:
                 together[0].append("rollout")
-                workers["rollout"] = replica_worker(
-                    config, plan.placement.servings[0], plan.placement.fused, neighbours
-                )
+                workers["rollout"] = replica_worker(plan, placement.sampler, placement.fused, neighbours)
             fused = [create_colocated_worker_cls({role: workers[role] for role in roles}) for roles in together]
-            groups = self._at_once([partial(self._group, plan.placement.actor, worker) for worker in fused])
+            groups = self._at_once([partial(self._group, placement.actor, worker) for worker in fused])
         for group in groups[1:]:
             groups[0].link(group)
         return {
@@ -147,7 +150,7 @@ class _Launcher:
         timeout = config.rollout.timeout_seconds if self.pool_of else None
 
         def start(index: int) -> WorkerGroup:
-            return self._group(devices[index], replica_worker(config, serving, devices[index], self.neighbours))
+            return self._group(devices[index], replica_worker(self.plan, serving, devices[index], self.neighbours))
 
         def restart(index: int) -> ServedReplica:
             try:
@@ -158,7 +161,7 @@ class _Launcher:
         replicas = [ServedReplica(fused.subgroup([rank])) for rank in placement.fused] if fused else []
         groups = self._at_once([partial(start, index) for index in range(len(replicas), len(devices))])
         replicas += [ServedReplica(group, timeout) for group in groups]
-        shared = [index for index, own in enumerate(devices) if placement.takes_turns(own)]
+        shared = [index for index, replica in enumerate(devices) if placement.takes_turns(replica)]
         return Served(ReplicaSet(serving.name, replicas, restart, config.rollout.max_restarts), shared)
 
     def _group(self, devices: range, worker: ClassWithInitArgs) -> WorkerGroup:
@@ -196,7 +199,7 @@ def reserve(config: Config, placement: Placement) -> Iterator[tuple[Callable[[ra
         nodes = [len(node) for node in placement.nodes(max(per_node, 1))]
         processes = total if ray.own else nodes[0]
         busy = min(processes, max(len(placement.actor), len(placement.rollout)))
-        neighbours = Neighbours(processes, busy, on_gpus=bool(gpus) or cluster.device == "cuda")
+        neighbours = Neighbours(cluster, processes, busy, on_gpus=bool(gpus) or cluster.device == "cuda")
         with RayResourcePool(nodes, use_gpu=neighbours.on_gpus) as pool:
             with _blaming(device_settings(config)):
                 pool.get_placement_groups()

@@ -4,19 +4,18 @@ import socket
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from rl_config import Config, ConfigError
+from rl_config import ClusterConfig, ConfigError
 from rl_config.support.host import keep_freed_memory, usable_cpus
 from rl_controller import Batch, Dispatch, Execute, Worker, make_nd_compute_dataproto_dispatch_fn, register
 from rl_controller.models import Device
 from rl_controller.transport import BroadcastSender, HandoffSender, Sender, Source
 from rl_engines import EngineRegistry, LossFunction
-from rl_trainer.planning.placement import place
-from rl_trainer.planning.plan import Plan, share_of_host
-from rl_trainer.planning.trained import TrainedModel, by_process, trained_models
+from rl_rollout import SamplerWorker
+from rl_trainer.planning.plan import EnginePlan, share_of_host
+from rl_trainer.planning.sizing import room_beside
 
 _BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")
 
@@ -25,46 +24,46 @@ _BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")
 class Neighbours:
     """The run's processes on one machine, and how many of them compute at a time."""
 
+    cluster: ClusterConfig
     processes: int = 1
     busy: int = 1
     on_gpus: bool = False
 
-    def device(self, config: Config) -> Device:
+    def device(self) -> Device:
         """This process's device, and its share of the machine's cores and memory."""
         torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // self.busy, 1)))
-        device = Device.select(config.cluster)
+        device = Device.select(self.cluster)
         # Without a driver, the GPUs that Ray counts are only numbers.
         if self.on_gpus and device.kind == "cpu" and Path("/dev/nvidiactl").exists():
             raise ConfigError(
                 f"The GPU reserved on {socket.gethostname()} is not usable by torch {torch.__version__}. "
                 "Check that node's driver, or set cluster.device=cpu."
             )
-        return share_of_host(device, config, self.processes)
+        return share_of_host(device, self.cluster, self.processes)
 
 
 class EngineWorker(Worker):
     """One rank of a training engine."""
 
-    def __init__(self, config: Config, model: TrainedModel, neighbours: Neighbours, marker: Path | None) -> None:
+    def __init__(self, plan: EnginePlan, neighbours: Neighbours, marker: Path | None) -> None:
         if marker and not marker.exists():
             raise ConfigError(
                 f"trainer.output_dir: the node of rank {self.rank} doesn't see {marker.parent}, and each rank writes "
                 "its part of a checkpoint there. Choose a folder on a file system that all nodes share."
             )
-        self._model, self._device = model, neighbours.device(config)
+        model = plan.model
+        self._model, self._device = model, neighbours.device()
         self._is_critic = model.model_type == "value_model"
-        self._temperature = 1.0 if self._is_critic else config.rollout.temperature
-        alone = len(trained_models(config)) == 1
-        room = self._device if alone else Plan.of(config).estimator(self._device).room_for(model.role)
+        self._temperature = plan.temperature
+        room = room_beside(self._device, plan.others.on(self._device))
         self.engine = EngineRegistry.new(model.model_type, model.model, model.engine, room, trainable=model.trainable)
         data = self.engine.data_parallel
         self._register_dispatch_collect_info("engine", data.rank, data.collects)
         self._senders: list[Sender] = []
-        placement = place(config)
-        self._takes_turns = len(by_process(trained_models(config))) > 1 or placement.has_guests
+        self._shares_device = plan.shares_device
         self.rest()
         # With gathered layers and a sleeping sampler, the kept memory is too fragmented to be used again.
-        if self._device.kind == "cpu" and placement.inline:
+        if self._device.kind == "cpu" and plan.inline:
             keep_freed_memory()
 
     @register(execute_mode=Execute.RANK_ZERO)
@@ -102,8 +101,13 @@ class EngineWorker(Worker):
         offload = {"weights": weights and settings.offload_weights, "optimizer": settings.offload_optimizer}
         if any(offload.values()):
             self.engine.offload(**offload)
-        elif weights and self._takes_turns and self._device.kind != "cpu":
-            # What this process has freed is of no use to another until it is given back.
+        elif weights:
+            self.empty_cache()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def empty_cache(self) -> None:
+        """Gives the memory that this process has freed back to the device, where another process can use it."""
+        if self._shares_device and self._device.kind != "cpu":
             torch.accelerator.empty_cache()
 
     @register(Dispatch.ONE_TO_ALL)
@@ -116,7 +120,7 @@ class EngineWorker(Worker):
         if self.rank == 0 and further:
             senders.append((further, BroadcastSender(str(self.get_master_addr_port()[0]), len(further), place)))
         self._senders = [sender for _, sender in senders]
-        return {at: source for own, sender in senders for at, source in zip(own, sender.sources, strict=True)}
+        return {at: source for fed, sender in senders for at, source in zip(fed, sender.sources, strict=True)}
 
     @register(Dispatch.ONE_TO_ALL, blocking=False)
     def connect(self) -> None:
@@ -126,12 +130,12 @@ class EngineWorker(Worker):
     @register(Dispatch.ONE_TO_ALL, blocking=False)
     def publish(self, version: int) -> None:
         """One pass over the weights serves the sampler in this process and those in others."""
-        neighbour: Any = self.get_fused_worker_by_name("rollout")
+        sampler = self.get_fused_worker_by_name("rollout")
         weights = self.engine.named_weights(master=False)
         for sender in self._senders:
             weights = sender.passing(weights)
-        if neighbour:
-            neighbour.take(weights, version)
+        if isinstance(sampler, SamplerWorker) and sampler.takes_part:
+            sampler.load_weights(weights, version)
         if self._senders or self.world_size > 1:
             # Gathering takes every rank, whether or not it has a use for the result.
             deque(weights, maxlen=0)
