@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 from collections import deque
 
@@ -44,6 +45,13 @@ class Probed(VllmWorker):
     @register(execute_mode=Execute.RANK_ZERO)
     async def steps(self):
         return self.progress()
+
+    @register(execute_mode=Execute.RANK_ZERO)
+    async def arguments(self):
+        from vllm.engine.arg_utils import AsyncEngineArgs
+
+        names = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        return self._engine.vllm_config.scheduler_config.max_num_seqs, names
 
     @register(execute_mode=Execute.RANK_ZERO)
     async def engine_pid(self):
@@ -104,19 +112,3 @@ def replica(path, *, dtype="float32", task="generate", options=None, cache_bytes
             yield Replica(group, runner)
         finally:
             group.shutdown()
-
-
-def changed(path, seed):
-    """The model, with every weight moved."""
-    model = tiny.reference(path).requires_grad_(False)
-    generator = torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        weight.add_(torch.randn(weight.shape, generator=generator), alpha=0.1)
-    return model
-
-
-@torch.no_grad()
-def gap(model, prompt, samples, temperature=1.0):
-    """The largest difference from transformers' log-probs."""
-    pairs = [(tiny.logprobs(model, prompt, s.ids, temperature), torch.tensor(s.logprobs)) for s in samples]
-    return max((ours - theirs).abs().max().item() for ours, theirs in pairs)

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import tiny
+from new_weights import changed, gap
 from rl_controller.ray import start_ray
 from rl_controller.transport import BroadcastSender, HandoffSender
-from vllm_replica import changed, gap, replica
+from vllm_replica import replica
 
 # Longer than a block of the prefix cache.
 PROMPT = list(range(3, 43)) * 4

@@ -11,14 +11,15 @@ import pytest
 import torch
 
 import tiny
-from rl_config import ConfigError, ParallelConfig
+from new_weights import changed, gap
+from rl_config import ClusterConfig, ConfigError, ModelConfig, ParallelConfig, RolloutConfig, Serving
 from rl_config.sections.vllm import check_vllm_options
-from rl_controller import WorkerError
 from rl_controller.ray import start_ray
 from rl_controller.replicas.replica_set import ReplicaDown
 from rl_controller.transport import HandoffSender
-from rl_rollout import Request, SamplingParams
-from vllm_replica import changed, gap, replica
+from rl_rollout import Request, SamplerRegistry, SamplingParams
+from rl_rollout.vllm.arguments import argument_names
+from vllm_replica import replica
 
 # In order, in one process: one of them kills the engine.
 pytestmark = pytest.mark.xdist_group("replica")
@@ -45,7 +46,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(path, on_ray):
-    with replica(path, max_tokens=CONTEXT, options={"max_num_batched_tokens": 32, "max_num_seqs": 16}) as running:
+    with replica(path, max_tokens=CONTEXT, options={"max_num_batched_tokens": 32, "max_sequences": 16}) as running:
         # Small buckets, so that a layer's tensors come in several.
         running.connect(HandoffSender(tiny.device().place, bucket_bytes=4096))
         yield running
@@ -176,6 +177,12 @@ def test_an_unknown_or_missing_name_fails_the_sync(running, model):
         running.sample(PROMPT)
 
 
+def test_max_sequences_reaches_vllm_and_the_argument_names_read_from_its_source_are_right(running):
+    most, fields = running.call("arguments")
+    assert most == 16
+    assert sorted(fields) == sorted(argument_names())
+
+
 def test_a_dead_engine_is_down(running):
     os.kill(running.call("engine_pid"), signal.SIGKILL)
     with pytest.raises(ReplicaDown, match="engine has died"):
@@ -189,5 +196,8 @@ def test_options_that_are_ours_or_unknown_are_refused(path):
     check_vllm_options({"max_num_seqs": 1}, ParallelConfig(tensor=2, data=2, expert=4), "rollout")
     with pytest.raises(ConfigError, match="expert=2 must be 1 or 4"):
         check_vllm_options({}, ParallelConfig(tensor=2, data=2, expert=2), "rollout")
-    with pytest.raises(WorkerError, match=r"options\.max_seqs .* max_num_seqs"), replica(path, options={"max_seqs": 1}):
-        pass
+    with pytest.raises(ConfigError, match=r"options\.max_num_seqs is vLLM's name for rollout\.options\.max_sequences"):
+        check_vllm_options({"max_num_seqs": 1, "max_sequences": 1}, ParallelConfig(), "rollout")
+    misspelt = RolloutConfig(backend="vllm", options={"enable_prefix_cashing": False})
+    with pytest.raises(ConfigError, match=r"options\.enable_prefix_cashing .* enable_prefix_caching"):
+        SamplerRegistry.check(Serving.for_sampler(ModelConfig(path=path), misspelt, ClusterConfig()))

@@ -16,7 +16,7 @@ class DriverSender(BroadcastSender):
     def __init__(self, receivers: int) -> None:
         if not ray.is_initialized():
             raise RuntimeError("a DriverSender needs a running Ray, whose address for this machine it uses")
-        self._address = ray.util.get_node_ip_address()
+        self._address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         super().__init__(self._address, receivers, torch.device("cpu"))
         self.sources = [source | {"device": "cpu"} for source in self.sources]
 

@@ -12,13 +12,13 @@ from rl_config.checks import vllm_arguments
 def check_argument_names(serving: Serving) -> None:
     if not serving.options:
         return
-    known = _argument_names()
+    known = argument_names()
     for name in sorted(vllm_arguments(serving.options).keys() - known):
         hints = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
         raise ConfigError(f"{serving.key}.options.{name} is not one of vLLM's engine arguments.{hints}")
 
 
-def _argument_names() -> list[str]:
+def argument_names() -> list[str]:
     """The fields of the dataclass `AsyncEngineArgs` and of its base."""
     package = find_spec("vllm")
     assert package is not None, "Serving.require_library comes first"
