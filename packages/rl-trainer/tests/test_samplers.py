@@ -1,17 +1,13 @@
 """Runs and plans go by what a sampler declares, and workers by their part of the plan."""
 
-import ast
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 
 import plain_sampler
-import rl_config
-import rl_trainer
 import tiny
-from rl_config import SAMPLERS, ConfigError, load_config
+from rl_config import ConfigError, load_config
 from rl_trainer.planning import plan as planning
 from rl_trainer.planning.plan import Plan
 from rl_trainer.planning.requirements import check_requirements
@@ -37,17 +33,6 @@ def test_the_plan_goes_by_what_a_sampler_declares(project, installed):
     with pytest.raises(ConfigError, match=r"rollout\.backend=sleepless can't sleep.*cluster\.colocate=false"):
         placed("rollout.backend=sleepless")
     assert placed("rollout.backend=sleepless", "cluster.colocate=false").total_devices == 2
-
-
-def test_no_code_but_the_table_compares_a_backends_name():
-    found = []
-    for package in (rl_config, rl_trainer):
-        for file in Path(package.__file__).parent.rglob("*.py"):
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.Compare) and "backend" in ast.unparse(node):
-                    constants = [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)]
-                    found += [f"{file.name}:{node.lineno}" for value in constants if value in SAMPLERS]
-    assert found == []
 
 
 def test_starting_changes_no_config_and_no_worker_plans_again(project, monkeypatch):

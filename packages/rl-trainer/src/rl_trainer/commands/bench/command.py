@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rl_config import ConfigError, load_config
+from rl_config import ConfigError, load_config, sampler_of
 from rl_trainer.commands.bench.workloads import SHAPES, WORKLOADS
 from rl_trainer.commands.common import Json
 from rl_trainer.run.files import json_line
@@ -52,7 +52,7 @@ def _check_settings(overrides: Sequence[str]) -> None:
         "data.val": config.data.val,
         "trainer.output_dir": config.trainer.output_dir != default.trainer.output_dir,
         "trainer.mode": config.trainer.mode != "full",
-        "rollout.backend=external": config.rollout.backend == "external",
+        f"rollout.backend={config.rollout.backend}": sampler_of(config).capabilities.external,
         "cluster.address": config.cluster.address,
     }
     if refused := [key for key, value in changed.items() if value]:
