@@ -5,7 +5,7 @@ from rl_config.backends import BACKENDS, ENTRY_POINTS, require_library
 from rl_config.checks.rules import require
 from rl_config.critic import critic_settings, has_critic
 from rl_config.errors import ConfigError, renaming
-from rl_config.keys import lookup
+from rl_config.keys import lookup, with_values
 from rl_config.loading import load_config, load_stored
 from rl_config.paths import HubDataset, hub_dataset, is_hub_model
 from rl_config.roles import has_reference, has_sampler, is_offline
@@ -79,4 +79,5 @@ __all__ = [
     "sampler_of",
     "servings",
     "to_yaml",
+    "with_values",
 ]

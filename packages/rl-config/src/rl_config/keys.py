@@ -1,10 +1,11 @@
 """The schema seen as dotted keys."""
 
+import copy
 import dataclasses
 import difflib
 import functools
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rl_config.errors import ConfigError
@@ -68,6 +69,15 @@ def walk(cls: type = Config, prefix: str = "") -> Iterator[tuple[str, Setting]]:
 
 def lookup(config: Config, key: str) -> Any:
     return functools.reduce(getattr, key.split("."), config)
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy of `config` in which these dotted keys have these values. They aren't checked."""
+    changed = copy.deepcopy(config)
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        setattr(lookup(changed, section), name, value)
+    return changed
 
 
 def unknown_key(key: str, cls: type, prefix: str) -> ConfigError:

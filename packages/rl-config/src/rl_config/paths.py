@@ -69,4 +69,5 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
     algorithm.loss = code_path(algorithm.loss, "algorithm.loss")
     algorithm.teacher = model_path(algorithm.teacher, "algorithm.teacher")
     trainer.output_dir = trainer.output_dir and absolute(trainer.output_dir, "trainer.output_dir")
+    trainer.resume_from = trainer.resume_from and absolute(trainer.resume_from, "trainer.resume_from")
     trainer.replay = trainer.replay and absolute(trainer.replay, "trainer.replay")

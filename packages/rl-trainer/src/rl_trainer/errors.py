@@ -4,10 +4,18 @@ from rl_config.support.redaction import redacted
 
 
 class TrainingError(RuntimeError):
-    """The run can't go on. The message is complete: the `rl` command prints it alone and exits with 1."""
+    """The run can't go on. The message is complete: the `rl` command prints it alone and exits with 1.
 
-    def __init__(self, message: object = "") -> None:
+    `facts` go into the error's line of `warnings.jsonl`, for programs to read.
+    """
+
+    def __init__(self, message: object = "", **facts: int) -> None:
         super().__init__(redacted(str(message)))
+        self.facts = facts
+
+
+class LoopError(TrainingError):
+    """A loop has used its session in a way that can't work. The message says what to do."""
 
 
 class WorkerLost(TrainingError):

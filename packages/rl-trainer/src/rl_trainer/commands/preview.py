@@ -5,7 +5,7 @@ from statistics import fmean
 
 from rl_config import load_config
 from rl_trainer.commands.common import ConfigFile, Json, Overrides
-from rl_trainer.data.task import load_prompts
+from rl_trainer.data.rendering import load_prompts
 from rl_trainer.run import display
 from rl_trainer.run.files import json_line
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from rl_config import Config, ConfigError, ModelConfig, RolloutConfig
 from rl_reward import Sample, Score, asked, text_of
-from rl_trainer.api import check_libraries
 from rl_trainer.data import Example, read_rows, to_examples
 from rl_trainer.data.task import as_sample
+from rl_trainer.given import Given
+from rl_trainer.runtime.checks import check_libraries
 from rl_trainer.sampling.rewards import attach_reward_models, check_reward_models, reward_loop
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def score_file(config: Config, file: Path) -> list[Score]:
     config.trainer.mode, config.algorithm.teacher = "rollout_only", None
     config.model.path = None
     config.rollout = RolloutConfig(backend="external", timeout_seconds=config.rollout.timeout_seconds)
-    with reward_loop(config, [], examples) as rewards:
+    with reward_loop(config, Given(), examples) as rewards:
         samples = _with_ids(samples, model, rewards.id_readers)
         if not config.reward.models:
             return asyncio.run(rewards.score(samples))

@@ -29,7 +29,8 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
             f"The batches are in {run / 'batches'}. Train on them with trainer.mode=train_only trainer.replay={run}"
         )
         return
-    before, after = (read_lines(samples_file(run, "validation", step)) for step in (0, config.trainer.steps))
+    first, last = history[0]["step"], history[-1]["step"]
+    before, after = (read_lines(samples_file(run, "validation", step)) for step in (first, last))
     # Replayed rewards are the sampling run's, and say nothing about this one. Nor do those from before an edit.
     if config.trainer.mode == "full":
         display.show(display.summary(by_code(history, read_origin(run)["edits"])[-1] or history[-1:], before, after))
@@ -42,7 +43,7 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
             f"The base model was best: its {best.metric} was {best.base_value:.3g} at step 0, "
             f"against {best.value:.3g} at step {best.step}, the best that is kept."
         )
-    elif best.step != config.trainer.steps:
+    elif best.step != last:
         display.show(
             f"Step {best.step} had the highest {best.metric}. Get that model with: rl export {run} --step {best.step}"
         )

@@ -1,19 +1,17 @@
 """The user's data and rewards, read and checked in order of cost: files, then rewards, then the tokenizer."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_config import Config, ConfigError, require
+from rl_config import Config, ConfigError, DataConfig, require
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples
-from rl_trainer.data.vocabulary import Vocabulary
+from rl_trainer.given import Rows
 
 if TYPE_CHECKING:
     from rl_rollout import Rollout
-
-Rows = Iterable[Mapping[str, Any]]
-Reward = Callable[..., Any] | tuple[Callable[..., Any], float]
 
 _FROM_ROLLOUT = ("messages", "reward", "metrics", "error", "outage", "environment", "tool_rewards", "thinking", "reply")
 
@@ -31,7 +29,7 @@ def require_model(config: Config) -> None:
 def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
     """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
     key = f"data.{split}"
-    required = bool(config.data.prompt_key) or not (config.rollout.environment or config.rollout.agent)
+    required = _needs_prompts(config)
     if rows is None:
         require(config, key)
         found = read_rows(getattr(config.data, split), key, config.data)
@@ -43,6 +41,22 @@ def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[
             f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
         )
     return to_examples(read_rows(rows, key), config.data, prompt_required=required)
+
+
+def examples_of(config: Config, prompts: Sequence[Any], key: str) -> list[Example]:
+    """The examples of texts, lists of messages and rows that a loop has made. `key` names them in messages."""
+    rows = [prompt if isinstance(prompt, Mapping) else {"prompt": prompt} for prompt in prompts]
+    data = config.data
+    # The keys that name the data's columns hold for rows that have those columns.
+    for name in ("prompt_key", "answer_key", "image_key", "video_key"):
+        column = getattr(data, name)
+        if column and not any(column in row or column.partition(".")[0] in row for row in rows):
+            data = replace(data, **{name: getattr(DataConfig(), name)})
+    return to_examples(read_rows(rows, key), data, prompt_required=_needs_prompts(config))
+
+
+def _needs_prompts(config: Config) -> bool:
+    return bool(config.data.prompt_key) or not (config.rollout.environment or config.rollout.agent)
 
 
 def as_sample(
@@ -86,10 +100,3 @@ def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: An
 
 def check_rewards(rewards: RewardLoop, examples: Iterable[Example]) -> None:
     rewards.check((example.origin, as_sample(example)) for example in examples)
-
-
-def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:
-    """The prompts of `data.train` or `data.val` as the model will see them, without the overlong ones."""
-    require_model(config)
-    examples = read_examples(config, split)
-    return Vocabulary.load(config).prompts(examples, split)

@@ -13,23 +13,15 @@ from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
 from rl_trainer.export.folder import Export, write_export
 from rl_trainer.run.best import best_of
-from rl_trainer.run.checkpoints import Checkpoints
+from rl_trainer.run.checkpoints import Checkpoints, run_of
+from rl_trainer.run.divergence import diverged_after, lacked_gradient
 from rl_trainer.run.files import step_name
 from rl_trainer.run.folder import stored_config
 from rl_trainer.run.origin import check_base, read_origin
-from rl_trainer.run.watch import diverged_after, lacked_gradient
 
 log = logging.getLogger(__name__)
 
 Step = int | Literal["best"] | None
-
-
-def run_of(source: Path) -> tuple[Path, int | None] | None:
-    """The run folder that `source` is, or that it is a checkpoint of, with that step."""
-    run, step = source, None
-    if source.parent.name == "checkpoints" and (number := source.name.removeprefix("step-")).isdecimal():
-        run, step = source.parents[1], int(number)
-    return (run, step) if (run / "run.json").is_file() else None
 
 
 def export_checkpoint(source: Path, step: Step = None, output: Path | None = None, base: str | None = None) -> Export:
@@ -81,7 +73,7 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
         engine = EngineRegistry.get_engine_cls("language_model", config.actor.backend, "cpu")
 
         def write_weights(folder: Path) -> None:
-            engine.export_checkpoint(config.model, checkpoints.path(number) / "actor", folder)
+            engine.export_checkpoint(vocabulary.config.model, checkpoints.path(number) / "actor", folder)
 
         output = output.absolute() if output else run / "exports" / step_name(number)
         try:

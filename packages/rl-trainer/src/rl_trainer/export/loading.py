@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rl_config import Config, ConfigError, ModelConfig
-from rl_trainer.export.checkpoint import export_checkpoint, run_of
+from rl_trainer.export.checkpoint import export_checkpoint
+from rl_trainer.run.checkpoints import run_of
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rl_config.storage import stored_tree
 from rl_trainer.data.vocabulary import Vocabulary
 
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -21,9 +23,23 @@ def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
         write_config(source_folder(model), folder, model.dtype)
     if model.processor:
         _write_processor(vocabulary, folder)
-    if template := vocabulary.trained_template:
+    if template := trained_template(vocabulary):
         _write_templates(template if isinstance(template, dict) else {"default": template}, folder)
     _add_stop_ids(vocabulary.stop_ids, folder)
+
+
+def trained_template(vocabulary: Vocabulary) -> str | dict[str, str] | None:
+    """The chat template that writes what was trained on, with no settings. None if the model's own does."""
+    from rl_rollout.template import ChatTemplate
+
+    config, rollout = vocabulary.config, vocabulary.config.rollout
+    with_tools = bool(rollout.tools or rollout.environment or rollout.agent)
+    # An export is handed on, so a secret among the arguments stays out of it.
+    stored = stored_tree(config)["data"]["chat_template_kwargs"]
+    public = {name: value for name, value in stored.items() if "${oc.env:" not in str(value)}
+    data = replace(config.data, chat_template_kwargs=public)
+    changed = ChatTemplate(vocabulary.tokenizer, vocabulary.stop_ids, data).standalone(with_tools)
+    return changed or (vocabulary.tokenizer.chat_template if config.model.chat_template else None)
 
 
 def _write_processor(vocabulary: Vocabulary, folder: Path) -> None:

@@ -135,3 +135,11 @@ def _crc32(folder: Path, names: Collection[str]) -> dict[str, int]:
 
     with ThreadPoolExecutor(16) as threads:
         return dict(zip(names, threads.map(of, names), strict=True))
+
+
+def run_of(source: Path) -> tuple[Path, int | None] | None:
+    """The run folder that `source` is, or that it is a checkpoint of, with that step."""
+    run, step = source, None
+    if source.parent.name == "checkpoints" and (number := source.name.removeprefix("step-")).isdecimal():
+        run, step = source.parents[1], int(number)
+    return (run, step) if (run / "run.json").is_file() else None

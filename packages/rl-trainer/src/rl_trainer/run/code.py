@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 from rl_config import Config
 from rl_config.storage import Unresolved, stored_tree
 from rl_config.support.redaction import redacted
-from rl_trainer.data.task import Reward
+from rl_trainer.given import Given, name_of
 from rl_trainer.run.files import flatten
 
 _OURS = re.compile(r"rl_(config|controller|engines|reward|rollout|trainer)\b")
+# Each version of Python compiles a function in its own way.
+_PYTHON = sys.implementation.cache_tag
 
 
 class Piece(NamedTuple):
@@ -29,7 +31,7 @@ class Piece(NamedTuple):
     checksum: str
 
 
-def code_pieces(config: Config, callables: Sequence[Reward]) -> dict[str, Piece]:
+def code_pieces(config: Config, given: Given) -> dict[str, Piece]:
     """By names that stay the same when the project moves, such as `reward.functions.0: reward.py`."""
     references = {f"reward.functions.{index}": own.name for index, own in enumerate(config.reward.functions)}
     references |= {f"rollout.tools.{index}": tool for index, tool in enumerate(config.rollout.tools)}
@@ -42,13 +44,16 @@ def code_pieces(config: Config, callables: Sequence[Reward]) -> dict[str, Piece]
         for key, reference in references.items()
         for name, file in _files_of(reference).items()
     }
-    for index, reward in enumerate(callables):
+    for index, reward in enumerate(given.rewards):
         function = reward[0] if isinstance(reward, tuple) else reward
-        name = getattr(function, "__name__", type(function).__name__)
-        # Each version of Python compiles a function in its own way.
-        key = f"rewards.{index} in {sys.implementation.cache_tag}: {name}"
-        pieces[key] = Piece(f"the function {name}", _checksum(repr(list(_definition(function, set())))))
+        pieces[f"rewards.{index} in {_PYTHON}: {name_of(function)}"] = _of_function(function)
+    # Under one name, so that it counts as an edit when a run goes on with another loop, or with the built-in one.
+    pieces[f"loop in {_PYTHON}"] = _of_function(given.loop) if given.loop else Piece("the loop", "built-in")
     return pieces | _short_variables(config)
+
+
+def _of_function(function: object) -> Piece:
+    return Piece(f"the function {name_of(function)}", _checksum(repr(list(_definition(function, set())))))
 
 
 def _short_variables(config: Config) -> dict[str, Piece]:

@@ -133,3 +133,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def trained_lines(history: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The lines of `metrics.jsonl` that are steps and not only a first validation, with NaN for each null."""
+    steps = (line for line in history if "time/step" in line)
+    return [{name: math.nan if value is None else value for name, value in line.items()} for line in steps]
+
+
+def has_validation(line: Mapping[str, Any]) -> bool:
+    """Whether a line of `metrics.jsonl` has a validation's metrics."""
+    return any(name.startswith("val/") for name in line)

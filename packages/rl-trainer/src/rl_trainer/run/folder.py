@@ -10,21 +10,24 @@ from typing import Any
 
 import filelock
 
-from rl_config import Config, ConfigError, load_stored, to_yaml
+from rl_config import Config, ConfigError, load_stored, to_yaml, with_values
 from rl_trainer.run import identity, origin
 from rl_trainer.run.best import best_among, by_code, check_metric
-from rl_trainer.run.checkpoints import Checkpoints
+from rl_trainer.run.checkpoints import Checkpoints, run_of
 from rl_trainer.run.code import Piece
 from rl_trainer.run.files import (
+    has_validation,
     json_line,
     read_lines,
     step_name,
     sync,
+    trained_lines,
     write_bytes,
     write_records,
     write_text,
 )
 from rl_trainer.run.logs import WARNINGS, Warnings
+from rl_trainer.run.starting_point import Parent, StartingPoint, at_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +40,10 @@ _ELSEWHERE = "Choose another trainer.output_dir"
 def open_run(
     config: Config, contents: Mapping[str, str], code: Mapping[str, Piece], warnings: Warnings
 ) -> Iterator["RunFolder"]:
-    """Holds the folder against other runs, and refuses one that this run can't continue. It changes nothing there.
-
-    `config` gets the settings that a resume inherits.
-    """
+    """Holds the folder against other runs, and refuses one that this run can't continue. It changes nothing there."""
     path = Path(str(config.trainer.output_dir))
+    # A run that has a checkpoint of its own needs its parent no more.
+    parent = Parent(config) if _needs_parent(path, config) else None
     created, lock = not path.exists(), filelock.FileLock(path / ".lock", timeout=0)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -51,12 +53,28 @@ def open_run(
     except OSError as error:
         raise ConfigError(f"trainer.output_dir: can't write to {path}: {error.strerror}.") from None
     try:
-        yield RunFolder(path, config, contents, code, warnings)
+        with parent.held(contents) if parent else contextlib.nullcontext(StartingPoint()) as beginning:
+            yield RunFolder(path, config, contents, code, warnings, parent, beginning)
     finally:
         lock.release()
         if created and {entry.name for entry in path.glob("*")} <= {".lock"}:
             (path / ".lock").unlink(missing_ok=True)
             path.rmdir()
+
+
+def _needs_parent(path: Path, config: Config) -> bool:
+    source = config.trainer.resume_from
+    if not source:
+        return False
+    if not (Checkpoints(path / "checkpoints").steps() and (path / "config.yaml").is_file()):
+        return True
+    began = origin.read_origin(path).get("parent")
+    named = run_of(Path(source))
+    if began and (source == stored_config(path).trainer.resume_from or not Path(began["run"]).exists()):
+        return False
+    if began and named and named[0] == Path(began["run"]) and named[1] in (None, began["step"]):
+        return False
+    raise ConfigError(f"{path} holds a run that didn't begin at trainer.resume_from={source}. {_ELSEWHERE}.")
 
 
 def stored_config(run: Path) -> Config:
@@ -65,29 +83,57 @@ def stored_config(run: Path) -> Config:
 
 
 class RunFolder:
+    """An open run folder.
+
+    Attributes:
+        config: The settings, with those that a resume inherits.
+        resume_step: The step of its last whole checkpoint, or 0.
+        start: Where the run starts: there, or else at its beginning.
+    """
+
     def __init__(
-        self, path: Path, config: Config, contents: Mapping[str, str], code: Mapping[str, Piece], warnings: Warnings
+        self,
+        path: Path,
+        config: Config,
+        contents: Mapping[str, str],
+        code: Mapping[str, Piece],
+        warnings: Warnings,
+        parent: Parent | None,
+        beginning: StartingPoint,
     ) -> None:
         self.path, self.checkpoints, self.warnings = path, Checkpoints(path / "checkpoints"), warnings
         self._contents, self._code, self._metrics = contents, code, path / "metrics.jsonl"
-        self._trainer = config.trainer
+        self.config, self._parent, self._beginning = config, parent, beginning
+        if parent and not config.model.revision:
+            self.config = with_values(config, {"model.revision": parent.revision})
         self._models: dict[str, origin.ModelRecord] = {}
-        self.reopen(config)
+        self.find_start()
 
-    def reopen(self, config: Config) -> None:
-        """Finds the step to resume after."""
-        self.resume_step = self._saved_step = self._last_checkpoint()
-        self._saved_at = time.monotonic()
-        self._last_line: dict[str, Any] = {}
+    @property
+    def first_step(self) -> int:
+        """The step before the run's first: 0, or its parent's."""
+        return self._origin["parent"]["step"] if "parent" in self._origin else 0
+
+    def find_start(self) -> None:
+        """Finds the step to go on after, and refuses a run that this one can't continue."""
+        self.resume_step = self._last_checkpoint()
+        self.last_line: dict[str, Any] = {}
         self._origin = origin.Origin(models={}, code={}, edits=[], versions={}, earlier_versions=[])
         # A run that failed before its first step has nothing to protect, and its settings may be what failed.
-        if self.resume_step or any(line["step"] for line in self.history()):
-            self._check_resume(config)
+        if self.resume_step or trained_lines(self.history()):
+            self._check_resume()
+        self.start = at_checkpoint(self.path, self.resume_step) if self.resume_step else self._beginning
+        if self._parent:
+            self._origin["parent"] = origin.Branching(run=str(self._parent.run), step=self._beginning.step)
+        self._saved_step, self._saved_at = self.start.step, time.monotonic()
+        self._validated_step: int | None = None
 
     def check_models(self, config: Config) -> None:
         """Refuses other models than the run began with. It reads them whole, and so comes after the cheap checks."""
         self._models = origin.record_models(config)
         origin.check_models(self.path, self._origin["models"], self._models)
+        if self._parent and self._beginning.checkpoint:
+            self._parent.check_weights(self._beginning.checkpoint, self._models)
 
     def begin(self, config: Config) -> None:
         """Records the settings, and forgets the steps after the checkpoint, which are about to be done again."""
@@ -95,13 +141,16 @@ class RunFolder:
         manifest = {"format_version": FORMAT_VERSION, "contents": self._contents, "origin": self._origin}
         write_text(self.path / "run.json", json_line(manifest))
         self.warnings.begin(self.resume_step)
+        self.warnings.step = self.start.step
         write_text(self.path / "config.yaml", to_yaml(config))
         if template := config.model.chat_template:
             # For `rl export`, by when the user's file may have been edited.
             write_bytes(self.path / "given_template.jinja", Path(template).read_bytes())
-        kept = [line for line in self.history() if self.resume_step and line["step"] <= self.resume_step]
+        kept = self.history_to_start()
         write_text(self._metrics, "".join(map(json_line, kept)))
-        self._last_line = kept[-1] if kept else {}
+        self.last_line = kept[-1] if kept else {}
+        if has_validation(self.last_line) and self.last_line["step"] == self.resume_step:
+            self._validated_step = self.resume_step
         patterns = ("samples/step-*.jsonl", "validation/step-*.jsonl", "batches/step-*.safetensors")
         for file in [file for pattern in patterns for file in self.path.glob(pattern)]:
             number = file.stem.removeprefix("step-")
@@ -111,14 +160,14 @@ class RunFolder:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Starts the step's line of `metrics.jsonl`, or adds to it."""
         self.warnings.step = step
-        if self._last_line.get("step") == step:
+        if self.last_line.get("step") == step:
             earlier = self._metrics.read_text().splitlines(keepends=True)[:-1]
-            self._last_line |= metrics
-            write_text(self._metrics, "".join(earlier) + json_line(self._last_line))
+            self.last_line |= metrics
+            write_text(self._metrics, "".join(earlier) + json_line(self.last_line))
         else:
-            self._last_line = {"step": step, **metrics}
+            self.last_line = {"step": step, **metrics}
             with self._metrics.open("a") as file:
-                file.write(json_line(self._last_line))
+                file.write(json_line(self.last_line))
 
     def history(self) -> list[dict[str, Any]]:
         try:
@@ -126,8 +175,16 @@ class RunFolder:
         except json.JSONDecodeError as error:
             raise ConfigError(f"{self._metrics} has a line that is not JSON: {error.doc[:80]!r}. Remove it.") from None
 
+    def history_to_start(self) -> list[dict[str, Any]]:
+        """The lines of the steps that won't be done again."""
+        return [line for line in self.history() if self.resume_step and line["step"] <= self.resume_step]
+
+    def log_validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.log(step, metrics)
+        self._validated_step = step
+
     def has_validation(self, step: int) -> bool:
-        return self._last_line.get("step") == step and "val/reward" in self._last_line
+        return self._validated_step == step
 
     def write_samples(self, kind: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         write_records(samples_file(self.path, kind, step), records)
@@ -139,7 +196,9 @@ class RunFolder:
             self.checkpoints.save(step, write)
             self._saved_step, self._saved_at = step, time.monotonic()
         if step and prune:
-            self.checkpoints.prune(step, self._trainer.keep_checkpoints, self._best_steps(self.checkpoints.steps()))
+            self.checkpoints.prune(
+                step, self.config.trainer.keep_checkpoints, self._best_steps(self.checkpoints.steps())
+            )
 
     def is_best(self, step: int) -> bool:
         """Whether `trainer.keep_best` wants this step, which has just been validated."""
@@ -150,7 +209,7 @@ class RunFolder:
 
     def _best_steps(self, among: Collection[int]) -> list[int]:
         """One for each version of the code, since their scores can't be compared."""
-        if not (metric := self._trainer.keep_best):
+        if not (metric := self.config.trainer.keep_best):
             return []
         check_metric(history := self.history(), metric)
         found = (best_among(part, metric, among) for part in by_code(history, self._origin["edits"]))
@@ -180,13 +239,19 @@ class RunFolder:
             raise ConfigError(f"{self.path} has format version {version}, which needs a newer rl-trainer.")
         return contents
 
-    def _check_resume(self, config: Config) -> None:
+    def _check_resume(self) -> None:
         saved, step = stored_config(self.path), self.resume_step
-        identity.inherit(config, saved)
+        if saved.trainer.resume_from and not step and not self._parent:
+            raise ConfigError(
+                f"{self.path} has no checkpoint of its own yet, so it needs "
+                f"trainer.resume_from={saved.trainer.resume_from} again."
+            )
+        self.config = config = identity.inherited(self.config, saved)
         if differences := identity.differences(saved, self._saved_contents(), config, self._contents):
+            branch = f" To go on from its checkpoint under the new ones, add trainer.resume_from={self.path} there."
             raise ConfigError(
                 f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
-                f"{_ELSEWHERE}, or resume with the same settings."
+                f"Resume with the same settings, or choose another trainer.output_dir.{branch if step else ''}"
             )
         if step > config.trainer.steps:
             raise ConfigError(
@@ -212,11 +277,11 @@ class RunFolder:
         if self.resume_step < config.trainer.steps or not trains:
             return self.resume_step == config.trainer.steps
         # The model may be that of a shorter run, so the last validation must be there too.
-        validates = any("val/reward" in line for line in self.history())
+        validates = any(map(has_validation, self.history()))
         return self._has_model() and (self._was_validated(self.resume_step) or not validates)
 
     def _was_validated(self, step: int) -> bool:
-        return any(line["step"] == step and "val/reward" in line for line in self.history())
+        return any(line["step"] == step and has_validation(line) for line in self.history())
 
     def _has_model(self) -> bool:
         return any(self.path.glob("model/*.safetensors"))

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from rl_config import Config, ConfigError, lookup
+from rl_config import Config, ConfigError, lookup, with_values
 from rl_config.storage import is_unresolved, stored_tree
 from rl_trainer.data import Example
 from rl_trainer.data.cache import checksum
-from rl_trainer.data.task import Reward
+from rl_trainer.given import Given, name_of
 from rl_trainer.run.files import flatten
 
 # These decide speed, memory, length and bookkeeping, not what a step learns. Data and models are
@@ -53,6 +53,7 @@ MAY_CHANGE = (
     "trainer.loggers",
     "trainer.max_restarts",
     "trainer.output_dir",
+    "trainer.resume_from",
     "trainer.save_every",
     "trainer.save_every_minutes",
     "trainer.steps",
@@ -62,11 +63,11 @@ RETENTION = ("trainer.keep_best", "trainer.keep_checkpoints")
 
 
 def contents(
-    train: Sequence[Example], val: Sequence[Example], callables: Sequence[Reward], template: str | None = None
+    train: Sequence[Example], val: Sequence[Example], given: Given, template: str | None = None
 ) -> dict[str, str]:
     """The part of a run's identity that its config doesn't show."""
-    pairs = [reward if isinstance(reward, tuple) else (reward, 1.0) for reward in callables]
-    names = [f"{getattr(function, '__name__', type(function).__name__)} x {weight:g}" for function, weight in pairs]
+    pairs = [reward if isinstance(reward, tuple) else (reward, 1.0) for reward in given.rewards]
+    names = [f"{name_of(function)} x {weight:g}" for function, weight in pairs]
     found = {"data.train": _digest(train), "data.val": _digest(val), "rewards": ", ".join(names) or "no callables"}
     if template:
         try:
@@ -85,15 +86,17 @@ def replay_contents(first_batch: Path) -> dict[str, str]:
         return {"trainer.replay": f"batches with checksum {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"}
 
 
-def inherit(config: Config, saved: Config) -> None:
-    """Gives `config` what a resume takes from the run unless it is given again."""
-    defaults = Config()
+def inherited(config: Config, saved: Config) -> Config:
+    """`config` with what a resume takes from the run unless it is given again."""
+    defaults, values = Config(), {}
     for key in RETENTION:
         if key not in config.given and lookup(config, key) == lookup(defaults, key):
-            section, _, name = key.rpartition(".")
-            setattr(lookup(config, section), name, lookup(saved, key))
+            values[key] = lookup(saved, key)
     if config.model.path == saved.model.path and not config.model.revision:
-        config.model.revision = saved.model.revision
+        values["model.revision"] = saved.model.revision
+    if not config.trainer.resume_from:
+        values["trainer.resume_from"] = saved.trainer.resume_from
+    return with_values(config, values)
 
 
 def differences(

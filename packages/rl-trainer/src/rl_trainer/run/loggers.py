@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from rl_config import Config, ConfigError
 from rl_config.support.redaction import redacted
+from rl_trainer.callbacks import Observer
 from rl_trainer.run.files import json_line, write_text
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.identity import flatten_config
@@ -42,8 +43,8 @@ def check_loggers(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def open_loggers(config: Config, folder: RunFolder) -> Iterator[Callable[[int, Metrics], None]]:
-    """Yields a function that takes a step's metrics, and never waits: each logger sends on a thread of its own."""
+def open_loggers(config: Config, folder: RunFolder) -> Iterator[Observer]:
+    """Yields an observer that never waits: each logger sends on a thread of its own."""
     file, ids, senders = folder.path / "loggers.json", dict[str, str](), []
     if folder.resume_step:
         with contextlib.suppress(OSError, ValueError):
@@ -62,13 +63,9 @@ def open_loggers(config: Config, folder: RunFolder) -> Iterator[Callable[[int, M
         ids[name] = logger.id
         write_text(file, json_line(ids))
 
-    def write(step: int, metrics: Metrics) -> None:
-        for sender in senders:
-            sender.queue.put((step, dict(metrics)))
-
     finished = False
     try:
-        yield write
+        yield _Loggers(senders)
         finished = True
     finally:
         deadline = time.monotonic() + _CLOSING_SECONDS
@@ -78,6 +75,18 @@ def open_loggers(config: Config, folder: RunFolder) -> Iterator[Callable[[int, M
             sender.join(deadline - time.monotonic())
             if sender.is_alive():
                 log.warning("trainer.loggers: %s hasn't taken the last steps, and is left behind.", sender.name)
+
+
+class _Loggers(Observer):
+    def __init__(self, senders: list["_Sender"]) -> None:
+        self._senders = senders
+
+    def stepped(self, step: int, metrics: Mapping[str, float]) -> None:
+        for sender in self._senders:
+            sender.queue.put((step, dict(metrics)))
+
+    def validated(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+        self.stepped(step, metrics)
 
 
 class _Sender(threading.Thread):

@@ -66,11 +66,11 @@ class Warnings:
             self.step, self._begun = step, True
             self._write()
 
-    def add(self, message: str, level: str = "warning") -> None:
+    def add(self, message: str, level: str = "warning", **facts: int) -> None:
         with self._lock:
             is_new = all(line.get("message") != message for line in self._lines)
             if level == "error" or (is_new and len(self._lines) < _MOST_WARNINGS):
-                self._lines.append({"step": self.step, "level": level, "message": redacted(message)})
+                self._lines.append({"step": self.step, "level": level, "message": redacted(message), **facts})
                 if self._begun:
                     self._write()
 

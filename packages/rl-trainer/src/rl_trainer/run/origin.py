@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, renaming
+from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, has_sampler, renaming
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,13 @@ class Edit(TypedDict):
     changed: list[str]
 
 
+class Branching(TypedDict):
+    """Where `trainer.resume_from` has begun a run."""
+
+    run: str
+    step: int
+
+
 class Origin(TypedDict):
     """The key `origin` of `run.json`. All of it is empty for a run that recorded none."""
 
@@ -38,6 +45,7 @@ class Origin(TypedDict):
     edits: list[Edit]
     versions: dict[str, str]
     earlier_versions: list[dict[str, Any]]
+    parent: NotRequired[Branching]
 
 
 def read_origin(run: Path) -> Origin:
@@ -62,16 +70,20 @@ def models_of(config: Config) -> dict[str, ModelConfig]:
         models["critic.model.path"] = critic_settings(config)[0]
     if mode != "rollout_only" and config.algorithm.teacher:
         models["algorithm.teacher"] = ModelConfig(path=config.algorithm.teacher)
-    for index, model in enumerate(config.reward.models if mode != "train_only" else ()):
+    for index, model in enumerate(config.reward.models if has_sampler(config) else ()):
         models[f"reward.models.{index}.path"] = ModelConfig(path=model.path)
     return models
 
 
-def record_models(config: Config) -> dict[str, ModelRecord]:
-    """Reads each model once, and sets `model.revision` to the commit, so that all workers load the same one."""
+def commit_of(config: Config) -> str | None:
+    """The commit that `model.path` and `model.revision` name now, if that is a hub model."""
     from rl_controller.models import hub_commit
 
-    config.model.revision = hub_commit(config.model)
+    return hub_commit(config.model)
+
+
+def record_models(config: Config) -> dict[str, ModelRecord]:
+    """Reads each model once."""
     served_elsewhere = config.trainer.mode == "rollout_only" and config.rollout.backend == "external"
     records, known = {}, dict[object, ModelRecord]()
     for key, model in models_of(config).items():
@@ -88,11 +100,11 @@ def record_models(config: Config) -> dict[str, ModelRecord]:
 def check_models(run: Path, saved: Mapping[str, ModelRecord], now: Mapping[str, ModelRecord]) -> None:
     """Refuses a model that isn't the one that the run began with."""
     for key, record in now.items():
-        if key in saved and (difference := _difference(key, saved[key], record)):
+        if key in saved and (change := difference(key, saved[key], record)):
             pinned = key == "model.path" and saved[key].get("commit")
             remedy = f"Set model.path={saved[key]['path']} model.revision={pinned}" if pinned else "Name that model"
             raise ConfigError(
-                f"{key}: {record['path']} is not the model that {run} began with: {difference}. "
+                f"{key}: {record['path']} is not the model that {run} began with: {change}. "
                 f"{remedy}, or choose another trainer.output_dir."
             )
 
@@ -100,9 +112,9 @@ def check_models(run: Path, saved: Mapping[str, ModelRecord], now: Mapping[str, 
 def check_base(run: Path, model: ModelConfig) -> None:
     """Refuses a `model` that isn't the one that `run` trained, if the run recorded that one's content."""
     saved = read_origin(run)["models"].get("model.path", ModelRecord())
-    if "files" in saved and (difference := _difference("model.path", saved, _record(model))):
+    if "files" in saved and (change := difference("model.path", saved, _record(model))):
         raise ConfigError(
-            f"{model.path} is not the model that {run} was trained from: {difference}. Name that model with --base."
+            f"{model.path} is not the model that {run} was trained from: {change}. Name that model with --base."
         )
 
 
@@ -113,7 +125,7 @@ def _record(model: ModelConfig) -> ModelRecord:
     return ModelRecord(path=str(model.path), commit=commit, files=content_checksums(replace(model, revision=commit)))
 
 
-def _difference(key: str, saved: ModelRecord, now: ModelRecord) -> str | None:
+def difference(key: str, saved: ModelRecord, now: ModelRecord) -> str | None:
     if "files" not in saved or "files" not in now:
         place = Path(saved["path"])
         if saved["path"] == now["path"]:

@@ -89,8 +89,7 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     roles = Roles(events, engines, sampler, rewards, sync)
     if isinstance(sync, FileSync):
         # The servers may hold the weights of an earlier run.
-        with roles.training(0):
-            pass
+        roles.publish(0, always=True)
     return roles
 
 

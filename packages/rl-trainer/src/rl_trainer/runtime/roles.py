@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,12 @@ class Roles:
     sync: WeightSync | None
     check_signals: Callable[[], None] = lambda: None
     version: int = 0
+    has_unpublished_weights: bool = False
+    """Whether the actor has changed since the sampler got its weights."""
     _devices: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _training_role: str | None = None
+    """The engine that was called last, for as long as the engines have the devices."""
+    _sampler_dropped_weights: bool = False
 
     def wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Runs sampling or scoring to its end. Meanwhile replicas that go down are restarted."""
@@ -53,29 +58,49 @@ class Roles:
             self._check()
             self.check_signals()
 
-        def chore() -> Callable[[], None] | None:
-            return self._reward_chore() or (self._mend_sampler if self.sampler and self.sampler.replicas.down else None)
+        def repair() -> Callable[[], None] | None:
+            return self._reward_repair() or (
+                self._mend_sampler if self.sampler and self.sampler.replicas.down else None
+            )
 
         try:
             self.check_signals()
         except BaseException:
             work.close()
             raise
-        result = self.events.wait(work, check, chore)
+        result = self.events.wait(work, check, repair)
         for served in filter(None, [self.sampler, *self.rewards]):
             if not served.replicas.down:
                 served.replicas.restarts.clear()
         return result
 
-    @contextlib.contextmanager
-    def training(self, version: int | None = None) -> Iterator[None]:
-        """The engines' turn. With a `version`, the actor's weights change, and the sampler then gets them."""
-        self._run(self._take_devices(keep_weights=version is None))
-        yield
-        if version is not None:
-            self._publish(version)
-        # The optimizer has left the device by now, and the actor's weights leave last.
-        self.engines["actor"].rest()
+    def take_devices_for(self, role: str, keep_weights: bool = True) -> WorkerGroup:
+        """Makes it this engine's turn, and returns it. Without `keep_weights`, a sampler there may drop its own."""
+        if self._training_role is None:
+            self._run(self._take_devices(keep_weights))
+            self._sampler_dropped_weights = not keep_weights and bool(self.sampler and self.sampler.shared)
+        elif self._training_role != role:
+            self.engines[self._training_role].rest()
+        self._training_role = role
+        return self.engines[role]
+
+    def publish(self, version: int, always: bool = False) -> None:
+        """Gives the sampler the actor's weights as this version, unless it has them, and then its devices."""
+        if always or self.has_unpublished_weights or version != self.version:
+            self.take_devices_for("actor", keep_weights=False)
+            self._send_weights(version)
+        self.return_devices()
+
+    def return_devices(self) -> None:
+        """Makes it the sampler's turn."""
+        if self._training_role is None:
+            return
+        if self._sampler_dropped_weights:
+            self.take_devices_for("actor")
+            self._send_weights(self.version)
+        # The optimizer has left the device by now, and the weights leave last.
+        self.engines[self._training_role].rest()
+        self._training_role = None
         self._run(self._return_devices())
 
     def reward_model(self, index: int) -> "_RewardModel":
@@ -86,10 +111,11 @@ class Roles:
             self.engines[role].save(checkpoint / role)
 
     def load(self, checkpoint: Path, step: int) -> None:
-        if self.engines:
-            with self.training(step):
-                for role in self._trained:
-                    self.engines[role].load(checkpoint / role)
+        """Loads the roles that the checkpoint has, and publishes the actor."""
+        for role in self._trained:
+            if (checkpoint / role).is_dir():
+                self.take_devices_for(role, keep_weights=False).load(checkpoint / role)
+        self.publish(step, always=True)
 
     @property
     def _trained(self) -> list[str]:
@@ -107,8 +133,9 @@ class Roles:
             self.sampler.replicas.resume()
         self._devices.release()
 
-    def _publish(self, version: int) -> None:
+    def _send_weights(self, version: int) -> None:
         self.version = version
+        self.has_unpublished_weights = self._sampler_dropped_weights = False
         if not (self.sampler and self.sync):
             return
         replicas = self.sampler.replicas
@@ -127,11 +154,12 @@ class Roles:
         if not self.sync:
             self._rejoin(replicas, restarted)
             return
-        with self.training(self.version):
-            self._run(replicas.pause())
-            self._rejoin(replicas, restarted)
+        self.take_devices_for("actor", keep_weights=False)
+        self._run(replicas.pause())
+        self._rejoin(replicas, restarted)
+        self.publish(self.version, always=True)
 
-    def _reward_chore(self) -> Callable[[], None] | None:
+    def _reward_repair(self) -> Callable[[], None] | None:
         def mend() -> None:
             for served in self.rewards:
                 if restarted := self._restart(served.replicas):
@@ -154,7 +182,7 @@ class Roles:
 
     def _run[T](self, work: Coroutine[Any, Any, T]) -> T:
         """A part of a turn, which no signal cuts short. A reward model may hold the devices, and need a restart."""
-        return self.events.wait(work, self._check, self._reward_chore)
+        return self.events.wait(work, self._check, self._reward_repair)
 
     def _check(self) -> None:
         for group in self.engines.values():

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rl_config import Config, algorithm_parts
-from rl_reward import RewardLoop, Sample
+from rl_config import algorithm_parts
+from rl_reward import RewardLoop, Sample, Score
 from rl_rollout import Rollout, Sampler, SamplingParams, Task, derive_seed
 from rl_trainer.data import Prompt
-from rl_trainer.data.order import prompt_indices, spare_indices
+from rl_trainer.data.order import Cursor
+from rl_trainer.data.rendering import PromptMaker
 from rl_trainer.data.task import episode_sample
-from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.run.folder import samples_file
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.failures import FirstErrors, UnusableSamples, settle, stop_cause
@@ -32,27 +32,36 @@ class _Occasion:
 
 
 class Collector:
-    def __init__(self, config: Config, vocabulary: Vocabulary, sampler: Sampler, rewards: RewardLoop) -> None:
-        self._config, self._agent, self._sampler, self._rewards = config, vocabulary.agent, sampler, rewards
+    def __init__(self, maker: PromptMaker, sampler: Sampler, rewards: RewardLoop) -> None:
+        config, vocabulary = maker.config, maker.vocabulary
+        self._config, self._agent, self._sampler, self._rewards = config, maker.agent, sampler, rewards
         self._algorithm, self._tokenizer = algorithm_parts(config.algorithm), vocabulary.tokenizer
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
         self._ahead: dict[int, asyncio.Task[list[Episode]]] = {}
         self._first_errors, self._is_multimodal = FirstErrors(), vocabulary.processor is not None
 
-    async def for_training(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
+    async def for_training(self, prompts: Sequence[Prompt], cursor: Cursor, step: int) -> list[Episode]:
         """The step's episodes. Call it when the sampler has the weights of the step before.
 
-        Later steps start now if these weights are recent enough for them. A step's prompts depend only on its number,
-        so a resume loses none of those that were in flight: it samples them again.
+        Later steps start now if these weights are recent enough for them. A resume samples their prompts again.
         """
+        for skipped in [earlier for earlier in self._ahead if earlier < step]:
+            self._ahead.pop(skipped).cancel()
         for later in range(step, min(step + self._algorithm.max_staleness, self._config.trainer.steps) + 1):
             if later not in self._ahead:
-                self._ahead[later] = asyncio.create_task(self._step(prompts, later))
+                self._ahead[later] = asyncio.create_task(self._step(prompts, cursor, cursor.take(later), later))
         return await self._ahead.pop(step)
 
-    async def for_validation(self, prompts: Sequence[Prompt], step: int, train_prompts: int = 0) -> list[Episode]:
+    async def for_prompts(
+        self, prompts: Sequence[Prompt], samples: int, step: int, name: str, score: bool
+    ) -> list[Episode]:
+        """A group for each prompt that a loop has made. Without `score`, all are unscored."""
+        occasion = _Occasion(name, max(step - 1, 0), 0.0)
+        episodes = await self._collect(prompts, samples, self._params, occasion, 0, score)
+        return self._settled(episodes, step) if score else episodes
+
+    async def for_validation(self, prompts: Sequence[Prompt], step: int, epoch: float) -> list[Episode]:
         """One episode for each prompt. A failed one is ranked against those of all prompts."""
-        epoch = self._epoch(step, train_prompts) if train_prompts else 0.0
         episodes = settle(await self.for_evaluation(prompts, 1, step, epoch), by_group=False)
         if cause := stop_cause(episodes, "validation"):
             raise self._unusable(cause, "validation", step, episodes)
@@ -84,10 +93,9 @@ class Collector:
         await asyncio.gather(*self._ahead.values(), return_exceptions=True)
         await self._agent.aclose()
 
-    async def _step(self, prompts: Sequence[Prompt], step: int) -> list[Episode]:
-        config, size = self._config, self._config.trainer.prompts_per_step
-        chosen = [prompts[at] for at in prompt_indices(config, len(prompts), step)]
-        occasion = _Occasion(f"step {step}", step - 1, self._epoch(step - 1, len(prompts)))
+    async def _step(self, prompts: Sequence[Prompt], cursor: Cursor, indices: list[int], step: int) -> list[Episode]:
+        chosen, size = [prompts[index] for index in indices], len(indices)
+        occasion = _Occasion(f"step {step}", step - 1, cursor.epoch(step))
         episodes = self._settled(await self._groups(chosen, occasion, 0), step)
         if not (rounds := int(self._algorithm.resample_rounds)):
             return episodes
@@ -103,7 +111,7 @@ class Collector:
                 raise self._unusable(cause, "samples", step, episodes)
             # Half as many again as the share so far suggests, so that one more round is mostly enough.
             count = min(math.ceil(1.5 * (size - len(useful)) * drawn / max(len(useful), 0.1)), size)
-            spares = [prompts[at] for at in spare_indices(config, len(prompts), step, drawn, count)]
+            spares = [prompts[index] for index in cursor.spares(step, drawn, count)]
             episodes = self._settled(episodes + await self._groups(spares, occasion, drawn), step)
             drawn, rounds = drawn + count, rounds - 1
         kept = set(useful[:size])
@@ -123,7 +131,13 @@ class Collector:
         return [replace(e, greedy=of_group[e.group].score, kept=not of_group[e.group].unscored) for e in episodes]
 
     async def _collect(
-        self, prompts: Sequence[Prompt], samples: int, params: SamplingParams, occasion: _Occasion, first: int
+        self,
+        prompts: Sequence[Prompt],
+        samples: int,
+        params: SamplingParams,
+        occasion: _Occasion,
+        first: int,
+        score: bool = True,
     ) -> list[Episode]:
         """`first` is the number of the first group."""
         sampled: dict[int, tuple[Prompt, int, Rollout]] = {}
@@ -137,16 +151,16 @@ class Collector:
             return episode_sample(prompt, rollout, group, self._tokenizer, params.stop)
 
         numbers = range(first * samples, (first + len(prompts)) * samples)
+        if not score:
+            await asyncio.gather(*map(sample, numbers))
+            return [Episode(*sampled[number], Score(None, error=sampled[number][2].error)) for number in numbers]
         scores = await self._rewards.score(
             list(map(sample, numbers)),
             step=occasion.finished_steps,
             total_steps=self._config.trainer.steps,
             epoch=occasion.epoch,
         )
-        return [Episode(*sampled[number], score) for number, score in zip(numbers, scores, strict=True)]
-
-    def _epoch(self, finished_steps: int, train_prompts: int) -> float:
-        return finished_steps * self._config.trainer.prompts_per_step / train_prompts
+        return [Episode(*sampled[number], result) for number, result in zip(numbers, scores, strict=True)]
 
     def _settled(self, episodes: list[Episode], step: int) -> list[Episode]:
         """A step's episodes so far, with a reward for each failed one. It raises if they can't be trained on."""

@@ -13,19 +13,21 @@ from typing import Any
 
 from rl_config import Config, ConfigError, load_config, renaming
 from rl_reward import RewardLoop
-from rl_trainer.api import Settings, check_runnable
 from rl_trainer.data import Prompt
-from rl_trainer.data.task import Reward, Rows, read_examples
+from rl_trainer.data.rendering import PromptMaker
+from rl_trainer.data.task import read_examples
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
 from rl_trainer.export import loadable
+from rl_trainer.given import Given, Reward, Rows, Settings, listed
 from rl_trainer.run import display
 from rl_trainer.run.files import write_records
 from rl_trainer.run.logs import redacted_logs
+from rl_trainer.runtime.checks import runnable
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.estimates import Scoring
 from rl_trainer.sampling.failures import FirstErrors, settle, stop_cause
-from rl_trainer.sampling.rewards import check_reward_models, collecting, listed, reward_loop
+from rl_trainer.sampling.rewards import check_reward_models, collecting, reward_loop
 from rl_trainer.sampling.validation import warn_of_groups, with_room_for
 
 log = logging.getLogger(__name__)
@@ -78,21 +80,21 @@ def evaluate(
             model.config.trainer.mode, model.config.algorithm.teacher = "rollout_only", None
             with renaming(model.key):
                 stack.enter_context(loadable(model.config))
-                check_runnable(model.config)
+                model.config = runnable(model.config)
         examples = read_examples(config, "val", val_rows)
         if not examples:
             raise ConfigError("val_rows is empty, so there is nothing to score.")
-        scorer = stack.enter_context(reward_loop(config, listed(rewards), examples))
+        scorer = stack.enter_context(reward_loop(config, Given(rewards=listed(rewards)), examples))
         warn_of_groups(scorer, samples)
         prepared = []
         for model in models:
             with renaming(model.key):
-                vocabulary = Vocabulary.load(model.config)
-                prepared.append((model, vocabulary, vocabulary.prompts(examples, "val")))
+                maker = PromptMaker(Vocabulary.load(model.config))
+                prepared.append((model, maker, maker.prompts(examples, "val")))
         check_reward_models(config)
-        for model, vocabulary, prompts in prepared:
+        for model, maker, prompts in prepared:
             with renaming(model.key):
-                model.episodes = _sample(model.config, vocabulary, prompts, scorer, samples)
+                model.episodes = _sample(maker, prompts, scorer, samples)
             if not any(episode.scored for episode in model.episodes):
                 break
     return _results(models, scoring, len(examples), output)
@@ -121,14 +123,12 @@ def _with_model(config: Config, path: str | os.PathLike[str]) -> Config:
         return load_config(other)
 
 
-def _sample(
-    config: Config, vocabulary: Vocabulary, prompts: Sequence[Prompt], scorer: RewardLoop, samples: int
-) -> list[Episode]:
+def _sample(maker: PromptMaker, prompts: Sequence[Prompt], scorer: RewardLoop, samples: int) -> list[Episode]:
     from rl_trainer.planning.plan import Plan
     from rl_trainer.runtime.launch import start_roles
 
-    plan = Plan.of(with_room_for(config, prompts))
-    with start_roles(plan) as roles, collecting(config, vocabulary, roles, scorer) as collector:
+    plan = Plan.of(with_room_for(maker.config, prompts))
+    with start_roles(plan) as roles, collecting(maker, roles, scorer) as collector:
         return roles.wait(collector.for_evaluation(prompts, samples))
 
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from rl_config import ConfigError
-from rl_controller import Batch
+from rl_controller import Batch, Trajectory
 from rl_controller.media import Media
 from rl_trainer.errors import TrainingError
 from rl_trainer.run.files import json_line, write_bytes
@@ -19,6 +19,8 @@ from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.metrics import Metrics, training_metrics
 
 FORMAT_VERSION = 1
+DRIVER_COLUMNS = frozenset({"row", "completion"})
+"""These may be large, and need not be fit to leave the driver's process, so no engine gets them."""
 _LENGTHS = "/lengths"
 
 
@@ -29,6 +31,8 @@ class Experience:
     metrics: Metrics
     records: list[dict[str, Any]]
     """The lines of the step's samples file."""
+    episodes: Sequence[Episode] = ()
+    """None are kept in a saved batch."""
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Self:
@@ -39,12 +43,19 @@ class Experience:
         columns = {"reward": [episode.score.reward for episode, _ in rows]}
         if greedy := [episode.greedy.reward for episode, _ in rows if episode.greedy]:
             columns["greedy_reward"] = greedy
-        batch = Batch.from_trajectories([trajectory for _, trajectory in rows])
-        batch = batch.with_columns(**{name: torch.tensor(own, dtype=torch.float64) for name, own in columns.items()})
-        batch = batch.with_columns(failed=torch.tensor([episode.score.failed for episode, _ in rows]))
-        # Rows are for rewards. They may be large, and need not be fit to leave this process.
-        batch = batch.select(non_tensor_batch_keys=batch.non_tensor_batch.keys() - {"row"})
-        return cls(batch, training_metrics(episodes), [episode.record() for episode in episodes])
+        tensors = {name: torch.tensor(values, dtype=torch.float64) for name, values in columns.items()}
+        batch = _batch_of(rows).with_columns(**tensors, failed=torch.tensor([e.score.failed for e, _ in rows]))
+        return cls(batch, training_metrics(episodes), [episode.record() for episode in episodes], episodes)
+
+    @classmethod
+    def unscored(cls, episodes: Sequence[Episode]) -> Self:
+        """Of episodes that no reward was asked about."""
+        rows = [(episode, trajectory) for episode in episodes for trajectory in episode.trajectories]
+        if not rows:
+            raise TrainingError(
+                f"None of the {len(episodes)} episodes has a turn of the model. {episodes[0].score.error}"
+            )
+        return cls(_batch_of(rows), {}, [episode.record() for episode in episodes], episodes)
 
     def save(self, file: Path, vocabulary: str) -> None:
         """As safetensors: each column's values, a ragged one's lengths beside them, and the rest as JSON bytes."""
@@ -81,6 +92,23 @@ class Experience:
         return cls(
             Batch.from_dict(columns, {"versions": rest["versions"], **objects}), rest["metrics"], rest["records"]
         )
+
+
+def model_inputs(batch: Batch) -> Batch:
+    """The columns that a forward pass reads."""
+    tensors = [name for name in ("prompt_ids", "response_ids", "loss_mask", "group_id") if name in batch]
+    return batch.select(tensors, {"media"} & {*batch.non_tensor_batch}, [])
+
+
+def _batch_of(rows: Sequence[tuple[Episode, Trajectory]]) -> Batch:
+    texts = {
+        "row": [episode.prompt.example.row for episode, _ in rows],
+        "completion": [episode.rollout.completion for episode, _ in rows],
+    }
+    batch = Batch.from_trajectories([trajectory for _, trajectory in rows])
+    return batch.select(non_tensor_batch_keys=batch.non_tensor_batch.keys() - DRIVER_COLUMNS).union(
+        Batch.from_dict(non_tensors=texts)
+    )
 
 
 def check_file(file: Path, vocabulary: str) -> None:

@@ -1,31 +1,59 @@
 """Builds a run's reward loop, and the collector that feeds it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rl_config import Config, RewardFunctionConfig
-from rl_reward import RewardLoop
-from rl_trainer.data import Example
-from rl_trainer.data.task import Reward, check_rewards
-from rl_trainer.data.vocabulary import Vocabulary
+from rl_config import Config, RewardFunctionConfig, has_sampler, with_values
+from rl_reward import RewardLoop, Score
+from rl_trainer.data import Example, Prompt
+from rl_trainer.data.rendering import PromptMaker
+from rl_trainer.data.task import check_rewards, episode_sample
+from rl_trainer.given import Given
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from rl_rollout import Rollout
     from rl_trainer.runtime.roles import Roles
     from rl_trainer.sampling.collect import Collector
 
 
-@contextlib.contextmanager
-def reward_loop(config: Config, callables: Sequence[Reward], examples: Sequence[Example]) -> Iterator[RewardLoop]:
-    """Checked against the data. Rows that all name a `data_source` bring their graders, as they do in verl."""
+def has_rewards(config: Config, given: Given) -> bool:
+    """Whether anything tells a good sample from a bad one."""
     reward = config.reward
+    sources = reward.functions or reward.models or reward.services or given.rewards
+    return bool(sources or config.algorithm.teacher or config.rollout.agent or config.rollout.environment)
+
+
+def with_default_rewards(config: Config, given: Given, examples: Sequence[Example]) -> Config:
+    """Rows that all name a `data_source` bring their graders, as they do in verl."""
+    if has_rewards(config, given) or not examples or not all(example.source for example in examples):
+        return config
+    return with_values(config, {"reward.functions": [RewardFunctionConfig(name="data_source")]})
+
+
+@contextlib.contextmanager
+def reward_loop(config: Config, given: Given, examples: Sequence[Example]) -> Iterator[RewardLoop]:
+    """The run's rewards, checked against the data. A loop of the user's that has no data may do without any."""
+    config = with_default_rewards(config, given, examples)
     episodes = bool(config.rollout.agent or config.rollout.environment) and not config.algorithm.teacher
-    required = not (config.algorithm.teacher or episodes)
-    if required and not (reward.functions or reward.models or reward.services or callables):
-        reward.functions = [RewardFunctionConfig(name="data_source")] * all(example.source for example in examples)
-    with RewardLoop(reward, callables, required=required, episodes=episodes) as loop:
+    required = not (config.algorithm.teacher or episodes or (given.loop and not examples))
+    with RewardLoop(config.reward, given.rewards, required=required, episodes=episodes) as loop:
         check_rewards(loop, examples)
         yield loop
+
+
+async def score_episodes(
+    rewards: RewardLoop, episodes: Iterable[tuple[Prompt, "Rollout"]], tokenizer: "PreTrainedTokenizerBase"
+) -> list[Score]:
+    """A score for each episode, as a run would give it. Episodes of the same `Prompt` object are a group."""
+    groups: dict[int, int] = {}
+    samples = []
+    for prompt, rollout in list(episodes):
+        group = groups.setdefault(id(prompt), len(groups))
+        samples.append(episode_sample(prompt, rollout, group, tokenizer))
+    return await rewards.score(samples)
 
 
 def attach_reward_models(config: Config, roles: "Roles", scorer: RewardLoop) -> None:
@@ -36,27 +64,21 @@ def attach_reward_models(config: Config, roles: "Roles", scorer: RewardLoop) -> 
 
 
 def check_reward_models(config: Config) -> None:
-    if config.reward.models and config.trainer.mode != "train_only":
+    if config.reward.models and has_sampler(config):
         from rl_reward.models import check_models
 
         check_models(config.reward)
 
 
 @contextlib.contextmanager
-def collecting(config: Config, vocabulary: Vocabulary, roles: "Roles", scorer: RewardLoop) -> Iterator["Collector"]:
+def collecting(maker: PromptMaker, roles: "Roles", scorer: RewardLoop) -> Iterator["Collector"]:
     from rl_rollout.routed import RoutedSampler
     from rl_trainer.sampling.collect import Collector
 
     assert roles.sampler
-    attach_reward_models(config, roles, scorer)
-    collector = Collector(config, vocabulary, RoutedSampler(roles.sampler.replicas), scorer)
+    attach_reward_models(maker.config, roles, scorer)
+    collector = Collector(maker, RoutedSampler(roles.sampler.replicas), scorer)
     try:
         yield collector
     finally:
         roles.events.wait(collector.close(), lambda: None)
-
-
-def listed(rewards: Reward | Sequence[Reward]) -> list[Reward]:
-    if callable(rewards) or (isinstance(rewards, tuple) and len(rewards) == 2 and isinstance(rewards[1], int | float)):
-        return [rewards]
-    return list(rewards)

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from rl_config import load_config
-from rl_trainer import api
 from rl_trainer.commands.common import ConfigFile, Json, Overrides, exit_with
 from rl_trainer.run import display
 from rl_trainer.run.files import json_line
+from rl_trainer.runtime.checks import runnable
 
 
 def check(
@@ -25,7 +25,7 @@ def check(
     It starts the run's workers, and needs no data or reward. It exits with 1 if a difference is too large.
     """
     config = load_config(config_file, overrides or [])
-    api.check_runnable(config)
+    config = runnable(config)
 
     from rl_trainer.commands.check.compare import check_run
 

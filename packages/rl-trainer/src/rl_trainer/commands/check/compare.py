@@ -89,8 +89,9 @@ def _differences(plan: Plan) -> dict[str, _Difference]:
     config, differences = plan.config, {}
     with start_roles(plan) as roles:
         if roles.engines:
-            with roles.training(version=0):
-                pass  # The sampler then has what the engine streams, so a fault in a sync shows too.
+            roles.publish(
+                0, always=True
+            )  # The sampler then has what the engine streams, so a fault in a sync shows too.
         batch = _batch(plan, roles)
         policy = _plain(config.model, batch, config.rollout.temperature)
         if roles.sampler:
@@ -99,8 +100,7 @@ def _differences(plan: Plan) -> dict[str, _Difference]:
         for model, _ in plan.engines:
             temperature = None if model.role == "critic" else config.rollout.temperature
             expected = policy if model.role in ("actor", "reference") else _plain(model.model, batch, temperature)
-            with roles.training():
-                differences |= _compare(model, roles.engines[model.role], batch, *expected)
+            differences |= _compare(model, roles.take_devices_for(model.role), batch, *expected)
     return differences
 
 

@@ -1,0 +1,139 @@
+"""Where a run starts: at step 0, at a checkpoint of its own, or at the one that `trainer.resume_from` names."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, load_stored
+from rl_trainer.run import origin
+from rl_trainer.run.checkpoints import Checkpoints, run_of
+from rl_trainer.run.divergence import diverged_after
+
+log = logging.getLogger(__name__)
+
+STATE_FILE = "algorithm.json"
+CURSOR_FILE = "cursor.json"
+_KEY = "trainer.resume_from"
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    step: int = 0
+    """The last finished step."""
+    checkpoint: Path | None = None
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """The loop's own."""
+    cursor: Mapping[str, Any] = field(default_factory=dict)
+    """The place in the data."""
+
+
+def at_checkpoint(run: Path, step: int) -> StartingPoint:
+    checkpoint = Checkpoints(run / "checkpoints").path(step)
+    if (checkpoint / CURSOR_FILE).is_file():
+        cursor = json.loads((checkpoint / CURSOR_FILE).read_text())
+    else:
+        # The file is optional in format 1: without it, each step has taken equally many rows.
+        cursor = {"position": step * load_stored(run / "config.yaml").trainer.prompts_per_step}
+    return StartingPoint(step, checkpoint, json.loads((checkpoint / STATE_FILE).read_text()), cursor)
+
+
+class Parent:
+    """The run that `trainer.resume_from` names. It is only read."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, source = config, Path(str(config.trainer.resume_from))
+        if not (found := run_of(source)):
+            advice = " To start from a model's weights alone, name it as model.path." if source.exists() else ""
+            raise ConfigError(f"{_KEY}: {source} is not a run folder, or a checkpoint in one.{advice}")
+        self.run, self._named_step = found
+        if Path(str(config.trainer.output_dir)).resolve().is_relative_to(self.run.resolve()):
+            raise ConfigError(f"{_KEY} leaves {self.run} as it is, so choose a trainer.output_dir outside it.")
+        self._saved = load_stored(self.run / "config.yaml")
+        if self._saved.trainer.mode == "rollout_only":
+            raise ConfigError(f"{_KEY}: {self.run} has trainer.mode=rollout_only, so it trained no model.")
+        if config.trainer.mode == "rollout_only":
+            raise ConfigError(
+                f"{_KEY} needs a model to train, and trainer.mode=rollout_only loads none. "
+                f"Write the model with `rl export {source}`, and name that as model.path."
+            )
+        self._check_adapter(self._saved.model, config.model, "model")
+        if has_critic(self._saved) and has_critic(config):
+            self._check_adapter(critic_settings(self._saved)[0], critic_settings(config)[0], "critic.model")
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the hub model that it trained, if the new run names that model too."""
+        return self._saved.model.revision if self._saved.model.path == self._config.model.path else None
+
+    @contextlib.contextmanager
+    def held(self, contents: Mapping[str, str]) -> Iterator[StartingPoint]:
+        """Its checkpoint, which it doesn't prune meanwhile. `contents` are the new run's."""
+        checkpoints, steps = Checkpoints(self.run / "checkpoints"), self._config.trainer.steps
+        step = checkpoints.last_whole() if self._named_step is None else self._named_step
+        if not checkpoints.steps():
+            raise ConfigError(f"{_KEY}: {self.run} has no checkpoint yet.")
+        with checkpoints.held(step):
+            if self._named_step is not None and (fault := checkpoints.fault(step)):
+                raise ConfigError(f"{_KEY}: checkpoint {checkpoints.path(step)} is damaged: {fault}.")
+            if diverged_after(self.run, step):
+                raise ConfigError(f"{_KEY}: {self.run} diverged at step {step}. Name an earlier checkpoint.")
+            if steps <= step:
+                raise ConfigError(
+                    f"trainer.steps is {steps}, but {_KEY} is at step {step}, and the new run counts on from there. "
+                    f"For {steps} more steps, set trainer.steps={step + steps}."
+                )
+            yield self._adapted(at_checkpoint(self.run, step), contents)
+
+    def check_weights(self, checkpoint: Path, records: Mapping[str, origin.ModelRecord]) -> None:
+        """Refuses models that the checkpoint's weights don't fit. It reads configurations, and no weight."""
+        saved, models = origin.read_origin(self.run)["models"], origin.models_of(self._config)
+        for role, key in ("actor", "model.path"), ("critic", "critic.model.path"):
+            if key not in models:
+                continue
+            if not (checkpoint / role).is_dir():
+                log.warning("%s has no %s, so the new run's starts untrained.", self.run, role)
+                continue
+            was = saved.get(key) or origin.ModelRecord(path=str(origin.models_of(self._saved)[key].path))
+            if not (difference := origin.difference(key, was, records[key])):
+                continue
+            refusal = f"{_KEY}: the weights in {checkpoint} don't fit {key}={models[key].path}"
+            remedy = f"They were trained from {was['path']}."
+            if models[key].lora.rank:
+                raise ConfigError(f"{refusal}: an adapter needs its base, and {difference}. {remedy}")
+            if misfit := _misfit(checkpoint / role, models[key]):
+                raise ConfigError(f"{refusal}: {misfit}. {remedy}")
+
+    def _adapted(self, start: StartingPoint, contents: Mapping[str, str]) -> StartingPoint:
+        """Without what belongs to settings that the new run has changed."""
+        saved_contents = json.loads((self.run / "run.json").read_text())["contents"]
+        if saved_contents.get("data.train") != contents.get("data.train"):
+            start = replace(start, cursor={})
+        if self._saved.algorithm.kl_coef != self._config.algorithm.kl_coef:
+            start = replace(start, state={name: value for name, value in start.state.items() if name != "kl_coef"})
+        return start
+
+    def _check_adapter(self, saved: ModelConfig, new: ModelConfig, key: str) -> None:
+        for name, was in vars(saved.lora).items():
+            if (now := getattr(new.lora, name)) != was:
+                raise ConfigError(
+                    f"{_KEY}: the weights of {self.run} were trained with {key}.lora.{name}={was}, and don't fit {now}. "
+                    f"Set that, or write the model with `rl export {self.run}` and name it as model.path."
+                )
+
+
+def _misfit(saved: Path, model: ModelConfig) -> str | None:
+    """How the saved tensors differ from the model's. A critic's head is its own, and is left out."""
+    from rl_controller.models import load_skeleton
+
+    shapes = json.loads((saved / "weights" / "index.json").read_text())["shapes"]
+    wanted = {name: list(parameter.shape) for name, parameter in load_skeleton(model).named_parameters()}
+    for name, shape in shapes.items():
+        if name in wanted and wanted[name] != shape:
+            return f"{name} has the shape {shape} there, and {wanted[name]} in the model"
+    heads = ("lm_head.", "score.") if saved.name == "critic" else ()
+    odd = sorted(name for name in wanted.keys() ^ shapes.keys() if not name.startswith(heads))
+    return f"only one of them has {odd[0]}" if odd else None

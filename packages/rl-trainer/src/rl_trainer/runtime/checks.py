@@ -1,0 +1,75 @@
+"""Checks before the start: of the libraries that a run needs, and of the models that read the policy's ids."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+from rl_config import (
+    Config,
+    ConfigError,
+    ModelConfig,
+    has_sampler,
+    renaming,
+    require,
+    require_library,
+    servings,
+    with_values,
+)
+from rl_trainer.data.task import require_model
+from rl_trainer.data.vocabulary import Vocabulary
+from rl_trainer.planning.placement import place
+from rl_trainer.planning.trained import trained_models
+
+
+def runnable(config: Config) -> Config:
+    """Refuses a config that can't run here. In the result `rollout.backend` is settled, as nodes might differ on it."""
+    require_model(config)
+    if config.rollout.backend == "external" and has_sampler(config):
+        require(config, "rollout.urls")
+    check_libraries(config)
+    if not has_sampler(config):
+        return config
+    return with_values(config, {"rollout.backend": servings(config)[0].backend})
+
+
+def check_libraries(config: Config) -> None:
+    placement = place(config)
+    for model in trained_models(config):
+        require_library(model.engine.backend, model.role)
+    for serving in placement.servings:
+        if serving.backend == "vllm" and not find_spec("vllm"):
+            raise ConfigError(
+                f"{serving.key}.backend=vllm needs vllm, which is not installed. Install rl-trainer[vllm]; "
+                "in a clone, use `uv run --extra vllm rl ...`."
+            )
+    if not placement.inline and not find_spec("ray"):
+        raise ConfigError(
+            f"This run needs Ray for its {placement.total_devices} device(s), and Ray is not installed. "
+            "Install rl-trainer[ray], or use one device with cluster.executor=inline."
+        )
+
+
+def check_readers(policy: Vocabulary) -> None:
+    """A critic and a teacher read the policy's token ids, which must mean the same to them, and fit."""
+    for reader in trained_models(policy.config):
+        _check_reader(policy, reader.model, reader.key)
+
+
+def _check_reader(policy: Vocabulary, model: ModelConfig, key: str) -> None:
+    if model.processor != policy.config.model.processor:
+        raise ConfigError("critic.model.processor can't be set: the critic gets the pictures as the policy does.")
+    if model.path == policy.config.model.path:
+        return
+    with renaming(key):
+        reader = Vocabulary.load(replace(policy.config, model=model))
+    if reader.checksum != policy.checksum:
+        raise ConfigError(f"{key}: {model.path} has another vocabulary than {policy.config.model.path}.")
+    if policy.processor and policy.processor.form != (reader.processor and reader.processor.form):
+        raise ConfigError(
+            f"{key}: {model.path} doesn't take pictures in the form that {policy.config.model.path} does."
+        )
+    longest = policy.config.data.max_prompt_tokens + policy.config.rollout.max_new_tokens
+    if (reader.context_length or longest) < min(longest, policy.context_length or longest):
+        raise ConfigError(
+            f"{key}: {model.path} reads at most {reader.context_length} tokens, but "
+            f"data.max_prompt_tokens and rollout.max_new_tokens add up to {longest}."
+        )
