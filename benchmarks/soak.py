@@ -10,7 +10,7 @@ from statistics import median
 
 import psutil
 
-from rl_trainer.run.display import Progress
+from rl_trainer.run.progress import Progress
 
 sys.path.append(str(Path(__file__).parents[1] / "tests-support"))
 

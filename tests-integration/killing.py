@@ -16,7 +16,7 @@ import transformers
 from rl_config import load_config
 from rl_trainer import train
 
-for module in ("rl_trainer.loop", "rl_trainer.runtime.launch", "torch._dynamo"):
+for module in ("rl_trainer.session.driver", "torch._dynamo"):
     importlib.import_module(module)
 _ = transformers.LlamaForCausalLM, transformers.AutoTokenizer
 WRITES = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")

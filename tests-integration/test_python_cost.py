@@ -2,7 +2,7 @@
 
 import tiny
 from line_counts import counting_by_line, counting_lines
-from rl_trainer.loop import Loop
+from rl_trainer import Session
 
 PROMPTS, SAMPLES = 512, 8
 # Far apart, since the event loop's turns for a sample's reward vary with timing, by some 30 lines.
@@ -16,18 +16,18 @@ def test_a_whole_step_runs_at_most_two_lines_for_each_further_token(run, project
     tokenizer.eos_token = tokenizer.chat_template = None
     (project / "endless" / "chat_template.jinja").unlink()
     tokenizer.save_pretrained(model)
-    rows, step = [{"prompt": f"row {number}"} for number in range(PROMPTS)], Loop._step
+    rows, steps = [{"prompt": f"row {number}"} for number in range(PROMPTS)], Session.steps
 
     def train(prompts, tokens, counting):
         """What `counting` gives for the run's one step."""
         counted = []
 
-        def counted_step(*arguments):
+        def counted_steps(session):
             with counting() as result:
                 counted.append(result)
-                return step(*arguments)
+                yield from steps(session)
 
-        monkeypatch.setattr(Loop, "_step", counted_step)
+        monkeypatch.setattr(Session, "steps", counted_steps)
         sizes = [f"trainer.prompts_per_step={prompts}", f"rollout.samples_per_prompt={SAMPLES}"]
         sizes += [f"rollout.max_new_tokens={tokens}", "trainer.steps=1", "data.val=[]"]
         line = run(f"model.path={model}", *sizes, name=f"{prompts} of {tokens}", train_rows=rows)[-1]

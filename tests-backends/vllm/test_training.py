@@ -1,12 +1,14 @@
 """Whole runs that sample and score on real vLLM. Starting it is slow, so each run shows several things."""
 
 import json
+import math
 import os
 import socket
 
 import psutil
 import pytest
 
+import loop_examples
 import tiny
 import vllm_server
 from projects import assert_rewards, judge, reward_model, run_project, samples, set_reward, write_project
@@ -105,3 +107,11 @@ def test_against_vllm_serve(project):
         with pytest.raises(ConfigError, match=url):
             run_project(project, *external, f"model.path={tiny.model_path('qwen3')}")
     assert not (project / "first" / ".weights").exists()
+
+
+def test_a_loop_of_the_users_runs_on_megatron_with_vllm(project):
+    on_megatron = ["actor.backend=megatron", "actor.devices=2", "actor.parallel.tensor=2"]
+    losses = loop_examples.losses("online_dpo", project, "run", *on_megatron, VLLM, "rollout.devices=1")
+    # The samplers draw differently, so only this is known: at first the actor is the reference.
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert all(norm > 0 for norm in losses[1::2])

@@ -14,7 +14,7 @@ from rl_engines import FsdpEngine
 from rl_reward import Score
 from rl_trainer import TrainingError
 from rl_trainer.algorithms import advantages
-from rl_trainer.algorithms.update import Updater
+from rl_trainer.algorithms.update import with_length_penalty
 from rl_trainer.run.files import read_lines
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.experience import Experience
@@ -88,7 +88,7 @@ def test_no_failure_outranks_a_scored_sample_of_its_group_even_after_the_overlon
     columns = {"reward": [float(e.score.reward) for e in made], "failed": [e.score.failed for e in made]}
     columns |= {"group_id": [e.group for e in made], "response_ids": [[1] * rng.randint(5, 10) for _ in made]}
     config = load_config(None, ["algorithm={name: dapo, overlong_penalty: 9}", "rollout.max_new_tokens=10"])
-    batch = Updater(config, {})._with_length_penalty(Batch.from_dict(columns))
+    batch = with_length_penalty(Batch.from_dict(columns), config)
     for rows in batch.groups():
         earned = batch["reward"][rows]
         assert (earned[batch["failed"][rows]] == earned.min()).all()

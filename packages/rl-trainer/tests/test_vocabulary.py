@@ -6,7 +6,9 @@ import tiny
 from episodes import CHATML, QUESTION, byte_tokenizer
 from rl_config import ConfigError, load_config
 from rl_trainer.data import Example
+from rl_trainer.data.rendering import PromptMaker
 from rl_trainer.data.vocabulary import Vocabulary
+from rl_trainer.export.prompting import trained_template
 
 PLAIN = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
@@ -31,13 +33,13 @@ def examples(*prompts):
 
 
 def test_an_own_template_gets_its_arguments_ends_the_turn_and_is_exported(model, tmp_path):
-    assert load(model, tmp_path).trained_template is None
+    assert trained_template(load(model, tmp_path)) is None
     (file := tmp_path / "own.jinja").write_text(CHATML + "{{ '<think></think>' if think is false }}", "utf-8-sig")
     vocabulary = load(model, tmp_path, f"model.chat_template={file}", "data.chat_template_kwargs.think=false")
-    (prompt,) = vocabulary.prompts(examples("q"), "train")
+    (prompt,) = PromptMaker(vocabulary).prompts(examples("q"), "train")
     assert prompt.text == "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n<think></think>"
     assert vocabulary.stop_ids == set(vocabulary.tokenizer.convert_tokens_to_ids(["<eos>", "<|im_end|>"]))
-    options = {"chat_template": vocabulary.trained_template, "tokenize": False, "add_generation_prompt": True}
+    options = {"chat_template": trained_template(vocabulary), "tokenize": False, "add_generation_prompt": True}
     assert byte_tokenizer().apply_chat_template(QUESTION, **options) == prompt.text
 
 
@@ -58,11 +60,11 @@ def test_settings_that_would_do_nothing_are_named(model, tmp_path, caplog):
 
 def test_a_token_that_the_embedding_lacks_is_named_with_its_row(model, tmp_path):
     with pytest.raises(ConfigError, match="line 2: this prompt has the token <note>"):
-        load(model, tmp_path).prompts(examples("q", "a <note>"), "train")
+        PromptMaker(load(model, tmp_path)).prompts(examples("q", "a <note>"), "train")
 
 
 def test_validation_drops_only_what_cannot_fit_the_context(model, tmp_path, caplog):
     vocabulary, rows = load(model, tmp_path, "data.max_prompt_tokens=10"), examples("a" * 10, "a" * 255, "a" * 256)
-    assert [len(prompt.ids) for prompt in vocabulary.prompts(rows, "train")] == [10]
-    assert [len(prompt.ids) for prompt in vocabulary.prompts(rows, "val")] == [10, 255]
+    assert [len(prompt.ids) for prompt in PromptMaker(vocabulary).prompts(rows, "train")] == [10]
+    assert [len(prompt.ids) for prompt in PromptMaker(vocabulary).prompts(rows, "val")] == [10, 255]
     assert "data.val: dropped 1 of 3 prompts that are longer than the model's context" in caplog.text

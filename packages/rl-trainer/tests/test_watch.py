@@ -81,9 +81,7 @@ def test_a_lack_of_memory_loses_no_finished_step(run, project, monkeypatch, owne
     ("settings", "kept"), [("{steps: 4}", []), ("{steps: 2}", []), ("{steps: 4, save_every: 1}", [1])]
 )
 def test_divergence_exits_with_1_saves_nothing_and_is_in_the_report(rl, project, monkeypatch, settings, kept):
-    monkeypatch.setattr(
-        "rl_trainer.algorithms.update.learning_rate", lambda _, step, steps: 1e38 if step == 2 else 1e-3
-    )
+    monkeypatch.setattr("rl_trainer.session.models.learning_rate", lambda _, step, steps: 1e38 if step == 2 else 1e-3)
     status, out, err = rl("train", "config.yaml", f"trainer={settings}", "trainer.keep_checkpoints=1", "data.val=[]")
     assert (status, out, "Traceback" in err) == (1, "", False)
     assert err.splitlines()[-1].startswith("error: The run diverged: after step 2")
@@ -94,10 +92,8 @@ def test_divergence_exits_with_1_saves_nothing_and_is_in_the_report(rl, project,
 
 
 def test_a_checkpoint_whose_divergence_only_the_sampler_met_is_not_exported(rl, monkeypatch):
-    monkeypatch.setattr(
-        "rl_trainer.algorithms.update.learning_rate", lambda _, step, steps: 1e38 if step == 2 else 1e-3
-    )
-    monkeypatch.setattr("rl_trainer.loop.Loop._gives_finite_logits", lambda *_: True)
+    monkeypatch.setattr("rl_trainer.session.models.learning_rate", lambda _, step, steps: 1e38 if step == 2 else 1e-3)
+    monkeypatch.setattr("rl_trainer.session.lifecycle.Lifecycle._save_unless_diverged", lambda self: self._save())
     assert rl("train", "config.yaml", "trainer={steps: 3, save_every: 1}", "data.val=[]")[0] == 1
     status, out, err = rl("export", "run")
     assert (status, out, "step 2 gave logits" in err, "--step 1" in err) == (1, "", True, True)
@@ -107,7 +103,7 @@ def test_a_checkpoint_whose_divergence_only_the_sampler_met_is_not_exported(rl, 
 def test_weights_too_large_for_a_gradient_end_the_run_and_displace_no_sound_checkpoint(
     run, rl, project, monkeypatch, caplog
 ):
-    monkeypatch.setattr("rl_trainer.algorithms.update.learning_rate", lambda _, step, steps: 1e9 if step == 3 else 1e-3)
+    monkeypatch.setattr("rl_trainer.session.models.learning_rate", lambda _, step, steps: 1e9 if step == 3 else 1e-3)
     with pytest.raises(TrainingError, match=r"no finite gradient in steps 4 to 5.*may have diverged"):
         run("trainer={steps: 5, save_every: 1}", "data.val=[]")
     assert Checkpoints(project / "run/checkpoints").steps()[0] == 2

@@ -120,7 +120,7 @@ class Parent:
         for name, was in vars(saved.lora).items():
             if (now := getattr(new.lora, name)) != was:
                 raise ConfigError(
-                    f"{_KEY}: the weights of {self.run} were trained with {key}.lora.{name}={was}, and don't fit {now}. "
+                    f"{_KEY}: the weights of {self.run} were trained with {key}.lora.{name}={was}, not {now}. "
                     f"Set that, or write the model with `rl export {self.run}` and name it as model.path."
                 )
 

@@ -55,7 +55,10 @@ class Experience:
             raise TrainingError(
                 f"None of the {len(episodes)} episodes has a turn of the model. {episodes[0].score.error}"
             )
-        return cls(_batch_of(rows), {}, [episode.record() for episode in episodes], episodes)
+        failed = torch.tensor([episode.rollout.error is not None for episode, _ in rows])
+        return cls(
+            _batch_of(rows).with_columns(failed=failed), {}, [episode.record() for episode in episodes], episodes
+        )
 
     def save(self, file: Path, vocabulary: str) -> None:
         """As safetensors: each column's values, a ragged one's lengths beside them, and the rest as JSON bytes."""

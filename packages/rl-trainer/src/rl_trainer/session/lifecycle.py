@@ -66,7 +66,7 @@ class Lifecycle:
         roles.check_signals = self._stop_if_signalled
 
     def run(self, loop: Callable[[], object], observers: Sequence[Observer]) -> None:
-        """Calls the loop. If it fails, the last finished step is saved, as long as the weights are still that step's."""
+        """Calls the loop. If it fails, the last finished step is saved, if the weights are still that step's."""
         self._observers = observers
         try:
             loop()

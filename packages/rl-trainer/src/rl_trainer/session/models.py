@@ -3,14 +3,13 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from rl_config import OptimizerConfig, critic_settings, has_reference
 from rl_controller import Batch
 from rl_engines import LossFunction, learning_rate
-from rl_trainer.algorithms import coupled_loss
+from rl_trainer.algorithms.coupled import CoupledLoss, coupled_loss
 from rl_trainer.errors import LoopError
 from rl_trainer.sampling.experience import DRIVER_COLUMNS, model_inputs
 from rl_trainer.session.lifecycle import Lifecycle
@@ -86,13 +85,7 @@ class TrainableModel(FrozenModel):
         step.updates.setdefault(self._role, []).append(metrics)
         return dict(metrics)
 
-    def update_coupled(
-        self,
-        batch: Batch,
-        loss: Callable[[Tensor, Batch], tuple[Tensor, Mapping[str, Tensor | float]]],
-        *,
-        lr: float | None = None,
-    ) -> dict[str, float]:
+    def update_coupled(self, batch: Batch, loss: CoupledLoss, *, lr: float | None = None) -> dict[str, float]:
         """Like `update`, for a loss that couples rows, as DPO's does. It costs one more forward pass.
 
         `loss(scores, batch)` is called once, in this process, with what `score` gives for the whole batch.
@@ -100,7 +93,10 @@ class TrainableModel(FrozenModel):
         if not len(_checked(batch)):
             return self.update(batch, lambda outputs, _: (outputs.logprobs.sum(), {}), lr=lr)
         linearized, linear_loss, metrics = coupled_loss(batch, self.score(batch), loss)
-        return metrics | self.update(linearized, linear_loss, lr=lr)
+        linear = self.update(linearized, linear_loss, lr=lr)
+        # The linear loss has the right gradient, but its value means nothing.
+        self._lifecycle.current_step("update").updates[self._role][-1]["loss"] = metrics["loss"]
+        return linear | metrics
 
 
 def models_of(lifecycle: Lifecycle) -> dict[str, FrozenModel]:
