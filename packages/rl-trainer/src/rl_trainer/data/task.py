@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rl_config import Config, ConfigError, DataConfig, require
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples
+from rl_trainer.data.rows import read_split
 from rl_trainer.given import Rows
 
 if TYPE_CHECKING:
@@ -28,19 +29,7 @@ def require_model(config: Config) -> None:
 
 def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
     """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
-    key = f"data.{split}"
-    required = _needs_prompts(config)
-    if rows is None:
-        require(config, key)
-        found = read_rows(getattr(config.data, split), key, config.data)
-        return to_examples(found, config.data, prompt_required=required)
-    rows = list(rows)
-    if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
-        raise ConfigError(
-            f"{split}_rows must hold a mapping for each row, such as {{'prompt': '...'}}. "
-            f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
-        )
-    return to_examples(read_rows(rows, key), config.data, prompt_required=required)
+    return to_examples(read_split(config, split, rows), config.data, prompt_required=_needs_prompts(config))
 
 
 def examples_of(config: Config, prompts: Sequence[Any], key: str) -> list[Example]:

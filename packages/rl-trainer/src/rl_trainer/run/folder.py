@@ -89,6 +89,7 @@ class RunFolder:
         config: The settings, with those that a resume inherits.
         resume_step: The step of its last whole checkpoint, or 0.
         start: Where the run starts: there, or else at its beginning.
+        saved_step: The last step that has a checkpoint to go on from.
     """
 
     def __init__(
@@ -125,7 +126,7 @@ class RunFolder:
         self.start = at_checkpoint(self.path, self.resume_step) if self.resume_step else self._beginning
         if self._parent:
             self._origin["parent"] = origin.Branching(run=str(self._parent.run), step=self._beginning.step)
-        self._saved_step, self._saved_at = self.start.step, time.monotonic()
+        self.saved_step, self._saved_at = self.start.step, time.monotonic()
         self._validated_step: int | None = None
 
     def check_models(self, config: Config) -> None:
@@ -191,10 +192,10 @@ class RunFolder:
 
     def save_checkpoint(self, step: int, write: Callable[[Path], None], *, prune: bool) -> None:
         """Writes nothing if that step is saved already, or is step 0. Older ones go only once this one is whole."""
-        if step > self._saved_step:
+        if step > self.saved_step:
             sync(self._metrics)
             self.checkpoints.save(step, write)
-            self._saved_step, self._saved_at = step, time.monotonic()
+            self.saved_step, self._saved_at = step, time.monotonic()
         if step and prune:
             self.checkpoints.prune(
                 step, self.config.trainer.keep_checkpoints, self._best_steps(self.checkpoints.steps())

@@ -104,7 +104,7 @@ def model_inputs(batch: Batch) -> Batch:
 
 
 def _batch_of(rows: Sequence[tuple[Episode, Trajectory]]) -> Batch:
-    texts = {
+    texts: dict[str, list[Any]] = {
         "row": [episode.prompt.example.row for episode, _ in rows],
         "completion": [episode.rollout.completion for episode, _ in rows],
     }

@@ -140,7 +140,8 @@ class ReplayFeed(Feed):
 
 
 class WrittenFeed(Feed):
-    def __init__(self, vocabulary: Vocabulary, train: Sequence[Example], val: Sequence[Example]) -> None:
+    def __init__(self, vocabulary: Vocabulary, train: Sequence[Any], val: Sequence[Any]) -> None:
+        """`train` and `val` are what `read_written` gave."""
         self._train = tokenize_written(vocabulary, train, "train") if train else []
         self._val = tokenize_written(vocabulary, val, "val") if val else []
         no_sampler = (

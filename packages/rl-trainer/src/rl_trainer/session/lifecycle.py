@@ -269,6 +269,12 @@ class Lifecycle:
         workers_are_whole = not isinstance(error, WorkerError) or all(g.recover() for g in self.roles.engines.values())
         if self._can_save and workers_are_whole and not self.saver.weights_changed:
             self._save()
+        elif self.saver.step > self._folder.saved_step and not isinstance(error, TrainingError | WorkerError):
+            log.warning(
+                "Step %d can't be saved after this failure, so the same command goes on after step %d.",
+                self.saver.step,
+                self._folder.saved_step,
+            )
 
     def _stop_if_signalled(self) -> None:
         """A step that has changed the weights runs to its end first, since only then can the run be saved."""

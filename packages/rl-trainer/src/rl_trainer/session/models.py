@@ -102,7 +102,7 @@ class TrainableModel(FrozenModel):
 def models_of(lifecycle: Lifecycle) -> dict[str, FrozenModel]:
     """By role, those that the run has."""
     config, engines = lifecycle.config, lifecycle.roles.engines
-    models = {role: FrozenModel(lifecycle, role) for role in ("reference", "teacher") if role in engines}
+    models = {role: FrozenModel(lifecycle, role) for role in engines}
     if "actor" in engines:
         # The actor's schedule begins when the critic's warm-up is over.
         models["actor"] = TrainableModel(lifecycle, "actor", config.actor.optimizer, config.critic.warmup_steps + 1)

@@ -73,11 +73,12 @@ def _read_data(config: Config, given: Given) -> tuple[list[Example], list[Exampl
     if config.trainer.mode == "train_only":
         return [], []
     read = read_written if is_offline(config) else read_examples
-    train, val = [], []
+    train: list[Example] = []
+    val: list[Example] = []
     if config.data.train or given.train_rows is not None or not given.loop:
-        train = read(config, "train", given.train_rows)
+        train += read(config, "train", given.train_rows)
     if config.data.val or given.val_rows is not None:
-        val = read(config, "val", given.val_rows)
+        val += read(config, "val", given.val_rows)
     if config.trainer.keep_best and not val and not given.loop:
         raise ConfigError(f"trainer.keep_best={config.trainer.keep_best} needs data.val.")
     return train, val
