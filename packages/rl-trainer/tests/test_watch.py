@@ -142,8 +142,8 @@ def test_the_best_checkpoint_is_kept_and_validation_is_grouped_by_source(run, pr
 
 
 def test_the_steps_before_a_resume_count(caplog):
-    watch = Watch(load_config())
-    watch.resumed([{"step": 0, "val/reward": 0}, *({"step": step, **HEALTHY} for step in range(1, 5))])
+    steps = [{"step": step, "time/step": 1, **HEALTHY} for step in range(1, 5)]
+    watch = Watch(load_config(), [{"step": 0, "val/reward": 0}, *steps])
     watch.resumed({"step": step, **HEALTHY, "rollout/entropy": 0.01, "actor/loss": None} for step in range(5, 9))
     watch.stepped(9, HEALTHY | {"rollout/entropy": 0.01})
     assert "Entropy has collapsed, from 1 to 0.01 in steps 5 to 9" in caplog.text
@@ -161,6 +161,6 @@ def test_the_steps_before_a_resume_count(caplog):
 )
 def test_one_answer_to_every_prompt_is_pointed_out(caplog, step, answers, rewards, warns):
     records = [{"completion": answer, "reward": reward} for answer, reward in zip(answers, rewards, strict=True)]
-    Watch(load_config()).validated(step, records)
+    Watch(load_config()).validated(step, {}, records)
     assert ("All 6 validation prompts got the same answer at step 3: a." in caplog.text) == warns
     assert len(caplog.records) == warns

@@ -13,7 +13,7 @@ from rl_config import Config
 from rl_controller import Batch, WorkerError, WorkerGroup
 from rl_trainer.callbacks import Observer
 from rl_trainer.data.vocabulary import Vocabulary
-from rl_trainer.errors import LoopError
+from rl_trainer.errors import LoopError, TrainingError
 from rl_trainer.export import save_model
 from rl_trainer.run.best import validation_interval
 from rl_trainer.run.divergence import GradientGuard, divergence, shows_divergence
