@@ -13,7 +13,7 @@ from rl_reward import Sample, Score, asked, text_of
 from rl_trainer.data import Example, read_rows, to_examples
 from rl_trainer.data.task import as_sample
 from rl_trainer.given import Given
-from rl_trainer.runtime.checks import check_libraries
+from rl_trainer.planning.requirements import check_requirements
 from rl_trainer.sampling.rewards import attach_reward_models, check_reward_models, reward_loop
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def score_file(config: Config, file: Path) -> list[Score]:
         samples = _with_ids(samples, model, rewards.id_readers)
         if not config.reward.models:
             return asyncio.run(rewards.score(samples))
-        check_libraries(config)
+        check_requirements(config)
         check_reward_models(config)
 
         from rl_trainer.planning.plan import Plan

@@ -1,7 +1,6 @@
 """Checks before the start: of the libraries that a run needs, and of the models that read the policy's ids."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
 from rl_config import (
     Config,
@@ -9,43 +8,22 @@ from rl_config import (
     ModelConfig,
     has_sampler,
     renaming,
-    require,
-    require_library,
-    servings,
+    sampler_of,
     with_values,
 )
 from rl_trainer.data.task import require_model
 from rl_trainer.data.vocabulary import Vocabulary
-from rl_trainer.planning.placement import place
+from rl_trainer.planning.requirements import check_requirements
 from rl_trainer.planning.trained import trained_models
 
 
 def runnable(config: Config) -> Config:
-    """Refuses a config that can't run here. In the result `rollout.backend` is settled, as nodes might differ on it."""
+    """Refuses a config that can't run here. In the result, `rollout.backend=auto` is settled."""
     require_model(config)
-    if config.rollout.backend == "external" and has_sampler(config):
-        require(config, "rollout.urls")
-    check_libraries(config)
+    check_requirements(config)
     if not has_sampler(config):
         return config
-    return with_values(config, {"rollout.backend": servings(config)[0].backend})
-
-
-def check_libraries(config: Config) -> None:
-    placement = place(config)
-    for model in trained_models(config):
-        require_library(model.engine.backend, model.role)
-    for serving in placement.servings:
-        if serving.backend == "vllm" and not find_spec("vllm"):
-            raise ConfigError(
-                f"{serving.key}.backend=vllm needs vllm, which is not installed. Install rl-trainer[vllm]; "
-                "in a clone, use `uv run --extra vllm rl ...`."
-            )
-    if not placement.inline and not find_spec("ray"):
-        raise ConfigError(
-            f"This run needs Ray for its {placement.total_devices} device(s), and Ray is not installed. "
-            "Install rl-trainer[ray], or use one device with cluster.executor=inline."
-        )
+    return with_values(config, {"rollout.backend": sampler_of(config).backend})
 
 
 def check_readers(policy: Vocabulary) -> None:
