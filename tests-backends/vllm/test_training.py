@@ -1,5 +1,6 @@
 """Whole runs that sample and score on real vLLM. Starting it is slow, so each run shows several things."""
 
+import asyncio
 import json
 import math
 import os
@@ -11,8 +12,9 @@ import pytest
 import loop_examples
 import tiny
 import vllm_server
+from new_weights import assert_opened_sampler_follows
 from projects import assert_rewards, judge, reward_model, run_project, samples, set_reward, write_project
-from rl_config import ConfigError
+from rl_config import ConfigError, RolloutConfig
 from rl_controller.ray import start_ray
 
 # Each step has the same prompts, which are longer than a block of the prefix cache, and moves the weights far.
@@ -104,6 +106,8 @@ def test_against_vllm_serve(project):
         # The second run finds the first one's weights on the server.
         for name in ("first", "second"):
             assert_follows(run_project(project, *HARSH, *external, name=name))
+        opened = RolloutConfig(backend="external", urls=[url])
+        asyncio.run(assert_opened_sampler_follows(tiny.model_path(), opened, project / "weights"))
         with pytest.raises(ConfigError, match=url):
             run_project(project, *external, f"model.path={tiny.model_path('qwen3')}")
     assert not (project / "first" / ".weights").exists()

@@ -10,10 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import tiny
+from new_weights import changed
 from rl_config import ConfigError, ModelConfig, RolloutConfig
 from rl_config.support import retries
 from rl_controller.replicas.replica_set import ReplicaDown
-from rl_rollout import Request, SamplingParams
+from rl_rollout import Request, SamplerRegistry, SamplingParams
 from rl_rollout.external.server import ExternalServer
 
 TOKENS, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
@@ -24,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         route = self.path.partition("?")[0]
+        self.server.paths.append(self.path)
         self.server.seen.append((route, body, self.headers.get("Authorization")))
         answer = self.server.routes.get(route, 404)
         answer = answer(body) if callable(answer) else answer
@@ -45,6 +47,7 @@ def server(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_DELAY_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.routes, server.seen = {"/v1/models": {"data": [{"id": tiny.model_path()}]}}, []
+        server.paths = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -165,7 +168,10 @@ def test_each_step_of_a_load_is_checked_and_a_restart_is_noticed(server, tmp_pat
     replica = client(server.url, updates=True)
 
     async def main():
+        server.paths.clear()
         await replica.load(tmp_path, 3)
+        # vLLM lends the cache's memory to a reload only after a pause that cleared it.
+        assert server.paths[:2] == ["/pause?mode=abort&clear_cache=true", "/collective_rpc"]
         assert (await replica.serve(REQUEST)).versions == [(0, 3)]
         server.label = "default"
         with pytest.raises(ReplicaDown, match="lost the run's weights"):
@@ -178,6 +184,34 @@ def test_each_step_of_a_load_is_checked_and_a_restart_is_noticed(server, tmp_pat
             await replica.load(tmp_path, 4)
 
     asyncio.run(main())
+
+
+def test_opened_from_a_config_it_takes_weights_only_with_a_folder_for_them(server, tmp_path):
+    add_updates(server)
+    model, config = ModelConfig(path=tiny.model_path()), RolloutConfig(backend="external", urls=[server.url])
+    new, loaded = changed(model.path, 1), []
+    server.routes["/collective_rpc"] = lambda body: loaded.append(read(body["kwargs"]["weights_path"])) or {}
+
+    def read(folder):
+        return {name: weight.tolist() for name, weight in tiny.reference(folder).named_parameters()}
+
+    async def main():
+        async with SamplerRegistry.open(model, config) as sampler:
+            assert (await sampler.generate(REQUEST)).ids == [9]
+            with pytest.raises(ConfigError, match="weights_folder="):
+                await sampler.load_weights(new.named_parameters(), 1)
+        async with SamplerRegistry.open(model, config, weights_folder=tmp_path) as sampler:
+            await sampler.load_weights(new.named_parameters(), 1)
+            assert (await sampler.generate(REQUEST)).versions == [(0, 1)]
+            server.routes["/collective_rpc"] = 500
+            with pytest.raises(ConfigError, match="must see that folder"):
+                await sampler.load_weights(new.named_parameters(), 2)
+            with pytest.raises(ReplicaDown, match="A load of weights failed"):
+                await sampler.generate(REQUEST)
+
+    asyncio.run(main())
+    assert loaded == [read(model.path), {name: weight.tolist() for name, weight in new.named_parameters()}]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_plain_openai_server_gives_text_that_is_tokenised_again(server):

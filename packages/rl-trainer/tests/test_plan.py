@@ -160,6 +160,37 @@ def test_replicas_are_devices_over_tensor_pipeline_and_data_for_sampler_and_rewa
     assert "[AR12]" in rl("plan", "config.yaml", *settings)[1]
 
 
+def test_sft_and_dpo_have_no_sampler_and_are_sized_by_their_rows(plan, rl, project, large):
+    (project / "config.yaml").write_text("{}")
+    large.remove("rollout.backend=local")
+
+    def planned(name, *overrides):
+        sizes = ["actor.devices=8", "trainer.prompts_per_step=8", "data.max_tokens=512"]
+        return plan(*large, *sizes, f"algorithm.name={name}", *overrides)
+
+    def activations(*arguments):
+        return planned(*arguments)["memory"][0]["parts_gib"]["activations"]
+
+    sft, dpo = planned("sft"), planned("dpo")
+    assert (sft["replicas"], sft["backends"], sft["total_devices"]) == ({"rollout": 0}, {}, 8)
+    assert [usage["roles"] for usage in sft["memory"] + dpo["memory"]] == [["actor"], ["actor", "reference"]]
+    # Each device has one row, or one pair.
+    assert activations("dpo") == pytest.approx(activations("sft", "data.max_tokens=1023"), rel=0.01)
+    assert activations("dpo") == pytest.approx(activations("sft", "trainer.prompts_per_step=16"), rel=0.01)
+    assert activations("sft") < activations("dpo") - 1
+
+    out = rl("plan", "config.yaml", *large, "algorithm.name=sft", "cluster.device_memory_gib=1")[1]
+    assert "Lower data.max_tokens," in out
+    assert "rollout" not in out
+
+
+def test_every_option_of_the_local_sampler_holds_for_vllm_too(plan, large):
+    for backend in ("local", "vllm"):
+        assert plan(*large, f"rollout.backend={backend}", "rollout.options.max_sequences=4")["backends"]
+        with pytest.raises(ConfigError, match=r"rollout\.options\.max_sequences must be at least 1"):
+            load_config(None, [f"rollout.backend={backend}", "rollout.options.max_sequences=0"])
+
+
 def test_a_teacher_is_counted_and_lora_needs_no_reference(plan, large):
     def usage(*overrides):
         return plan(*large, "actor.devices=8", *overrides)["memory"][0]

@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from rl_rollout.vllm_cpu import kernels
+from rl_vllm_cpu import kernels
 
 _MOST_CACHE_BYTES = 2**30
 
