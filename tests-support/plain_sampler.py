@@ -20,6 +20,8 @@ class Plain(SamplerWorker):
     async def serve(self, request):
         assert not self.asleep
         params, aborts, ids, logprobs = request.params, self.aborts, [], []
+        if params.top_p < 1 or params.top_k or params.min_p or params.stop:
+            raise ValueError("This sampler has no top_p, top_k, min_p or stop.")
         generator, reason = torch.Generator().manual_seed(request.seed % 2**63), "length"
         for _ in range(params.max_new_tokens):
             context = torch.tensor([[*request.prompt_ids, *request.history, *ids]], device=self.device.place)

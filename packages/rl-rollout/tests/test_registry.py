@@ -1,6 +1,8 @@
 """`SamplerRegistry` in one process, with the local backend and with another package's."""
 
 import asyncio
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,6 +124,13 @@ def test_a_sleeping_sampler_says_what_wakes_it(path, backend):
 def test_what_a_backend_cannot_do_is_refused_by_name(path, settings, message):
     with pytest.raises(ConfigError, match=message):
         using(path, lambda sampler: sampler.sleep(), **settings)
+
+
+def test_the_readmes_example_runs(path, capsys):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    example = re.search(r"## Any backend.*?```python\n(.*?)```", readme, re.DOTALL)[1]
+    exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", path), {})
+    assert capsys.readouterr().out.endswith("] [(0, 1)]\n")
 
 
 def test_a_local_sampler_refuses_the_settings_of_other_samplers(path):

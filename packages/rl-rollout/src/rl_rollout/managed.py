@@ -45,6 +45,8 @@ class ManagedSampler(RoutedSampler):
     async def generate(self, request: Request) -> Generation:
         if self._asleep:
             raise RuntimeError(f"The sampler is asleep, and needs {'wake' if self._has_weights else 'load_weights'}.")
+        if request.media and not self.capabilities.takes_media:
+            raise ValueError(f"A prompt has pictures, and rollout.backend={self.backend} takes only text.")
         return await super().generate(request)
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
