@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_config import ConfigError, DataConfig
-from rl_config.support.thinking import MARKERS, open_marker
+from rl_config.support.thinking import MARKERS, open_marker, split_thinking
 from rl_rollout.agents.escaping import Escaper
 from rl_rollout.template import MARK, NEXT, PROBE, USER, ChatTemplate, any_of, marked_calls
 from rl_trainer.data.examples import as_messages, text_of
@@ -25,6 +25,8 @@ Pieces = list[str]
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _THINKING = any_of([*MARKERS, *MARKERS.values()])
+_CLOSER = any_of(MARKERS.values())
+_CLOSED_THINKING = re.compile(rf"(?:{_CLOSER.pattern})\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Turns:
         sides, escaped = [], False
         for response in example.responses:
             messages, first, prefill = self._messages(example.prompt, response)
+            messages = [self._with_reasoning_apart(message) for message in messages] if not prefill else messages
             safe = [self._escaped(message) for message in messages]
             escaped |= safe != messages
             sides.append(self._sequences(chat, safe, first, prefill))
@@ -100,6 +103,22 @@ class Turns:
             before, after = before[:-1], [after[0] | {"content": prefill + text_of(after[0])}, *after[1:]]
         messages = with_system_prompt(before + after, self._config)
         return messages, len(messages) - len(after), prefill
+
+    def _with_reasoning_apart(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The thinking moves from `content` to `reasoning_content`, if the template would put an empty one before it."""
+        if message["role"] != "assistant" or not _begins_with_thinking(message) or not self._wants_reasoning_apart:
+            return message
+        thinking, reply = split_thinking(text_of(message))
+        return message | {"content": reply, "reasoning_content": thinking}
+
+    @functools.cached_property
+    def _wants_reasoning_apart(self) -> bool:
+        def after_question(**fields: str) -> str:
+            chat = [{"role": "user", "content": NEXT}, {"role": "assistant", **fields}]
+            return self._template.probe(chat, [], prompt=False).partition(NEXT)[2]
+
+        doubles = len(_CLOSER.findall(after_question(content="<think>a</think>b"))) > 1
+        return doubles and MARK in after_question(content="b", reasoning_content=MARK)
 
     def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         """A tool's result stays text, as in a rollout. So does an end of turn that the assistant only spells."""
@@ -134,6 +153,11 @@ class Turns:
         marked = {"role": "assistant", "content": MARK}
         prompt = chat.text(history, prompt=True) if history else chat.text([marked]).partition(MARK)[0]
         where, missing = f"the assistant's message that begins {text_of(message)[:30]!r}", None
+        if _CLOSED_THINKING.search(prompt[-40:]) and (_begins_with_thinking(message) or any(map(message.get, _REASONING))):
+            raise ConfigError(
+                f"{where} has thinking, but the chat template's generation prompt has already ended it. Turn thinking "
+                "on in data.chat_template_kwargs, or take it out of the data."
+            )
         for candidate in self._candidates(chat, history, message, prompt):
             turn = self._ended(candidate, message)
             if not (missing := _missing(message, turn)):
@@ -145,8 +169,8 @@ class Turns:
             )
         if opener := open_marker(prompt):
             raise ConfigError(
-                f"the chat template opens each turn with {opener}, but {where} has no thinking. Give it some, turn "
-                "thinking off in data.chat_template_kwargs, or set model.chat_template."
+                f"the chat template opens each turn with {opener}, but {where} doesn't. Begin its `content` with "
+                "its thinking, turn thinking off in data.chat_template_kwargs, or set model.chat_template."
             )
         raise ConfigError(
             f"the chat template's turns can't be told apart: with {where}, the chat doesn't go on from its generation "
@@ -224,6 +248,10 @@ class _Chat:
             return self.template.render(messages, self.tools, self.arguments, prompt=prompt, before=self.before)
         except Exception as error:  # A template is a program, and may raise anything.
             raise ConfigError(f"the model's chat template fails on this chat: {error}") from None
+
+
+def _begins_with_thinking(message: dict[str, Any]) -> bool:
+    return text_of(message).lstrip().startswith((*MARKERS,))
 
 
 def _missing(message: dict[str, Any], turn: str) -> str | None:
