@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_controller import Batch
+from rl_engines import TokenOutputs
 from rl_trainer.algorithms.coupled import row_sums
 
 Session = Any
@@ -59,3 +60,7 @@ class PreferenceLoss:
         values = (margins > 0, margins, chosen, rejected)
         metrics = {name: (weights * value.detach()).sum() for name, value in zip(_MEANS, values, strict=True)}
         return (weights * -torch.nn.functional.logsigmoid(margins)).sum(), metrics
+
+    def of_whole_pairs(self, outputs: TokenOutputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The same as an engine's loss function, for a batch with `meta_info["whole_groups"]`."""
+        return self(outputs.logprobs, batch)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from rl_controller.models import opened, opening_ids
-from rl_rollout.agents.escaping import Escaper
+from rl_rollout.chat import Escaper
 from rl_trainer.data.written.turns import Pieces, Rendered
 
 _CONTEXT = 64

@@ -49,17 +49,18 @@ class WrittenRow:
     """One for each response, and more where the template rewrites earlier turns."""
 
 
-def tokenize_written(vocabulary: Vocabulary, examples: Sequence[WrittenExample], split: str) -> Sequence[WrittenRow]:
+def tokenize_written(vocabulary: Vocabulary, examples: Sequence[WrittenExample], split: str) -> WrittenRows:
     """The rows that fit, in order. Those with a sequence of over `data.max_tokens` are dropped and counted."""
-    if not examples:
-        return []
     key, most, context = f"data.{split}", vocabulary.config.data.max_tokens, vocabulary.context_length
-    rows = _WrittenRows(_Tokenizer(vocabulary, examples, min(most, context or most)))
+    tokenizer = _Tokenizer(vocabulary, examples, min(most, context or most))
+    numbers = tokenizer.numbers()
+    rows = WrittenRows(tokenizer, numbers)
     limit, remedy = f"data.max_tokens={most}", "Raise it."
     if context and context <= most:
         limit, remedy = f"the model's context of {context} tokens", "Shorten them or choose another model.path."
-    if not rows:
-        raise ConfigError(f"{key}: every row is longer than {limit}; the shortest has {min(rows.lengths)}. {remedy}")
+    if examples and not rows:
+        shortest = min(numbers[: len(examples)])
+        raise ConfigError(f"{key}: every row is longer than {limit}; the shortest has {shortest} tokens. {remedy}")
     if dropped := len(examples) - len(rows):
         log.warning("%s: dropped %d of %d rows that are longer than %s.", key, dropped, len(examples), limit)
     return rows
@@ -98,15 +99,15 @@ class _Tokenizer:
     """
 
     def __init__(self, vocabulary: Vocabulary, examples: Sequence[WrittenExample], limit: int) -> None:
-        from rl_rollout.template import ChatTemplate
+        from rl_rollout.chat import ChatTemplate
         from rl_trainer.data.written.encoding import Encoder
         from rl_trainer.data.written.turns import Turns
 
         self.examples, self._vocabulary, self._limit = examples, vocabulary, limit
         self._tokenizer, data = vocabulary.tokenizer, vocabulary.config.data
         self._turns = Turns(ChatTemplate(self._tokenizer, vocabulary.stop_ids, data), data)
-        self._first = self._turns.render(examples[0])
-        self._encoder = Encoder(self._tokenizer, self._turns.escaper, self._first.sides[0][0][0])
+        self._first_prompt = self._turns.render(examples[0]).sides[0][0][0] if examples else ""
+        self._encoder = Encoder(self._tokenizer, self._turns.escaper, self._first_prompt)
         self._growth: dict[tuple[Any, ...], int] = {}
 
     def numbers(self) -> array[int]:
@@ -137,7 +138,7 @@ class _Tokenizer:
     def _cache_key(self) -> str:
         vocabulary, data = self._vocabulary, self._vocabulary.config.data
         # The first row's text shows what else a template reads, such as today's date.
-        tokenizer = describe_tokenizer(self._tokenizer, self._first.sides[0][0][0])
+        tokenizer = describe_tokenizer(self._tokenizer, self._first_prompt)
         settings = data.system_prompt, data.chat_template_kwargs, data.continue_final_message, self._turns.no_template
         limits = self._limit, vocabulary.vocab_size, sorted(vocabulary.stop_ids)
         rows = ((x.prompt, x.responses, x.tools, x.plain, x.row.get("chat_template_kwargs")) for x in self.examples)
@@ -183,12 +184,14 @@ class _Tokenizer:
         return record
 
 
-class _WrittenRows(Sequence[WrittenRow]):
+class WrittenRows(Sequence[WrittenRow]):
     """The rows that fit, made on demand. Pictures are processed each time."""
 
-    def __init__(self, tokenizer: _Tokenizer) -> None:
-        self._tokenizer, self._numbers, count = tokenizer, tokenizer.numbers(), len(tokenizer.examples)
-        self.lengths, sizes = self._numbers[:count], self._numbers[count : 2 * count]
+    def __init__(self, tokenizer: _Tokenizer, numbers: array[int]) -> None:
+        self._tokenizer, self._numbers, count = tokenizer, numbers, len(tokenizer.examples)
+        sizes = numbers[count : 2 * count]
+        self.lengths = array("I", itertools.compress(numbers, sizes))
+        """The tokens of each row's longest sequence."""
         self._kept = array("I", (index for index, size in enumerate(sizes) if size))
         self._starts = array("Q", itertools.accumulate(filter(None, sizes), initial=2 * count))
 

@@ -13,8 +13,7 @@ from typing import Any
 
 from rl_config import ConfigError, DataConfig
 from rl_config.support.thinking import MARKERS, open_marker, split_thinking
-from rl_rollout.agents.escaping import Escaper
-from rl_rollout.template import MARK, NEXT, PROBE, USER, ChatTemplate, any_of, marked_calls
+from rl_rollout.chat import MARK, NEXT, PROBE, USER, ChatTemplate, Escaper, any_of, marked_calls
 from rl_trainer.data.examples import as_messages, text_of
 from rl_trainer.data.pictures import Messages
 from rl_trainer.data.prompts import why_no_template, with_system_prompt
@@ -153,7 +152,9 @@ class Turns:
         marked = {"role": "assistant", "content": MARK}
         prompt = chat.text(history, prompt=True) if history else chat.text([marked]).partition(MARK)[0]
         where, missing = f"the assistant's message that begins {text_of(message)[:30]!r}", None
-        if _CLOSED_THINKING.search(prompt[-40:]) and (_begins_with_thinking(message) or any(map(message.get, _REASONING))):
+        if _CLOSED_THINKING.search(prompt[-40:]) and (
+            _begins_with_thinking(message) or any(map(message.get, _REASONING))
+        ):
             raise ConfigError(
                 f"{where} has thinking, but the chat template's generation prompt has already ended it. Turn thinking "
                 "on in data.chat_template_kwargs, or take it out of the data."
