@@ -59,7 +59,7 @@ def read_written(config: Config, split: str, rows: Iterable[Mapping[str, Any]] |
 
 def is_trained(message: dict[str, Any]) -> bool:
     """Whether it is a turn of the assistant's. A `weight` of 0 makes one mere context, as in OpenAI's format."""
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
+    return bool(message["role"] == "assistant" and message.get("weight", 1) != 0)
 
 
 class _Reader:
@@ -117,11 +117,13 @@ class _Reader:
         """The response with text as each message's content."""
         if isinstance(response, str):
             return response
+        # With no picture to give, a place for one raises.
+        images, videos = (list[Any]() if cell else None for cell in cells)
         try:
-            texts, pictures = with_pictures(response, *([] if cell else None for cell in cells), source=row.source)
+            texts, pictures = with_pictures(response, images, videos, row.source)
         except ValueError:
-            pictures = True
-        if pictures:
+            texts = pictures = None
+        if pictures or texts is None:
             raise ConfigError(
                 f"{row.origin}: a picture comes in or after a turn that is trained. SFT and DPO take pictures only "
                 "before the first such turn. Give each later turn a row of its own, with the chat so far as `prompt`."

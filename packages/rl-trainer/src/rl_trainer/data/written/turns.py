@@ -104,7 +104,7 @@ class Turns:
         return messages, len(messages) - len(after), prefill
 
     def _with_reasoning_apart(self, message: dict[str, Any]) -> dict[str, Any]:
-        """The thinking moves from `content` to `reasoning_content`, if the template would put an empty one before it."""
+        """Moves thinking from `content` to `reasoning_content`, if the template would add an empty one."""
         if message["role"] != "assistant" or not _begins_with_thinking(message) or not self._wants_reasoning_apart:
             return message
         thinking, reply = split_thinking(text_of(message))
