@@ -62,7 +62,8 @@ def test_what_does_not_fit_is_refused_before_anything_loads(run, project, monkey
         ("lora", "model.lora={rank: 2, alpha: 9}", "model.lora.alpha"),
         ("lora", f"model={{path: {project}/run/model, lora: {{rank: 2}}}}", "an adapter needs its base"),
         ("run", "trainer.steps=2", "trainer.steps=4"),
-        ("run", f"trainer.output_dir={project}/run", "outside it"),
+        ("run", f"trainer.output_dir={project}/run", "Choose another trainer.output_dir"),
+        ("run", f"trainer.output_dir={project}/run/inside", "outside it"),
         ("run/model", "trainer.seed=1", "name it as model.path"),
         ("run/checkpoints/step-000001", "trainer.seed=1", "no checkpoint of step 1"),
     ]:

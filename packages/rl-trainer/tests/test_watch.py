@@ -142,9 +142,9 @@ def test_the_best_checkpoint_is_kept_and_validation_is_grouped_by_source(run, pr
 
 
 def test_the_steps_before_a_resume_count(caplog):
-    steps = [{"step": step, "time/step": 1, **HEALTHY} for step in range(1, 5)]
+    steps = [{"step": step, "time/step": 1, **HEALTHY} for step in range(1, 9)]
+    steps[4:] = [line | {"rollout/entropy": 0.01, "actor/loss": None} for line in steps[4:]]
     watch = Watch(load_config(), [{"step": 0, "val/reward": 0}, *steps])
-    watch.resumed({"step": step, **HEALTHY, "rollout/entropy": 0.01, "actor/loss": None} for step in range(5, 9))
     watch.stepped(9, HEALTHY | {"rollout/entropy": 0.01})
     assert "Entropy has collapsed, from 1 to 0.01 in steps 5 to 9" in caplog.text
 
