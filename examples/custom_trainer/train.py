@@ -1,4 +1,4 @@
-"""A trainer of your own, from the packages' public names: rejection sampling on the quickstart task.
+"""A trainer from the packages' parts, in one process and with no session: rejection sampling on the quickstart task.
 
 Each step samples a group for each prompt, and fine-tunes on the best sample of each group.
 
@@ -16,9 +16,9 @@ from rl_config import load_config
 from rl_controller import Batch
 from rl_controller.models import Device, load_tokenizer
 from rl_engines import EngineRegistry, learning_rate
-from rl_reward import RewardLoop, Sample
-from rl_rollout import LocalSampler, Request, SamplingParams, derive_seed, single_turn
-from rl_trainer import load_prompts
+from rl_reward import RewardLoop
+from rl_rollout import LocalSampler, SamplingParams, Task, derive_seed, load_agent
+from rl_trainer import load_prompts, score_episodes
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "config.yaml"
 
@@ -37,18 +37,19 @@ async def main(overrides):
     params = SamplingParams.of(config.rollout, tokenizer.eos_token_id)
     rng, size = random.Random(config.trainer.seed), config.rollout.samples_per_prompt
 
+    agent = load_agent(config.rollout, tokenizer, [], None, data=config.data)
+
     async def roll_out(prompt, step, episode):
-        request = Request(prompt.ids, params, derive_seed(config.trainer.seed, step, episode))
-        trajectory = await single_turn(sampler, request, group_id=episode // size, episode_id=episode)
-        text, example = tokenizer.decode(trajectory.response_ids, skip_special_tokens=True), prompt.example
-        return trajectory, Sample(prompt=example.prompt, completion=text, answer=example.answer, row=example.row)
+        seed = derive_seed(config.trainer.seed, step, episode)
+        task = Task(prompt.prompt, prompt.ids, prompt.example.row, params, seed, episode // size, episode)
+        return await agent.run(sampler, task)
 
     with RewardLoop(config.reward) as rewards:
         for step in range(1, config.trainer.steps + 1):
             chosen = [prompt for prompt in rng.choices(prompts, k=config.trainer.prompts_per_step) for _ in range(size)]
-            results = await asyncio.gather(*(roll_out(prompt, step, index) for index, prompt in enumerate(chosen)))
-            trajectories, samples = zip(*results, strict=True)
-            scores = await rewards.score(samples)
+            rollouts = await asyncio.gather(*(roll_out(prompt, step, index) for index, prompt in enumerate(chosen)))
+            scores = await score_episodes(rewards, zip(chosen, rollouts, strict=True), tokenizer)
+            trajectories = [rollout.trajectories[0] for rollout in rollouts]
 
             # An unscored sample is NaN here, which equals no best reward.
             reward = torch.tensor([torch.nan if score.reward is None else score.reward for score in scores])
@@ -61,6 +62,7 @@ async def main(overrides):
             engine.optimizer_step(learning_rate(config.actor.optimizer, step, config.trainer.steps))
             print(f"step {step}: reward {reward.nanmean():.3f}, loss {loss:.3f} on {len(batch)} samples")
 
+    await agent.aclose()
     folder = Path(config.trainer.output_dir, "model")
     engine.export(folder)
 
