@@ -37,7 +37,7 @@ async def main(overrides):
     params = SamplingParams.of(config.rollout, tokenizer.eos_token_id)
     rng, size = random.Random(config.trainer.seed), config.rollout.samples_per_prompt
 
-    agent = load_agent(config.rollout, tokenizer, [], None, data=config.data)
+    agent = load_agent(config.rollout, tokenizer, frozenset(), None, data=config.data)
 
     async def roll_out(prompt, step, episode):
         seed = derive_seed(config.trainer.seed, step, episode)
