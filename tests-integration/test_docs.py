@@ -1,6 +1,7 @@
 """The manual, followed page by page in this process, with a tiny model in the place of SmolLM2."""
 
 import ast
+import io
 import json
 import math
 import re
@@ -47,6 +48,7 @@ def model(tmp_path_factory):
 def folder(tmp_path, model, monkeypatch):
     """What a page may take for granted: config.yaml with its data and reward, a verl script and the examples."""
     monkeypatch.chdir(projects.write_project(tmp_path))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))  # For `rl chat`.
     Path("config.yaml").write_text(Path("config.yaml").read_text().replace(tiny.model_path(), MODEL))
     Path("run_grpo.sh").write_text("python3 -m verl.trainer.main_ppo \\\n  algorithm.kl_ctrl.kl_coef=0 $@\n")
     Path("examples").symlink_to(ROOT / "examples")

@@ -1,5 +1,6 @@
 """Run folders, checkpoints and saved batches of each format version. format_runs.py wrote them, with that source."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -57,3 +58,12 @@ def test_a_checkpoint_exports_the_same_model_and_the_run_is_reported(rl, project
     assert_same_weights(project / "out/model.safetensors", project / name / "model/model.safetensors")
     status, table, _ = rl("report", name)
     assert (status, table.splitlines()[1].split()[:2]) == (0, [name, "2/2"])
+
+
+@pytest.mark.parametrize("source", ["whole", "lora", "lora/checkpoints/step-000002"])
+def test_a_chat_with_a_run_gives_its_validations_answer(rl, project, monkeypatch, source):
+    run = project / source.partition("/")[0]
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("/project", str(project)))
+    validated = json.loads((run / "validation/step-000002.jsonl").read_text().splitlines()[1])
+    monkeypatch.setattr("sys.stdin", io.StringIO(validated["prompt"][-1]["content"]))
+    assert rl("chat", source)[:2] == (0, validated["completion"] + "\n")

@@ -8,6 +8,7 @@ import typer
 
 from rl_config import ConfigError
 from rl_trainer.commands.bench.command import bench
+from rl_trainer.commands.chat.command import chat
 from rl_trainer.commands.check.command import check
 from rl_trainer.commands.common import exit_with
 from rl_trainer.commands.evaluate import evaluate
@@ -35,6 +36,7 @@ command = functools.partial(app.command, context_settings={"ignore_unknown_optio
 app.command("init")(init)
 command("train")(train)
 command("eval")(evaluate)
+command("chat")(chat)
 app.command("report")(report)
 command("preview")(preview)
 command("score")(score)

@@ -1,0 +1,1 @@
+"""`rl chat`: talking to a model with the settings that it was trained with."""
