@@ -43,7 +43,7 @@ class TrainerConfig:
         2, "How many of the newest checkpoints are kept. A resume keeps the number.", at_least=1
     )
     keep_best: str | None = setting(
-        None, "A validation metric, such as `val/reward`. Its highest checkpoint is kept, also after a resume."
+        None, "A validation metric, such as `val/reward`. Its best checkpoint is kept, also after a resume."
     )
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = setting(
         [], "Where metrics go besides the run folder: any of `tensorboard`, `wandb` and `mlflow`."

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from rl_controller import Batch
 from rl_engines import TokenOutputs
 from rl_trainer.algorithms.coupled import row_sums
 
-Session = Any
+if TYPE_CHECKING:
+    from rl_trainer.session.session import Session
 
 _MEANS = ("accuracy", "margin", "chosen_reward", "rejected_reward")
 
@@ -23,18 +24,23 @@ def loop(session: Session) -> None:
         batch = session.rows(step)
         batch = batch.with_tokens(ref_logprobs=session.reference.score(batch))
         loss = PreferenceLoss(session.config.algorithm.beta, pairs=len(batch.groups()))
-        metrics = session.actor.update_coupled(batch, loss)
+        if session.actor.keeps_groups_whole(batch):
+            batch.meta_info["whole_groups"] = True
+            metrics = session.actor.update(batch, loss.of_whole_pairs)
+        else:
+            metrics = session.actor.update_coupled(batch, loss)
         session.log({f"actor/{name}": metrics[name] for name in _MEANS})
 
 
 def validate(session: Session) -> dict[str, float]:
     """Means over all of the validation set's pairs."""
-    totals: Counter[str] = Counter()
+    totals: dict[str, float] = defaultdict(float)
     pairs = 0
     for batch in session.validation_rows():
         batch = batch.with_tokens(ref_logprobs=session.reference.score(batch))
         loss, metrics = PreferenceLoss(session.config.algorithm.beta, pairs=1)(session.actor.score(batch), batch)
-        totals.update({name: float(value) for name, value in {"loss": loss, **metrics}.items()})
+        for name, value in {"loss": loss, **metrics}.items():
+            totals[name] += float(value)
         pairs += len(batch.groups())
     return {f"val/{name}": total / pairs for name, total in totals.items()}
 

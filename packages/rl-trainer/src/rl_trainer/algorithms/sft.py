@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rl_trainer.algorithms.coupled import LinearLoss
 from rl_trainer.algorithms.losses import token_weights
 
-Session = Any
+if TYPE_CHECKING:
+    from rl_trainer.session.session import Session
 
 
 def loop(session: Session) -> None:

@@ -13,6 +13,7 @@ from rl_trainer.commands.common import ConfigFile, Json, Overrides
 from rl_trainer.commands.scoring import score_file
 from rl_trainer.run import display
 from rl_trainer.run.files import json_line
+from rl_trainer.runtime.checks import refuse_offline
 
 
 def score(
@@ -25,7 +26,9 @@ def score(
 
     It exits with 1 if no row gets a reward.
     """
-    scores = score_file(load_config(config_file, overrides or []), file)
+    config = load_config(config_file, overrides or [])
+    refuse_offline(config, "rl score")
+    scores = score_file(config, file)
     for number, result in enumerate(scores, 1):
         if json:
             line = {"reward": result.reward, "error": result.error} | ({"failed": True} if result.failed else {})

@@ -7,7 +7,7 @@ from rl_trainer import api
 from rl_trainer.commands.common import ConfigFile, Overrides, exit_with
 from rl_trainer.errors import Interrupted
 from rl_trainer.run import display
-from rl_trainer.run.best import best_of, by_code
+from rl_trainer.run.best import best_of, by_code, lower_is_better
 from rl_trainer.run.files import read_lines
 from rl_trainer.run.folder import samples_file, stored_config
 from rl_trainer.run.origin import read_origin
@@ -44,6 +44,7 @@ def train(config_file: ConfigFile, overrides: Overrides = None) -> None:
             f"against {best.value:.3g} at step {best.step}, the best that is kept."
         )
     elif best.step != last:
+        extreme = "lowest" if lower_is_better(best.metric) else "highest"
         display.show(
-            f"Step {best.step} had the highest {best.metric}. Get that model with: rl export {run} --step {best.step}"
+            f"Step {best.step} had the {extreme} {best.metric}. Get that model with: rl export {run} --step {best.step}"
         )

@@ -1,5 +1,6 @@
 """Which step validated best. Only steps that were scored by the same code, and can still be exported, are ranked."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +17,7 @@ _VALIDATIONS = 10
 
 
 class Best(NamedTuple):
-    """The first trained step with the highest value."""
+    """The first trained step with the best value."""
 
     step: int
     value: float
@@ -26,7 +27,16 @@ class Best(NamedTuple):
 
     @property
     def base_wins(self) -> bool:
-        return self.base_value is not None and self.base_value >= self.value
+        return self.base_value is not None and _merit(self.metric, self.base_value) >= _merit(self.metric, self.value)
+
+
+def lower_is_better(metric: str) -> bool:
+    """True for `val/loss`, and for any other metric whose name ends with the word `loss` or `kl`."""
+    return re.split("[/_]", metric)[-1] in ("loss", "kl")
+
+
+def _merit(metric: str, value: float) -> float:
+    return -value if lower_is_better(metric) else value
 
 
 def validation_interval(trainer: TrainerConfig) -> int:
@@ -37,8 +47,10 @@ def validation_interval(trainer: TrainerConfig) -> int:
 
 
 def best_of(run: Path, history: History | None = None) -> Best | None:
-    """By the run's `trainer.keep_best`, or else by `val/reward`."""
-    metric = dict(flatten(read_settings(run))).get("trainer.keep_best") or "val/reward"
+    """By the run's `trainer.keep_best`, or else by `val/reward`, which for SFT and DPO is `val/loss`."""
+    settings = dict(flatten(read_settings(run)))
+    default = "val/loss" if settings.get("algorithm.name") in ("sft", "dpo") else "val/reward"
+    metric = settings.get("trainer.keep_best") or default
     history = read_lines(run / "metrics.jsonl") if history is None else history
     latest = by_code(history, read_origin(run)["edits"])[-1]
     return best_among(latest, metric, Checkpoints(run / "checkpoints").steps())
@@ -51,7 +63,7 @@ def best_among(history: History, metric: str, steps: Collection[int]) -> Best | 
     ranked = [step for step in values if step and step in steps]
     if not ranked:
         return None
-    step = max(ranked, key=lambda step: values[step])
+    step = max(ranked, key=lambda step: _merit(metric, values[step]))
     return Best(step, values[step], metric, values.get(0))
 
 

@@ -9,6 +9,7 @@ from rl_config import Config, ConfigError, lookup, with_values
 from rl_config.storage import is_unresolved, stored_tree
 from rl_trainer.data import Example
 from rl_trainer.data.cache import checksum
+from rl_trainer.data.written import WrittenExample
 from rl_trainer.given import Given, name_of
 from rl_trainer.run.files import flatten
 
@@ -60,6 +61,8 @@ MAY_CHANGE = (
 )
 # A resume that doesn't name these has the run's own, since the defaults would delete checkpoints.
 RETENTION = ("trainer.keep_best", "trainer.keep_checkpoints")
+TOOLS = "tools in data.train"
+"""The key of `contents` that a run has if its rows for SFT or DPO use tools. Its exported template must write them."""
 
 
 def contents(
@@ -69,6 +72,8 @@ def contents(
     pairs = [reward if isinstance(reward, tuple) else (reward, 1.0) for reward in given.rewards]
     names = [f"{name_of(function)} x {weight:g}" for function, weight in pairs]
     found = {"data.train": _digest(train), "data.val": _digest(val), "rewards": ", ".join(names) or "no callables"}
+    if any(isinstance(example, WrittenExample) and example.uses_tools for example in train):
+        found[TOOLS] = "some"
     if template:
         try:
             found["model.chat_template"] = (

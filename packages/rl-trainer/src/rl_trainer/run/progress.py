@@ -98,6 +98,8 @@ class Progress(Observer):
         parts = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
         if "reward/mean" not in metrics and "actor/loss" in metrics:
             parts.append(f"loss {metrics['actor/loss']:.4g}")
+        if "actor/accuracy" in metrics:
+            parts.append(f"accuracy {metrics['actor/accuracy']:.2f}")
         parts += [f"{label} {metrics[name]:.0f}" for name, label in _TROUBLES.items() if metrics.get(name)]
         status = "  ".join([*parts, f"{metrics['time/step']:.1f} s/step", f"{left} left"])
         self._bar.update(self._task, completed=step, description=status)

@@ -7,6 +7,7 @@ from rl_config import (
     ConfigError,
     ModelConfig,
     has_sampler,
+    is_offline,
     renaming,
     sampler_of,
     with_values,
@@ -24,6 +25,15 @@ def runnable(config: Config) -> Config:
     if not has_sampler(config):
         return config
     return with_values(config, {"rollout.backend": sampler_of(config).backend})
+
+
+def refuse_offline(config: Config, command: str) -> None:
+    """For a command that runs the rewards."""
+    if is_offline(config):
+        raise ConfigError(
+            f"`{command}` runs rewards, and a config with algorithm.name={config.algorithm.name} has none. Use a "
+            "config for RL, with the trained model as model.path. The run's own val/loss is in its metrics.jsonl."
+        )
 
 
 def check_readers(policy: Vocabulary) -> None:

@@ -71,6 +71,10 @@ class EngineWorker(Worker):
         """The device, and the token budget in use."""
         return self._device, self.engine.max_tokens_per_micro_batch
 
+    @register(execute_mode=Execute.RANK_ZERO)
+    def keeps_whole(self, rows: int, tokens: int) -> bool:
+        return self.engine.keeps_whole(rows, tokens)
+
     @register(_BY_DATA_RANK)
     def score(self, batch: Batch, **options: bool) -> Batch:
         """Each response token's log-prob or value, in the column `scores`, and any routes that were asked for."""

@@ -85,6 +85,16 @@ class TrainableModel(FrozenModel):
         step.updates.setdefault(self._role, []).append(metrics)
         return dict(metrics)
 
+    def keeps_groups_whole(self, batch: Batch) -> bool:
+        """Whether each group of the batch fits a micro-batch.
+
+        If so, set `batch.meta_info["whole_groups"] = True`, and the loss of `update` sees only whole groups.
+        """
+        lengths = zip(_checked(batch).lengths("prompt_ids"), batch.lengths("response_ids"), strict=True)
+        rows, tokens = max(map(len, batch.groups()), default=0), max(map(sum, lengths), default=0)
+        with self._lifecycle.calling(self._role) as engine:
+            return bool(engine.keeps_whole(rows, tokens))
+
     def update_coupled(self, batch: Batch, loss: CoupledLoss, *, lr: float | None = None) -> dict[str, float]:
         """Like `update`, for a loss that couples rows, as DPO's does. It costs one more forward pass.
 

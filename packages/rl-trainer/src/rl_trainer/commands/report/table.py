@@ -10,7 +10,11 @@ def table(runs: Sequence[Json]) -> str:
     """Takes what `describe_runs` gives. Of the settings, it shows those in which the runs differ."""
     differing = [key for key in runs[0]["settings"] if len({run["settings"][key] for run in runs}) > 1]
     differing = [key for key in differing if key != "trainer.steps"]
-    rows = [["run", "step", *differing, "reward/mean", "val/reward", "best", "notes"]]
+    offline = {run["algorithm.name"] in ("sft", "dpo") for run in runs}
+    metrics = ["reward/mean", "val/reward"] if False in offline else []
+    if True in offline:
+        metrics += ["actor/loss", "val/loss"]
+    rows = [["run", "step", *differing, *metrics, "best", "notes"]]
     for run in runs:
         planned, best = run["trainer.steps"], run["best"]
         rows.append(
@@ -18,7 +22,7 @@ def table(runs: Sequence[Json]) -> str:
                 excerpt(run["name"]),
                 f"{run['step']}/{planned}" if planned else str(run["step"]),
                 *(excerpt(run["settings"][key], 40) or "-" for key in differing),
-                *(_ends(run, name) for name in ("reward/mean", "val/reward")),
+                *(_ends(run, name) for name in metrics),
                 _best(best) if best else "-",
                 _notes(run["warnings"], run["edits"]),
             ]
