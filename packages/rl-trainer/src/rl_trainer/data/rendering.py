@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rl_config import Config, ConfigError
+from rl_config import Config, ConfigError, sampler_of
 from rl_trainer.data import Example, Prompt, tokenize
 from rl_trainer.data.task import read_examples, require_model
 from rl_trainer.data.vocabulary import Vocabulary
@@ -66,7 +66,8 @@ class PromptMaker:
             )
         if self.config.rollout.agent:
             return "rollout.agent writes its own prompts, in text alone"
-        return "rollout.backend=external takes only text" if self.config.rollout.backend == "external" else None
+        sampler = sampler_of(self.config)
+        return None if sampler.capabilities.takes_media else f"rollout.backend={sampler.backend} takes only text"
 
 
 def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:

@@ -39,7 +39,7 @@ class Vocabulary:
     @classmethod
     def load(cls, config: Config) -> Vocabulary:
         from rl_controller.models import exact_dtype, load_info, load_tokenizer
-        from rl_rollout.template import ChatTemplate
+        from rl_rollout import ChatTemplate
 
         config = with_values(config, {"model.dtype": exact_dtype(config.model)})
         processor, own_template = None, _read_template(config.model)

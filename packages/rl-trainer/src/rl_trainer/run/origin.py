@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, has_sampler, renaming
+from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, has_sampler, renaming, sampler_of
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def commit_of(config: Config) -> str | None:
 
 def record_models(config: Config) -> dict[str, ModelRecord]:
     """Reads each model once."""
-    served_elsewhere = config.trainer.mode == "rollout_only" and config.rollout.backend == "external"
+    served_elsewhere = config.trainer.mode == "rollout_only" and sampler_of(config).capabilities.external
     records, known = {}, dict[object, ModelRecord]()
     for key, model in models_of(config).items():
         if key == "model.path" and served_elsewhere:

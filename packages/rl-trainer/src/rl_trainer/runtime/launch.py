@@ -18,7 +18,7 @@ from rl_config import Config, ConfigError, Serving
 from rl_config.support.threads import sharing_cores
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
 from rl_controller.models import Device, load_tokenizer
-from rl_controller.replicas import ReplicaDown, ReplicaSet, ServedReplica
+from rl_controller.replicas import Replica, ReplicaDown, ReplicaSet, ServedReplica
 from rl_rollout import SamplerRegistry, SamplerServer
 from rl_trainer.errors import TrainingError, WorkerLost
 from rl_trainer.planning.placement import Placement, device_settings
@@ -93,7 +93,7 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     return roles
 
 
-def _join_servers(plan: Plan, sampler: Serving) -> ReplicaSet[SamplerServer]:
+def _join_servers(plan: Plan, sampler: Serving) -> ReplicaSet[Replica]:
     config, rollout = plan.config, plan.config.rollout
     backend = SamplerRegistry.get_sampler_cls(sampler.backend)
     assert issubclass(backend, SamplerServer)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_controller import WorkerGroup
-from rl_controller.replicas import ReplicaSet
+from rl_controller.replicas import Replica, ReplicaSet
 from rl_rollout import Request, SamplingParams
 from rl_trainer.runtime.events import Events
 from rl_trainer.runtime.sync import WeightSync
@@ -21,17 +21,17 @@ log = logging.getLogger(__name__)
 class Served:
     """A model's replicas, and those among them that take turns on their devices."""
 
-    replicas: ReplicaSet[Any]
+    replicas: ReplicaSet[Replica]
     shared: list[int]
     awake: bool = True
 
     async def sleep(self, keep_weights: bool = True) -> None:
         self.awake = False
-        await self.replicas.each(lambda replica: replica.call("sleep", keep_weights), self.shared)
+        await self.replicas.each(lambda replica: replica.sleep(keep_weights), self.shared)
 
     async def wake(self) -> None:
         self.awake = True
-        await self.replicas.each(lambda replica: replica.call("wake"), self.shared)
+        await self.replicas.each(lambda replica: replica.wake(), self.shared)
 
 
 @dataclass
@@ -169,7 +169,7 @@ class Roles:
 
         return mend if any(served.replicas.down for served in self.rewards) else None
 
-    def _restart(self, replicas: ReplicaSet[Any]) -> list[int]:
+    def _restart(self, replicas: ReplicaSet[Replica]) -> list[int]:
         down = dict(replicas.down)
         for index, error in down.items():
             cause = str(error).strip().splitlines() or [""]
@@ -177,7 +177,7 @@ class Roles:
             replicas.restart(index)
         return list(down)
 
-    def _rejoin(self, replicas: ReplicaSet[Any], restarted: list[int]) -> None:
+    def _rejoin(self, replicas: ReplicaSet[Replica], restarted: list[int]) -> None:
         self.events.wait(replicas.rejoin(restarted), self._check)
 
     def _run[T](self, work: Coroutine[Any, Any, T]) -> T:

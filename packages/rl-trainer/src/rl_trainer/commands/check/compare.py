@@ -15,8 +15,7 @@ from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
 from rl_controller.models import load_info, load_tokenizer, loading, model_class
 from rl_engines import TokenOutputs, initial_value_head, install_adapter
-from rl_rollout import Request, SamplingParams, single_turn
-from rl_rollout.routed import RoutedSampler
+from rl_rollout import Request, RoutedSampler, SamplingParams, single_turn
 from rl_trainer.commands.check.shrink import fewest_layers, write_shrunken
 from rl_trainer.planning.plan import Hardware, Plan
 from rl_trainer.planning.trained import TrainedModel
