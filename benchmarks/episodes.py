@@ -35,7 +35,7 @@ async def main():
 
     model = ModelConfig(path=tiny.model_path())
     tokenizer, sampler, stops = load_tokenizer(model), LocalSampler(load_model(model)), range(2, 14)
-    agent = load_agent(RolloutConfig(environment=f"{__file__}:Slow"), tokenizer, frozenset(stops), None)
+    agent = load_agent(RolloutConfig(), tokenizer, frozenset(stops), None, environment=Slow)
     prompt, params = [{"role": "user", "content": "begin"}], SamplingParams(max_new_tokens=200, stop_ids=stops)
     ids, seconds = tokenizer.encode(agent.render(prompt, {}), add_special_tokens=False), {}
     for count in (1, 1, 64):

@@ -9,6 +9,7 @@ import threading
 import time
 import types
 
+import cloudpickle
 import numpy as np
 import openai
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -17,6 +18,9 @@ from transformers import PreTrainedTokenizerFast
 from rl_config import DataConfig, RolloutConfig
 from rl_rollout import Generation, SamplingParams, Task, load_agent
 from rl_rollout.stops import stop_length
+
+# Otherwise each host process would import this module, and torch with it.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 END, TOKENS = 2, ["<pad>", "<s>", "</s>", "[TOOL_CALLS]", *string.printable[:97], "ab"]
 PADDED = len(TOKENS) + 20
@@ -72,6 +76,7 @@ class Script:
 
 def user(thing):
     """Makes an object loadable, and returns the setting that names it."""
+    cloudpickle.register_pickle_by_value(sys.modules[thing.__module__])
     setattr(sys.modules.setdefault("users", types.ModuleType("users")), thing.__name__, thing)
     return f"users:{thing.__name__}"
 
@@ -85,10 +90,12 @@ def play(
     context=None,
     drive=asyncio.run,
     data=None,
+    objects=None,
     **settings,
 ):
     tokens = tokenizer(text) if isinstance(text, str) else text
-    agent = load_agent(RolloutConfig(**settings), tokens, frozenset(), context, data=DataConfig(**data or {}))
+    config, data = RolloutConfig(**settings), DataConfig(**data or {})
+    agent = load_agent(config, tokens, frozenset(), context, data=data, **objects or {})
 
     def task(number, row):
         ids = tokens.encode(agent.render(prompt, row)) if prompt else []
@@ -117,13 +124,20 @@ def add(a: int, b: int = 0):
     return a + b
 
 
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def with_a_pause(started, seconds):
-    """Stops the event loop once `started` is set, as training does, and has another thread go on with it."""
+    """Stops the event loop once `started()` is true, as training does, and has another thread go on with it."""
 
     def drive(work):
         with contextlib.closing(asyncio.new_event_loop()) as loop:
             task = loop.create_task(work)
-            loop.run_until_complete(asyncio.to_thread(started.wait, 60))
+            loop.run_until_complete(asyncio.to_thread(eventually, started))
             time.sleep(seconds)
             (thread := threading.Thread(target=loop.run_until_complete, args=(task,))).start()
             thread.join()

@@ -84,25 +84,27 @@ def test_calls_that_extend_no_other_begin_a_trajectory_of_the_same_episode():
     assert (rollout.reward, row) == (None, {"list": []})
 
 
-def test_what_the_endpoint_cannot_honour_is_refused_by_name():
+def test_what_the_endpoint_cannot_honour_is_refused_by_name(tmp_path):
     picture = [{"role": "user", "content": [{"type": "image_url"}]}]
     bad = [{"n": 2}, {"stop": [5]}, {"tool_choice": "required"}, {"max_tokens": 0}, {"messages": []}, {"tools": [{}]}]
-    answers = []
 
     def agent(row, url):
+        answers = []
         with httpx.Client(verify=False) as http:
             for extra in [*bad, {"messages": picture}, {"messages": [5]}, {"n": 1, "logprobs": False}]:
                 answers.append(http.post(f"{url}/chat/completions", json={"messages": QUESTION} | extra))
             answers.append(http.get(url.replace(url.split("/")[3], "guess") + "/models"))
+        (tmp_path / "seen").write_text(json.dumps([url, [(one.status_code, one.text) for one in answers]]))
 
     play(Script("done"), agent=user(agent))
-    assert [answer.status_code for answer in answers] == [400] * 8 + [200, 404]
-    assert all(f"`{next(iter(extra))}`" in answer.text for extra, answer in zip(bad, answers, strict=False))
-    assert answers[0].url.host == "127.0.0.1"
+    url, answers = json.loads((tmp_path / "seen").read_text())
+    assert [status for status, _ in answers] == [400] * 8 + [200, 404]
+    assert all(f"`{next(iter(extra))}`" in text for extra, (_, text) in zip(bad, answers, strict=False))
+    assert url.startswith("http://127.0.0.1:")
 
 
-def test_an_agent_that_fails_costs_only_its_episode():
-    stopped = threading.Event()
+def test_an_agent_that_fails_costs_only_its_episode(tmp_path):
+    stopped = tmp_path / "stopped"
 
     async def agent(row, url):
         if row["does"] == "crash":
@@ -111,7 +113,7 @@ def test_an_agent_that_fails_costs_only_its_episode():
             try:
                 await asyncio.sleep(1000)
             finally:
-                stopped.set()
+                stopped.touch()
         if row["does"] != "nothing":
             httpx.post(f"{url}/chat/completions", json={"messages": QUESTION}, verify=False)
         return float("nan") if row["does"] == "nan" else 1
@@ -121,7 +123,7 @@ def test_an_agent_that_fails_costs_only_its_episode():
     wanted = ["test_agents.py, line", "tool_timeout_seconds", "never called", "not a finite number"]
     assert [want in rollout.error for want, rollout in zip(wanted, failed, strict=True)] == [True] * 4
     assert [rollout.outage for rollout in failed] == [False, False, True, True]
-    assert (well.reward, [rollout.reward for rollout in failed], stopped.wait(30)) == (1, [None] * 4, True)
+    assert (well.reward, [rollout.reward for rollout in failed], stopped.exists()) == (1, [None] * 4, True)
 
 
 @pytest.mark.parametrize("limit", [{"max_turns": 2}, {"params": SamplingParams(max_new_tokens=135)}])
@@ -155,24 +157,29 @@ def test_a_pause_counts_neither_against_an_agent_nor_its_client(monkeypatch):
             response = await api.chat.completions.create(model="m", messages=QUESTION)
         return response.choices[0].message.content == "done"
 
-    (rollout,) = play(Slow("done"), agent=user(agent), tool_timeout_seconds=0.8, drive=with_a_pause(started, 1))
+    (rollout,) = play(Slow("done"), agent=user(agent), tool_timeout_seconds=0.8, drive=with_a_pause(started.is_set, 1))
     assert (rollout.error, rollout.reward) == (None, 1)
 
 
-def asking(*bodies):
-    """An agent that sends these requests, and the list that gets the replies' messages."""
-    replies = []
+@pytest.fixture
+def asking(tmp_path):
+    def make(*bodies):
+        """An agent that sends these requests, and a function that gives the replies' messages."""
 
-    def agent(row, url):
-        for given in bodies:
-            body = given(replies[-1]) if callable(given) else given
-            response = httpx.post(f"{url}/chat/completions", json={"messages": QUESTION} | body, verify=False)
-            replies.append(response.raise_for_status().json()["choices"][0]["message"])
+        def agent(row, url):
+            replies = []
+            for given in bodies:
+                body = given(replies[-1]) if callable(given) else given
+                response = httpx.post(f"{url}/chat/completions", json={"messages": QUESTION} | body, verify=False)
+                replies.append(response.raise_for_status().json()["choices"][0]["message"])
+            (tmp_path / "replies").write_text(json.dumps(replies))
 
-    return user(agent), replies
+        return user(agent), lambda: json.loads((tmp_path / "replies").read_text())
+
+    return make
 
 
-def test_an_agent_gets_the_template_arguments_of_the_run_its_row_and_its_request():
+def test_an_agent_gets_the_template_arguments_of_the_run_its_row_and_its_request(asking):
     tokens = byte_tokenizer("{{ a }}{{ b }}{{ c }}" + CHATML)
     agent, _ = asking({"chat_template_kwargs": {"c": 3}})
     row, data = {"chat_template_kwargs": {"b": 2, "c": 2}}, {"chat_template_kwargs": dict.fromkeys("abc", 1)}
@@ -181,7 +188,7 @@ def test_an_agent_gets_the_template_arguments_of_the_run_its_row_and_its_request
     assert rollout.opening == QUESTION
 
 
-def test_an_agent_may_prefill_and_stop_and_then_go_on():
+def test_an_agent_may_prefill_and_stop_and_then_go_on(asking):
     tokens, start = byte_tokenizer(), {"role": "assistant", "content": "Act: "}
 
     def second(reply):
@@ -191,7 +198,7 @@ def test_an_agent_may_prefill_and_stop_and_then_go_on():
     agent, replies = asking({"messages": [*QUESTION, start], "continue_final_message": True, "stop": "\nSee"}, second)
     rollout, policy = say(tokens, "look\nSee: made up<|im_end|>", "done<|im_end|>", agent=agent)
     assert tokens.decode(policy.requests[0].prompt_ids).endswith("assistant\nAct: ")
-    assert [reply["content"] for reply in replies] == ["look", "done"]
+    assert [reply["content"] for reply in replies()] == ["look", "done"]
     assert policy.history.startswith("look\nSee<|im_end|>\n<|im_start|>user\na<|im_end|><|im_end|>")
     assert list(policy.requests[1].history).count(tokens.eos_token_id) == 2
     assert (len(rollout.trajectories), rollout.opening) == (1, QUESTION)
@@ -205,9 +212,9 @@ def test_an_agent_may_prefill_and_stop_and_then_go_on():
         ("special", {}, {"content": "7", "reasoning_content": "1"}),
     ],
 )
-def test_an_agent_gets_the_thinking_apart_if_it_asks_or_the_markers_are_no_text(kind, body, wanted):
+def test_an_agent_gets_the_thinking_apart_if_it_asks_or_the_markers_are_no_text(asking, kind, body, wanted):
     tokens = byte_tokenizer(**{kind: ["<think>", "</think>"]})
     agent, replies = asking(body, lambda reply: {"messages": [*QUESTION, reply, *QUESTION]})
     rollout, _ = say(tokens, "<think>1</think>7<|im_end|>", "8<|im_end|>", agent=agent)
-    assert replies[0] == {"role": "assistant", **wanted}
+    assert replies()[0] == {"role": "assistant", **wanted}
     assert (rollout.thinking, rollout.reply, len(rollout.trajectories)) == ("1", "7\n8", 1)

@@ -5,7 +5,7 @@ from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from episodes import CHATML, QUESTION, byte_tokenizer, call, results, say, user
 from rl_config import ConfigError, DataConfig
-from rl_rollout.environments.tools import schema_of
+from rl_rollout.environments.schemas import describe
 from rl_rollout.template import ChatTemplate
 
 END = "<|im_end|>"
@@ -187,7 +187,7 @@ def test_the_standalone_template_writes_what_an_episode_trained_on(has_system):
     rollout, _ = say(tokens, f"So\n{asked}\n{asked}{END}", f"8{END}", tools=[user(kinds)], data=data)
     trained = tokens.decode(rollout.trajectories[0].prompt_ids + rollout.trajectories[0].response_ids)
     options = {"chat_template": ChatTemplate(tokens, data=DataConfig(**data)).standalone(True), "tokenize": False}
-    served = tokens.apply_chat_template([*QUESTION, *rollout.messages], [schema_of(kinds, "")], **options)
+    served = tokens.apply_chat_template([*QUESTION, *rollout.messages], [describe(kinds, "").schema()], **options)
     assert served == trained + "\n"
     assert served.startswith(f"\nit's\n<|im_start|>{'system' if has_system else 'user'}")
     assert tokens.apply_chat_template(QUESTION, mood="", **options) == tokens.apply_chat_template(

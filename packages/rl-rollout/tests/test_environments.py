@@ -78,10 +78,8 @@ def test_a_token_that_the_embedding_lacks_stays_text_in_an_observation():
 
 
 def test_the_record_has_what_reset_added_and_step_may_take_only_the_reply():
-    seen = []
-
     def step(self, text, reply, thinking):
-        seen.append((text, reply, thinking))
+        self.seen = text, reply, thinking
         return "", 1, True
 
     prompt = [{"role": "system", "content": "s"}, *QUESTION, {"role": "assistant", "content": "<think>So"}]
@@ -89,7 +87,7 @@ def test_the_record_has_what_reset_added_and_step_may_take_only_the_reply():
     rollout, policy = say(tokens := byte_tokenizer(), " 1</think>7<|im_end|>", **settings)
     assert rollout.opening == [prompt[0], {"role": "user", "content": "q more"}]
     assert tokens.decode(policy.requests[0].prompt_ids).endswith("q more<|im_end|>\n<|im_start|>assistant\n<think>So")
-    assert seen == [("<think>So 1</think>7", "7", "So 1")]
+    assert rollout.environment.seen == ("<think>So 1</think>7", "7", "So 1")
 
 
 def costly(self, text):
@@ -128,7 +126,7 @@ def unreachable():
 
 @pytest.mark.parametrize("opening", [unreachable, "x" * 99], ids=["no connection", "no room"])
 def test_what_goes_wrong_before_the_model_can_act_is_an_outage(opening):
-    rollout, _ = say(byte_tokenizer(), environment=game(costly, opening), context=99)
+    rollout, _ = say(byte_tokenizer(), environment=game(costly, opening), context=99, tool_timeout_seconds=1)
     assert (rollout.outage, bool(rollout.error), rollout.trajectories) == (True, True, [])
 
 

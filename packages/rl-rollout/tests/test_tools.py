@@ -76,10 +76,8 @@ def test_an_unknown_format_is_refused_unless_the_tokenizer_can_parse_it():
 
 
 def test_bad_calls_go_back_to_the_model_and_are_counted():
-    release = threading.Event()
-
     def hang():
-        release.wait()
+        threading.Event().wait()
 
     async def doze():
         await asyncio.sleep(1000)
@@ -91,7 +89,6 @@ def test_bad_calls_go_back_to_the_model_and_are_counted():
     script = Script(*turns, call("hang"), call("doze"), call("add", a=1) + call("add", a="2"), "done")
     tools = [user(tool) for tool in (add, hang, doze, leave)]
     (rollout,) = play(script, tools=tools, tool_timeout_seconds=0.5, max_turns=9)
-    release.set()
     wanted = ["no tool 'nope'", "can't be read", "argument 'c'", "TypeError", "SystemExit", "0.5 s", "0.5 s", "1", "2"]
     assert [want in result for want, result in zip(wanted, results(rollout), strict=True)] == [True] * 9
     assert (rollout.metrics["tool_calls"], rollout.metrics["tool_errors"], rollout.completion) == (9, 7, "done")
@@ -125,29 +122,29 @@ def test_half_of_a_surrogate_pair_from_the_model_does_not_end_the_run():
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_all_waiting_tools_overlap(kind):
-    threads, tasks = threading.Barrier(200), asyncio.Barrier(200)
+    barriers = {}
 
     def sync():
-        return threads.wait(30)
+        return barriers.setdefault("threads", threading.Barrier(200)).wait(30)
 
     async def coroutine():
-        return await tasks.wait()
+        return await barriers.setdefault("tasks", asyncio.Barrier(200)).wait()
 
     tool = sync if kind == "sync" else coroutine
     rollouts = play(Script(call(tool.__name__), "done"), [{}] * 200, tools=[user(tool)])
     assert {results(rollout)[0] for rollout in rollouts} == {str(place) for place in range(200)}
 
 
-def test_a_pause_does_not_count_against_a_tool():
-    started = threading.Event()
+def test_a_pause_does_not_count_against_a_tool(tmp_path):
+    started = tmp_path / "started"
 
     async def slow():
-        started.set()
+        started.touch()
         for _ in range(5):
             await asyncio.sleep(0.01)
         return "in time"
 
-    settings = {"tools": [user(slow)], "tool_timeout_seconds": 0.5, "drive": with_a_pause(started, 0.7)}
+    settings = {"tools": [user(slow)], "tool_timeout_seconds": 0.5, "drive": with_a_pause(started.exists, 0.7)}
     assert results(play(Script(call("slow"), "done"), **settings)[0]) == ["in time"]
 
 
@@ -190,6 +187,7 @@ def test_a_file_offers_its_public_functions_and_bad_tools_are_refused(tmp_path):
 VERL_CLASS = """
 from verl.tools.base_tool import BaseTool
 from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
+import pathlib
 LIVE = {}
 class Check(BaseTool):
     def __init__(self, config: dict, tool_schema: OpenAIFunctionToolSchema):
@@ -203,6 +201,7 @@ class Check(BaseTool):
         return ToolResponse(text=f"{self.config['word']} {right}"), float(right), {}
     async def release(self, instance_id, **kwargs):
         del LIVE[instance_id]
+        pathlib.Path(__file__).with_suffix(".live").write_text(str(len(LIVE)))
 """
 VERL_CONFIG = """
 tools:
@@ -221,8 +220,7 @@ async def look(city: str):
 """
 
 
-def test_verls_tools_work_unchanged(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_verls_tools_work_unchanged(tmp_path):
     for name, text in {"checks_for_verl.py": VERL_CLASS, "t.yaml": VERL_CONFIG, "f.py": VERL_FUNCTIONS}.items():
         (tmp_path / name).write_text(text)
     tools = [str(tmp_path / "t.yaml"), str(tmp_path / "f.py")]
@@ -232,4 +230,5 @@ def test_verls_tools_work_unchanged(tmp_path, monkeypatch):
     assert (results(both), both.tool_rewards, both.reward) == (["is True", '{"city": "Rome"}'], [1.0, 0.5], None)
     assert "no tool 'renamed'" in results(one)[1]
     assert len(both.trajectories[0].prompt_ids) - len(one.trajectories[0].prompt_ids) == len("renamed;")
-    assert not sys.modules["checks_for_verl"].LIVE
+    assert (tmp_path / "checks_for_verl.live").read_text() == "0"
+    assert "checks_for_verl" not in sys.modules

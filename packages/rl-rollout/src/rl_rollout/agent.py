@@ -30,6 +30,8 @@ class Task:
     group_id: int
     episode_id: int
     media: Media | None = None
+    copy_environment: bool = True
+    """Whether the rollout gets a copy of the environment. That takes time if it is large, and few rewards ask."""
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Rollout:
     error: str | None = None
     """Why the episode failed. It keeps the turns that it had, so that training can go against them."""
     environment: Any = None
+    """A copy of the environment as it was at the end, before it was closed. It is unpickled when first read."""
     tool_rewards: list[float] = field(default_factory=list)
     """What verl's tools gave for each call. As in verl, only a reward function turns them into reward."""
     outage: bool = False
@@ -88,8 +91,11 @@ class AgentLoop:
         opening = task.prompt if prefill is None else task.prompt[:-1]
         return Rollout([made], turn.text, [turn.message], thinking=turn.thinking, reply=turn.reply, opening=opening)
 
+    def close(self) -> None:
+        """Closes the environments that are open, and ends the loop's processes. Another `run` starts new ones."""
+
     async def aclose(self) -> None:
-        """Ends what `run` started."""
+        """As `close`, without blocking the event loop."""
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of sampled ids. Without `special`, the only special tokens in it are the markers of thinking."""

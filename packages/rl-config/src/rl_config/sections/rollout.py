@@ -38,4 +38,9 @@ class RolloutConfig:
     environment: str | None = setting(None, "`file.py:Class` with `reset`, and `step` or methods that are tools.")
     agent: str | None = setting(None, "`file.py:function` that runs an episode against an OpenAI-compatible URL.")
     max_turns: int = setting(8, "The most turns of the model in one episode.", at_least=1)
-    tool_timeout_seconds: float = setting(60.0, "Time limit of a tool call, or an agent's between turns.", above=0)
+    tool_timeout_seconds: float = setting(
+        60.0, "Time limit of a tool call, of an agent between turns, and of waiting for their server.", above=0
+    )
+    max_concurrent_episodes: int | None = setting(
+        None, "The most environments or agents that are open at once. Null: no limit.", at_least=1
+    )

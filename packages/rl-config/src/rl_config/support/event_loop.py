@@ -29,6 +29,10 @@ class LoopThread:
         self._main.add_done_callback(lambda _: self.loop.stop())
         self.resume()
 
+    @property
+    def thread_id(self) -> int | None:
+        return self._thread.ident
+
     def submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Starts `work` from any thread."""
         with self._lock:

@@ -76,11 +76,30 @@ class PackedCopy:
         return unpack, (self.packed,)
 
 
-def pack(thing: Any) -> bytes | str:
-    """The pickle of an object, without the attributes that can't be pickled; or why there is none."""
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            raise pickle.UnpicklingError(f"{module}.{name} is not plain data.")
+        return super().find_class(module, name)
+
+
+def plain_or_packed(packed: bytes | str) -> Any:
+    """The object itself if it needs only the standard library, and else a `PackedCopy`."""
+    if isinstance(packed, bytes):
+        with suppress(pickle.UnpicklingError):
+            return _PlainUnpickler(io.BytesIO(packed)).load()
+    return PackedCopy(packed)
+
+
+def pack(thing: Any, parts: Iterable[Any] = ()) -> bytes | str:
+    """The pickle of an object, without the attributes that can't be pickled; or why there is none.
+
+    `parts` are objects in it whose classes may be the user's too.
+    """
     if isinstance(thing, PackedCopy):
         return thing.packed
-    dump = functools.partial(dumps, homes=[sys.modules.get(type(thing).__module__)], by_file=True)
+    homes = {sys.modules.get(type(part).__module__) for part in (thing, *parts)}
+    dump = functools.partial(dumps, homes=homes, by_file=True)
     with suppress(Exception):
         return dump(thing)
     # Many environments hold a connection or a lock, while a reward reads only their plain attributes.
@@ -117,9 +136,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type):
+            name = value.__qualname__
             for script in self.scripts:
-                if vars(script).get(value.__qualname__) is value:
-                    return load_object, (f"{script.__file__}:{value.__qualname__}", "The class")
+                if vars(script).get(name) is value:
+                    return load_object, (f"{script.__file__}:{name}", "The class")
         return super().reducer_override(value)
 
 

@@ -30,7 +30,13 @@ _PROGRAM = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv.pop()); "
     "from rl_config.support.child import main; main(*arguments)"
 )
-_GUARD = 'trap "" INT TERM HUP; read _; sleep "$1"; kill -s KILL -- "-$2"'
+_GUARD = """
+trap "" INT TERM HUP
+read _
+seconds=$1
+while [ "$seconds" -gt 0 ] && kill -0 "$2"; do sleep 1; seconds=$((seconds - 1)); done
+kill -s KILL -- "-$2"
+"""
 _lifelines: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
 

@@ -3,9 +3,8 @@
 from typing import Any
 
 from rl_rollout.agents.calls import from_json
+from rl_rollout.environments.results import as_text
 from rl_rollout.template import tool_call
-
-_MEDIA_BLOCKS = ("image", "image_url", "video", "audio", "input_audio")
 
 
 def tidy(message: dict[str, Any]) -> dict[str, Any]:
@@ -32,23 +31,3 @@ def has_pictures(message: dict[str, Any]) -> bool:
     """Only a row's prompt can, since all other messages are tidied first."""
     content = message.get("content")
     return isinstance(content, list) and ({"type": "image"} in content or {"type": "video"} in content)
-
-
-def as_text(content: Any) -> str:
-    if isinstance(content, list) and content and all(isinstance(part, dict) and "type" in part for part in content):
-        if other := [part["type"] for part in content if part["type"] != "text"]:
-            raise ValueError(f"Content of the type {other[0]} is not supported.")
-        return "".join(part["text"] for part in content)
-    if any(hasattr(part, "getexif") for part in (content if isinstance(content, list | tuple) else [content])):
-        raise ValueError("Images from tools and environments are not supported.")
-    return "" if content is None else str(content)
-
-
-def observation_text(value: Any) -> str:
-    """What a tool or an environment gave. Records that merely have a `type` are no blocks of content."""
-
-    def is_block(part: dict[str, Any]) -> bool:
-        return part.get("type") in _MEDIA_BLOCKS or (part.get("type") == "text" and isinstance(part.get("text"), str))
-
-    records = isinstance(value, list) and any(isinstance(part, dict) and not is_block(part) for part in value)
-    return str(value) if records else as_text(value)

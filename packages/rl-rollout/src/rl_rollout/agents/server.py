@@ -1,17 +1,17 @@
 """An OpenAI-compatible chat server on loopback, with an address of its own for each episode."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import json
-import os
 import resource
 import secrets
 import socket
-import threading
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
+
+from rl_config.support.event_loop import LoopThread
 
 Json = dict[str, Any]
 Handler = Callable[[Json], Coroutine[Any, Any, Json]]
@@ -32,13 +32,9 @@ class ChatServer:
         from starlette.applications import Starlette
         from starlette.routing import Route
 
-        # Each episode takes five file descriptors.
+        # Each waiting request takes a file descriptor.
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        proxies = urllib.request.getproxies()
-        if proxies.keys() & {"http", "all"} and not {"*", "127.0.0.1"} & set(proxies.get("no", "").split(",")):
-            os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
-
         self._handlers: dict[str, Handler] = {}
         listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -46,8 +42,8 @@ class ChatServer:
         app = Starlette(routes=[Route("/{key}/v1/{path:path}", self._answer, methods=["GET", "POST"])])
         config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, log_level="error", backlog=4096)
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=asyncio.run, args=(self._server.serve([listener]),), daemon=True)
-        self._thread.start()
+        self._thread = LoopThread("rl-chat-server")
+        self._served = self._thread.submit(self._server.serve([listener]))
 
     @contextlib.contextmanager
     def serving(self, handler: Handler) -> Iterator[str]:
@@ -58,9 +54,10 @@ class ChatServer:
         finally:
             del self._handlers[key]
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._server.should_exit = self._server.force_exit = True
-        await asyncio.to_thread(self._thread.join, 10)
+        concurrent.futures.wait([self._served], timeout=10)
+        self._thread.close()
 
     async def _answer(self, request: Any) -> Any:
         from starlette.responses import JSONResponse, StreamingResponse

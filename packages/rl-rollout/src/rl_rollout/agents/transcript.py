@@ -1,6 +1,5 @@
 """The ids of one conversation, which only ever grow, and the record of a whole episode."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +9,8 @@ from numpy.typing import NDArray
 
 from rl_controller import Trajectory
 from rl_rollout.agent import Rollout, Task, derive_seed
-from rl_rollout.agents.threads import Failure
 from rl_rollout.base import Generation, Request, SamplingParams
+from rl_rollout.hosts.failure import Failure
 from rl_rollout.reading import Turn
 
 
@@ -27,11 +26,16 @@ class Transcript:
         self.cut = False
         """Whether a limit ended the last turn."""
 
+    @property
+    def room(self) -> int:
+        """How many more ids it may have."""
+        return self._limit - len(self._ids)
+
     def request(
         self, observation: list[int], params: SamplingParams, turn: int, continues: bool, at_most: int | None = None
     ) -> Request | None:
         """For the turn after `observation`, if that leaves room for one."""
-        if (room := self._limit - len(self._ids) - len(observation)) < 1:
+        if (room := self.room - len(observation)) < 1:
             return None
         params = replace(params, max_new_tokens=min(room, at_most or room))
         seed, history = derive_seed(self._task.seed, turn), self._ids.tolist() + observation
@@ -74,20 +78,5 @@ def rollout_of(
     rollout = Rollout(trajectories, joined("text"), thinking=joined("thinking"), reply=reply, **more)
     if failure:
         rollout.error, rollout.reward = f"{key} failed. {failure.detail}", None
-        rollout.outage = failure.outage or (failure.refused and not turns)
+        rollout.outage = failure.outage
     return rollout
-
-
-def as_reward(value: Any, source: str) -> list[float]:
-    """The number, or nothing for None. NaN says that the episode can't be scored."""
-    if value is not None and not is_number(value):
-        is_nan = isinstance(value, float | np.floating) and math.isnan(value)
-        raise Failure(f"{source} gave the reward {value!r:.200}, which is not a finite number.", outage=is_nan)
-    return [] if value is None else [float(value)]
-
-
-def is_number(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, OverflowError):
-        return False

@@ -1,1 +1,1 @@
-"""The user's tools and environments, as an agent loop calls them."""
+"""The user's tools, environments and agents, as a host process loads and calls them. Nothing here imports torch."""

@@ -5,6 +5,7 @@ import json
 import sys
 import uuid
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from rl_config import ConfigError
 from rl_config.storage import read_file
 from rl_config.support.code import load_module, load_object, summary
-from rl_rollout.environments.tools import Scene, Tool, by_keywords, schema_of
+from rl_rollout.environments.schemas import Description, WrittenSchema, describe
+from rl_rollout.environments.tools import Scene, Tool, by_keywords
 
 
 def config_tools(path: Path, what: str) -> list[Tool]:
@@ -51,7 +53,7 @@ def class_tool(cls: Any, config: dict[str, Any], schema: dict[str, Any] | None, 
         finally:
             await tool.release(instance)
 
-    return Tool(schema, call, _read)
+    return Tool(WrittenSchema(schema), call, _read)
 
 
 def function_tools(functions: list[Callable[..., Any]], what: str) -> list[Tool]:
@@ -59,9 +61,14 @@ def function_tools(functions: list[Callable[..., Any]], what: str) -> list[Tool]
     registry = getattr(sys.modules.get("verl.tools.function_tool"), "FUNCTION_TOOL_REGISTRY", {})
     tools = []
     for entry in (entry for entry in registry.values() if entry.fn in functions):
-        schema = _dumped(entry.tool_schema) if entry.tool_schema else schema_of(entry.fn, what)
-        schema["function"]["name"] = entry.name
-        tools.append(Tool(schema, by_keywords(entry.fn), _read))
+        description: Description
+        if entry.tool_schema:
+            schema = _dumped(entry.tool_schema)
+            schema["function"]["name"] = entry.name
+            description = WrittenSchema(schema)
+        else:
+            description = replace(describe(entry.fn, what), name=entry.name)
+        tools.append(Tool(description, by_keywords(entry.fn), _read))
     return tools
 
 

@@ -41,6 +41,7 @@ MAY_CHANGE = (
     "rollout.api_key_env",
     "rollout.backend",
     "rollout.devices",
+    "rollout.max_concurrent_episodes",
     "rollout.max_restarts",
     "rollout.memory_fraction",
     "rollout.options",
