@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+from rl_config.support.sandbox import SandboxError
 from rl_reward.protocol import Outcome
 from rl_reward.records import Sample, Score, asked, parts_of, replied, shown
 from rl_reward.results import means, read_list, read_one
@@ -84,6 +85,15 @@ class BuiltIn(Convention):
         (sample,) = samples.values()
         own = {**parts_of(sample), "is_one_token": len(sample.completion_ids) == 1, "stops": sample.stops}
         return super().arguments(samples, occasion) | self.taken(own)
+
+    def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
+        try:
+            return super().call(function, arguments, kwargs, logged)
+        except SandboxError as error:
+            return Score(None, error=f"couldn't run the reply's code: {error}")
+
+    def read_value(self, value: Any, kwargs: Arguments) -> Score:
+        return value if isinstance(value, Score) else read_one(value)
 
 
 def further(sample: Sample) -> Arguments:

@@ -60,7 +60,7 @@ class RewardLoop:
             if isinstance(value, str) and is_credential(name, value):
                 remember(value)
         given = [entry if isinstance(entry, tuple) else (entry, 1.0) for entry in functions]
-        self._sources = [Source.named(entry.name, entry.kwargs) for entry in config.functions]
+        self._sources = [Source.named(entry.name, entry.kwargs, config) for entry in config.functions]
         self._sources += [Source.of(function) for function, _ in given]
         names = [source.label.rpartition(":")[2] for source in self._sources]
         weights = [entry.weight for entry in config.functions] + [weight for _, weight in given]

@@ -12,6 +12,7 @@ from rl_config.support.terminal import printable
 from rl_reward.adapters import Verl
 from rl_reward.conventions import Convention
 from rl_reward.graders import compares_answers, has_one_reading
+from rl_reward.graders.code_tests import UnreadableTests, read_tests
 from rl_reward.judges import Judge
 from rl_reward.records import Sample
 from rl_reward.sources import Source
@@ -19,6 +20,11 @@ from rl_reward.sources import Source
 log = logging.getLogger(__name__)
 
 _ROWS_SHOWN = 5
+_UNREADABLE_REFERENCES = (
+    "Reward `%s` can't read the reference answer of %d of %d rows, or could read it in two ways. It "
+    "rewards no other answer there, and leaves samples unscored. Mend them, or set data.answer_key:\n  %s"
+)
+_UNUSABLE_TESTS = "Reward `%s` can't use the `tests` of %d of %d rows, and leaves their samples unscored:\n  %s"
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,10 @@ class Requirements:
                 if sample.answer is None if name == "answer" else name not in sample.row:
                     raise self._lacking(index, name, f"the row at {origin} has none", sample.row)
             for index, source in graders:
-                if not _reads_reference(source, origin, sample):
+                if source.label == "code":
+                    if problem := _problem_of_tests(source, sample):
+                        unreadable[index].append(f"{origin}: {problem}")
+                elif not _reads_reference(source, origin, sample):
                     unreadable[index].append(f"{origin}: {reprlib.repr(sample.answer)}")
         for index, name in of_some:
             if first and name not in columns:
@@ -57,11 +66,8 @@ class Requirements:
                     "the data's column of that name. Use {completion}, or rename the column."
                 )
         for index, rows in unreadable.items():
-            log.warning(
-                "Reward `%s` can't read the reference answer of %d of %d rows, or could read it in two ways. It "
-                "rewards no other answer there, and leaves samples unscored. Mend them, or set data.answer_key:\n  %s",
-                *(self.names[index], len(rows), count, printable("\n  ".join(rows[:_ROWS_SHOWN]))),
-            )
+            message = _UNUSABLE_TESTS if self.sources[index].label == "code" else _UNREADABLE_REFERENCES
+            log.warning(message, self.names[index], len(rows), count, printable("\n  ".join(rows[:_ROWS_SHOWN])))
         return columns
 
     def _needs(self) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
@@ -87,6 +93,14 @@ class Requirements:
             f"Reward `{self.names[index]}` requires `{parameter}`, but {where}. "
             f"The columns are: {', '.join(sorted(map(str, columns))) or 'none'}. {advice}"
         )
+
+
+def _problem_of_tests(grader: Source, sample: Sample) -> str | None:
+    try:
+        read_tests({**sample.row, **grader.kwargs}["tests"])
+    except UnreadableTests as error:
+        return error.problem
+    return None
 
 
 def _reads_reference(grader: Source, origin: str, sample: Sample) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_config import ConfigError
+from rl_config import ConfigError, RewardConfig
 from rl_config.support.code import load_object, summary
 from rl_config.support.pickling import dumps, home_of, unwrap_partial
 from rl_reward.graders import prepare_grader
@@ -20,15 +20,17 @@ class Source:
     label: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     pickled: bytes | None = None
+    config: RewardConfig = field(default_factory=RewardConfig)
+    """Where a built-in finds its sandbox."""
 
     @classmethod
-    def named(cls, name: str, kwargs: dict[str, Any]) -> "Source":
+    def named(cls, name: str, kwargs: dict[str, Any], config: RewardConfig) -> "Source":
         """Also takes verl's `file.py` and slime's `package.module.function`."""
         if name.endswith(".py"):
             name += ":compute_score"
         elif ":" not in name and "." in name and all(part.isidentifier() for part in name.split(".")):
             name = ":".join(name.rsplit(".", 1))
-        return cls(name, dict(kwargs))
+        return cls(name, dict(kwargs), config=config)
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Source":
@@ -57,7 +59,7 @@ class Source:
                 sys.path.append(os.getcwd())
                 function = load_object(self.label, "Reward")
             else:
-                function = prepare_grader(self.label, self.kwargs)
+                function = prepare_grader(self.label, self.kwargs, self.config)
         except ConfigError:
             raise
         except BaseException as error:

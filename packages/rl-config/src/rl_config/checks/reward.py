@@ -2,6 +2,7 @@
 
 import re
 
+from rl_config.checks.sandbox import check_sandbox
 from rl_config.errors import ConfigError
 from rl_config.sections.reward import JudgeConfig, RewardConfig, RewardServiceConfig
 from rl_config.support.endpoints import check_endpoint
@@ -24,6 +25,7 @@ def check_reward(config: RewardConfig) -> None:
             raise ConfigError(f"{key}.options.max_sequences is for a judge. A classifier is batched by tokens.")
     for index, service in enumerate(config.services):
         _check_service(service, f"reward.services.{index}")
+    check_sandbox(config.sandbox, "reward.sandbox")
 
 
 def _check_judge(judge: JudgeConfig, key: str) -> None:

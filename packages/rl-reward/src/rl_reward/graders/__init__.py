@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from rl_config import ConfigError
+from rl_config import ConfigError, RewardConfig
 from rl_config.support.thinking import has_marker
 from rl_reward.graders.formulas import answers, has_two_readings, reference_formula
 from rl_reward.graders.numerals import final_number, reference_number
+from rl_reward.graders.programs import CodeGrader
 from rl_reward.graders.references import UnreadableReference, references
 
 
@@ -53,6 +54,7 @@ def data_source(reply: str, answer: Any, data_source: Any, truncated: bool = Fal
 
 
 _GRADERS: dict[str, Callable[..., bool]] = {f.__name__: f for f in (gsm8k, math, exact_match, regex, data_source)}
+_NAMES = [*_GRADERS, "code"]
 _MATH_SOURCES = (
     "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500 math math_dapo hiyouga/geometry3k".split()
 )
@@ -86,15 +88,17 @@ def has_one_reading(name: str, answer: Any, settings: Mapping[str, Any]) -> bool
         return False
 
 
-def prepare_grader(name: str, kwargs: Mapping[str, Any]) -> Callable[..., bool]:
+def prepare_grader(name: str, kwargs: Mapping[str, Any], config: RewardConfig) -> Callable[..., Any]:
     """The built-in of this name, with its settings checked and its slow start behind it."""
-    if name not in _GRADERS:
-        nearest = difflib.get_close_matches(name, _GRADERS, n=1)
+    if name not in _NAMES:
+        nearest = difflib.get_close_matches(name, _NAMES, n=1)
         hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
         raise ConfigError(
-            f"There is no built-in reward `{name}`.{hint} The built-ins are {', '.join(_GRADERS)}; "
+            f"There is no built-in reward `{name}`.{hint} The built-ins are {', '.join(_NAMES)}; "
             "name your own as `file.py:function` or `package.module:function`."
         )
+    if name == "code":
+        return CodeGrader(config)
     if name == "regex" and "pattern" in kwargs:
         try:
             re.compile(kwargs["pattern"])
