@@ -1,10 +1,7 @@
-import asyncio
 import threading
 from dataclasses import replace
 
-import pytest
-
-from rl_config import RewardConfig, RewardModelConfig
+from rl_config import RewardConfig
 from rl_config.support.code import load_object
 from rl_reward import RewardLoop, Sample, Score, loop
 
@@ -60,39 +57,6 @@ def test_environments_travel_without_what_cannot_and_harm_no_other_function(make
     assert [s.reward for s in scores] == [3, 4, None, None]
     assert [s.metrics["ignoring"] for s in scores] == [1] * 4
     assert score(rewards, PLAIN)[0].metrics["ignoring"] == 0
-
-
-def test_a_standalone_model_starts_at_once_and_a_shared_one_gets_the_whole_batch(score):
-    calls = []
-
-    class Manager:
-        def is_shared(self, index):
-            return index == 1
-
-        async def score(self, index, samples):
-            calls.append((index, "".join(sample.completion for sample in samples)))
-            if samples[0].completion == "!":
-                raise LookupError("replica")
-            return [Score(index + 1.0)] * len(samples)
-
-    async def late():
-        while not calls:
-            await asyncio.sleep(0)
-        return replace(PLAIN, completion="B")
-
-    async def fail():
-        with pytest.raises(LookupError, match="replica"):
-            await rewards.score([replace(PLAIN, completion="!"), asyncio.Future()])
-
-    models = [RewardModelConfig(path="a"), RewardModelConfig(path="b", weight=10)]
-    with RewardLoop(RewardConfig(models=models)) as rewards:
-        with pytest.raises(RuntimeError, match="attach"):
-            score(rewards, PLAIN)
-        rewards.attach(Manager())
-        scores = score(rewards, late(), PLAIN, replace(PLAIN, error="It crashed"))
-        assert scores[:2] == [Score(21, {"model": 1, "model_2": 2})] * 2
-        assert calls == [(0, "A"), (0, "B"), (1, "BA")]
-        asyncio.run(fail())
 
 
 def test_an_episode_without_a_reward_has_failed_only_if_it_was_cut_off(score):

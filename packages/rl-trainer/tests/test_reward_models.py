@@ -8,12 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 from tokenizers import processors
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tiny
 from rl_config import ConfigError, JudgeConfig, ModelConfig, RewardConfig, RewardModelConfig
 from rl_reward import RewardLoop, Sample
-from rl_reward.models import Classifier, RewardModelManager, check_models
+from rl_reward.models import Classifier, check_models
+from rl_reward.models.writer import Writer
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16, "max_position_embeddings": 48}
 LABELS = {"id2label": {0: "BAD", 1: "GOOD", 2: "OTHER"}, "pad_token_id": tiny.PAD}
@@ -68,8 +69,7 @@ class Colocated:
 def score(served, samples, path, **settings):
     config = RewardConfig(models=[RewardModelConfig(path=str(path), **settings)])
     with RewardLoop(config) as loop:
-        loop.attach(RewardModelManager(config, lambda index: served))
-        return asyncio.run(loop.score(samples))
+        return asyncio.run(loop.score(samples, replicas=lambda index: served))
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,75 @@ def test_a_served_judge_gets_its_question_as_a_chat():
     question = encode("<s>u:q? 7</s>\na:")
     assert asked[0] == (question, 256 - len(question))
     assert [(s.reward, s.metrics["overlong"]) for s in scores] == [(7, 0), (None, 0), (None, 1)]
+
+
+def test_a_standalone_model_starts_at_once_and_a_shared_one_gets_the_whole_batch(tmp_path):
+    save(tmp_path, template=None, specials="$A")
+    calls = []
+
+    class Recorder:
+        def __init__(self, index):
+            self.index, self.shared = index, index == 1
+
+        async def classify(self, ids):
+            calls.append((self.index, text := tiny.tokenizer().decode(ids)))
+            if text == "x":
+                raise LookupError("replica")
+            return [self.index + 1.0]
+
+        @contextlib.asynccontextmanager
+        async def turn(self):
+            calls.append("turn")
+            yield
+
+    async def late():
+        while not calls:
+            await asyncio.sleep(0)
+        return Sample(prompt="", completion="b")
+
+    async def main(loop):
+        early = Sample(prompt="", completion="a")
+        scores = await loop.score([late(), early, replace(early, error="It crashed")], replicas=Recorder)
+        assert [s.reward for s in scores] == [21, 21, None]
+        assert calls[0] == (0, "a")
+        assert [call for call in calls if call[0] != 0] == ["turn", (1, "b"), (1, "a")]
+        with pytest.raises(LookupError, match="replica"):
+            await loop.score([replace(early, completion="x"), asyncio.Future()], replicas=Recorder)
+
+    models = [RewardModelConfig(path=str(tmp_path), weight=weight) for weight in (1, 10)]
+    with RewardLoop(RewardConfig(models=models)) as loop:
+        asyncio.run(main(loop))
+
+
+def test_a_loop_alone_serves_its_models_itself_and_refuses_a_layout(tmp_path):
+    model = save(tmp_path, template=None)
+    entry = RewardModelConfig(path=str(tmp_path), dtype="float32")
+    with RewardLoop(RewardConfig(models=[entry])) as loop:
+        for text in ("yes", "no"):
+            (result,) = asyncio.run(loop.score([Sample(prompt="q ", completion=text)]))
+            assert result.reward == pytest.approx(direct(model, encode(f"<s>q {text}")).item(), abs=1e-4)
+    judge = JudgeConfig(prompt="{completion}", max_new_tokens=3)
+    with RewardLoop(RewardConfig(models=[RewardModelConfig(path=tiny.model_path(), judge=judge)])) as loop:
+        (result,) = asyncio.run(loop.score([Sample(prompt="q", completion="a")]))
+        assert (result.metrics, result.failed) == ({"overlong": 0}, False)
+    for name, value in [("backend", "vllm"), ("devices", 2), ("options", {"enforce_eager": True})]:
+        config = RewardConfig(models=[replace(entry, **{name: value})])
+        with RewardLoop(config) as loop, pytest.raises(ConfigError, match=rf"reward\.models\.0\.{name}"):
+            asyncio.run(loop.score([Sample(prompt="q", completion="a")]))
+
+
+def test_a_local_judge_writes_in_batches_what_transformers_writes_alone():
+    writer = Writer(ModelConfig(path=tiny.model_path(), dtype="float32"), tiny.device(), "reward.models.0", 4)
+    plain, rng = AutoModelForCausalLM.from_pretrained(tiny.model_path(), dtype=torch.float32), random.Random(0)
+    jobs = [(tiny.random_ids(rng, 1, 20), rng.choice([3, 12])) for _ in range(12)]
+
+    async def main():
+        return await asyncio.gather(*(writer.generate(*job) for job in jobs))
+
+    for (ids, most), reply in zip(jobs, asyncio.run(main()), strict=True):
+        given = torch.tensor([ids])
+        expected = plain.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=most, do_sample=False)
+        assert reply == expected[0, len(ids) :].tolist()
 
 
 def test_a_model_whose_scores_would_be_random_is_refused_by_key(tmp_path):

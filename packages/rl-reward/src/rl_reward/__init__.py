@@ -1,6 +1,8 @@
 """Scores samples with functions in worker processes, built-in graders, reward models, judges and services."""
 
+from rl_config.support.sandbox import SandboxError, open_sandbox
 from rl_reward.loop import RewardLoop
 from rl_reward.records import Sample, Score, asked, text_of
+from rl_reward.served import Replicas
 
-__all__ = ["RewardLoop", "Sample", "Score", "asked", "text_of"]
+__all__ = ["Replicas", "RewardLoop", "Sample", "SandboxError", "Score", "asked", "open_sandbox", "text_of"]

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self
 
 from rl_config import ConfigError, RewardConfig
 from rl_config.checks import check_reward
@@ -21,8 +22,12 @@ from rl_reward.protocol import Outcome
 from rl_reward.records import Sample, Score
 from rl_reward.requirements import Requirements
 from rl_reward.results import Combiner
+from rl_reward.served import Replicas, Served
 from rl_reward.sources import Source
 from rl_reward.tasks import together
+
+if TYPE_CHECKING:
+    from rl_reward.models.manager import RewardModels
 
 type RewardFunction = Callable[..., Any]
 
@@ -31,20 +36,12 @@ _EXPECTED_MESSAGES = re.compile(r"string indices must be integers|'str' object h
 _MESSAGES_ADVICE = "If it is written for messages and the prompts are text, set reward.as_messages=true."
 
 
-class Models(Protocol):
-    """What the loop needs of `rl_reward.models.RewardModelManager`."""
-
-    def is_shared(self, index: int) -> bool: ...
-
-    async def score(self, index: int, samples: Sequence[Sample]) -> list[Score]: ...
-
-
 class RewardLoop:
     """Scores with the functions of `config`, `functions` (each alone or with its weight), its models and its services.
 
-    Construction starts the workers and loads the functions there. It raises `ConfigError` if one doesn't load, or if
-    there is no source and one is `required`. With `episodes`, agents or environments reward themselves, and a sample
-    that no one rewards doesn't score 0.
+    Construction starts the workers and loads the functions there, and reads the models' files but not their weights.
+    It raises `ConfigError` if one doesn't load, or if there is no source and one is `required`. With `episodes`,
+    agents or environments reward themselves, and a sample that no one rewards doesn't score 0.
     """
 
     def __init__(
@@ -78,7 +75,6 @@ class RewardLoop:
         self.names = names[:-1]
         self._as_messages = config.as_messages
         self._known_columns: set[str] = set()
-        self._models: Models | None = None
         self._conventions: dict[int, Convention] = {}
         self._services: dict[int, Callable[[Sample], Awaitable[Score]]] = {}
         with ExitStack() as started:
@@ -92,6 +88,9 @@ class RewardLoop:
                 self._pool = Pool(self._sources, config.workers or min(8, usable_cpus()), config.timeout_seconds)
                 started.callback(self._pool.close)
                 self._conventions = dict(enumerate(self._pool.conventions))
+            if config.models:
+                self._models = _reward_models(config)
+                started.callback(self._models.close)
             graders = pass_sources(config, names, weights, self._sources, self._conventions, self._judges)
             best = full_marks(len(names), range(self._first_model, self._first_service), self._judges)
             self._combiner = Combiner(names, [float(weight) for weight in weights], graders, best, episodes=episodes)
@@ -118,9 +117,10 @@ class RewardLoop:
         """The names of the functions that ask for `completion_ids`."""
         return [self.names[index] for index, convention in self._conventions.items() if convention.reads_ids()]
 
-    def attach(self, manager: Models) -> None:
-        """Give the loop what serves `config.models`, or replace it."""
-        self._models = manager
+    @property
+    def reads_environments(self) -> bool:
+        """Whether a function takes `environments`, so that a sample needs a copy of its episode's."""
+        return any(isinstance(each, Trl) and each.takes("environments") for each in self._conventions.values())
 
     def check(self, samples: Iterable[tuple[str, Sample]]) -> None:
         """Raise `ConfigError` if a source requires what the data lacks, and warn of unreadable references.
@@ -130,11 +130,22 @@ class RewardLoop:
         self._known_columns |= self._requirements.check(samples)
 
     async def score(
-        self, samples: Sequence[Sample | Awaitable[Sample]], *, step: int = 0, total_steps: int = 0, epoch: float = 0.0
+        self,
+        samples: Sequence[Sample | Awaitable[Sample]],
+        *,
+        step: int = 0,
+        total_steps: int = 0,
+        epoch: float = 0.0,
+        replicas: Replicas | None = None,
     ) -> list[Score]:
-        """A score for each sample, in order. Per-sample sources start on a sample as soon as it arrives."""
-        models = range(self._first_model, self._first_service)
-        shared = [index for index in models if self._manager().is_shared(index - self._first_model)]
+        """A score for each sample, in order. Per-sample sources start on a sample as soon as it arrives.
+
+        `replicas` serve `config.models`. Without them, the first call loads the models in this process.
+        """
+        served: dict[int, Served] = {}
+        for index in range(self._first_model, self._first_service):
+            served[index] = (replicas or self._models.local)(index - self._first_model)
+        shared = [index for index, model in served.items() if model.shared]
         batched = [index for index, convention in self._conventions.items() if convention.scope != "sample"]
         at_once = [index for index in range(len(self.names)) if index not in (*shared, *batched)]
         scores = [[Score(None)] * len(samples) for _ in self.names]
@@ -142,7 +153,7 @@ class RewardLoop:
         async def run(indices: Iterable[int], places: Iterable[int], occasion: Occasion) -> None:
             live = {place: sample for place in places if (sample := await arrivals[place]).error is None}
             for index in indices if live else ():
-                for place, score in (await self._score(index, live, occasion)).items():
+                for place, score in (await self._score(index, live, occasion, served)).items():
                     scores[index][place] = score
 
         places, occasion = range(len(samples)), Occasion(step, total_steps, epoch)
@@ -156,11 +167,13 @@ class RewardLoop:
         )
         return self._combiner.combine([arrival.result() for arrival in arrivals], scores)
 
-    async def _score(self, index: int, samples: Mapping[int, Sample], occasion: Occasion) -> dict[int, Score]:
+    async def _score(
+        self, index: int, samples: Mapping[int, Sample], occasion: Occasion, served: Mapping[int, Served]
+    ) -> dict[int, Score]:
         if index in self._services:
             return {place: await self._services[index](sample) for place, sample in samples.items()}
-        if index not in self._conventions:
-            scores = await self._manager().score(index - self._first_model, list(samples.values()))
+        if index in served:
+            scores = await self._models.score(index - self._first_model, served[index], list(samples.values()))
             return dict(zip(samples, scores, strict=True))
         convention, groups = self._conventions[index], _groups(samples)
         if convention.scope == "batch":
@@ -197,10 +210,13 @@ class RewardLoop:
                 return await in_group(groups[0], outcome)
         return {place: score for own in await together(*map(in_group, groups)) for place, score in own.items()}
 
-    def _manager(self) -> Models:
-        if self._models is None:
-            raise RuntimeError("Nothing serves reward.models. Call attach() with a RewardModelManager first.")
-        return self._models
+
+def _reward_models(config: RewardConfig) -> "RewardModels":
+    if not (find_spec("rl_controller") and find_spec("transformers")):
+        raise ConfigError("reward.models needs torch and transformers. Install rl-reward[model].")
+    from rl_reward.models.manager import RewardModels
+
+    return RewardModels(config)
 
 
 async def _arrival(item: Sample | Awaitable[Sample]) -> Sample:

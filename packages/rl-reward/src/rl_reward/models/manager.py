@@ -1,44 +1,38 @@
-"""Scores samples with the replicas of `reward.models`."""
+"""Scores samples with `reward.models`."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, Protocol
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 from rl_config import RewardConfig
+from rl_reward.models.local import LocalModel
 from rl_reward.models.readers import ClassifierReader, JudgeReader
 from rl_reward.records import Sample, Score
+from rl_reward.served import Served
 from rl_reward.tasks import together
 
 
-class Served(Protocol):
-    """One reward model's replicas. What they raise is a failure of the run."""
+class RewardModels:
+    """A reward loop's models. Construction reads their configurations and tokenizers, and no weights."""
 
-    @property
-    def shared(self) -> bool:
-        """Whether they take turns on devices that other roles use."""
+    def __init__(self, config: RewardConfig) -> None:
+        self._configs = config.models
+        self._readers = [
+            (JudgeReader if model.judge.prompt else ClassifierReader)(model, f"reward.models.{index}")
+            for index, model in enumerate(config.models)
+        ]
+        self._local: dict[int, LocalModel] = {}
+        self._lock = threading.Lock()
 
-    async def classify(self, ids: list[int]) -> list[float]:
-        """The raw logits."""
+    def local(self, index: int) -> Served:
+        """The model in this process. The first call loads it."""
+        with self._lock:
+            if index not in self._local:
+                self._local[index] = LocalModel(self._configs[index], f"reward.models.{index}")
+            return self._local[index]
 
-    async def generate(self, ids: list[int], max_new_tokens: int) -> list[int]:
-        """The greedy continuation, with its stop id."""
-
-    def turn(self) -> AbstractAsyncContextManager[Any]:
-        """Shared replicas are used only inside. Concurrent `score` calls may ask for a turn at the same time."""
-
-
-class RewardModelManager:
-    """For `RewardLoop.attach`. `replicas(index)` is called once for each of `config.models`."""
-
-    def __init__(self, config: RewardConfig, replicas: Callable[[int], Served]) -> None:
-        self._readers = _readers(config)
-        self._served = [replicas(index) for index in range(len(config.models))]
-
-    def is_shared(self, index: int) -> bool:
-        return self._served[index].shared
-
-    async def score(self, index: int, samples: Sequence[Sample]) -> list[Score]:
-        reader, served = self._readers[index], self._served[index]
+    async def score(self, index: int, served: Served, samples: Sequence[Sample]) -> list[Score]:
+        reader = self._readers[index]
 
         async def one(sample: Sample) -> Score:
             if isinstance(reader, JudgeReader):
@@ -48,14 +42,11 @@ class RewardModelManager:
         async with served.turn() if served.shared else nullcontext():
             return await together(*map(one, samples))
 
+    def close(self) -> None:
+        while self._local:
+            self._local.popitem()[1].close()
+
 
 def check_models(config: RewardConfig) -> None:
     """Raises `ConfigError` for whatever the models' configurations and tokenizers show. It loads no weights."""
-    _readers(config)
-
-
-def _readers(config: RewardConfig) -> list[ClassifierReader | JudgeReader]:
-    return [
-        (JudgeReader if model.judge.prompt else ClassifierReader)(model, f"reward.models.{index}")
-        for index, model in enumerate(config.models)
-    ]
+    RewardModels(config)

@@ -14,7 +14,7 @@ from rl_trainer.data import Example, read_rows, to_examples
 from rl_trainer.data.task import as_sample
 from rl_trainer.given import Given
 from rl_trainer.planning.requirements import check_requirements
-from rl_trainer.sampling.rewards import attach_reward_models, check_reward_models, reward_loop
+from rl_trainer.sampling.rewards import reward_loop
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,12 @@ def score_file(config: Config, file: Path) -> list[Score]:
         if not config.reward.models:
             return asyncio.run(rewards.score(samples))
         check_requirements(config)
-        check_reward_models(config)
 
         from rl_trainer.planning.plan import Plan
         from rl_trainer.runtime.launch import start_roles
 
         with start_roles(Plan.of(config)) as roles:
-            attach_reward_models(config, roles, rewards)
-            return roles.wait(rewards.score(samples))
+            return roles.wait(rewards.score(samples, replicas=roles.reward_model))
 
 
 def _samples(config: Config, examples: Sequence[Example]) -> list[Sample]:

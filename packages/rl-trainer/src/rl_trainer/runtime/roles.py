@@ -191,7 +191,7 @@ class Roles:
 
 @dataclass(frozen=True)
 class _RewardModel:
-    """What `RewardModelManager` is given for each model."""
+    """A reward model's replicas, as a `RewardLoop` calls them."""
 
     served: Served
     roles: Roles

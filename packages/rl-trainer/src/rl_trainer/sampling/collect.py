@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rl_config import algorithm_parts
-from rl_reward import RewardLoop, Sample, Score
+from rl_reward import Replicas, RewardLoop, Sample, Score
 from rl_rollout import Rollout, Sampler, SamplingParams, Task, derive_seed
 from rl_trainer.data import Prompt
 from rl_trainer.data.order import Cursor
@@ -32,9 +32,10 @@ class _Occasion:
 
 
 class Collector:
-    def __init__(self, maker: PromptMaker, sampler: Sampler, rewards: RewardLoop) -> None:
+    def __init__(self, maker: PromptMaker, sampler: Sampler, rewards: RewardLoop, reward_models: Replicas) -> None:
         config, vocabulary = maker.config, maker.vocabulary
         self._config, self._agent, self._sampler, self._rewards = config, maker.agent, sampler, rewards
+        self._reward_models = reward_models
         self._algorithm, self._tokenizer = algorithm_parts(config.algorithm), vocabulary.tokenizer
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
         self._ahead: dict[int, asyncio.Task[list[Episode]]] = {}
@@ -159,6 +160,7 @@ class Collector:
             step=occasion.finished_steps,
             total_steps=self._config.trainer.steps,
             epoch=occasion.epoch,
+            replicas=self._reward_models,
         )
         return [Episode(*sampled[number], result) for number, result in zip(numbers, scores, strict=True)]
 

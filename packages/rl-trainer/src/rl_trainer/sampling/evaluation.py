@@ -27,7 +27,7 @@ from rl_trainer.runtime.checks import runnable
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.estimates import Scoring
 from rl_trainer.sampling.failures import FirstErrors, settle, stop_cause
-from rl_trainer.sampling.rewards import check_reward_models, collecting, reward_loop
+from rl_trainer.sampling.rewards import collecting, reward_loop
 from rl_trainer.sampling.validation import warn_of_groups, with_room_for
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,6 @@ def evaluate(
             with renaming(model.key):
                 maker = PromptMaker(Vocabulary.load(model.config))
                 prepared.append((model, maker, maker.prompts(examples, "val")))
-        check_reward_models(config)
         for model, maker, prompts in prepared:
             with renaming(model.key):
                 model.episodes = _sample(maker, prompts, scorer, samples)

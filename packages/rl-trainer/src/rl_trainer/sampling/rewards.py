@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rl_config import Config, RewardFunctionConfig, has_sampler, with_values
+from rl_config import Config, RewardFunctionConfig, with_values
 from rl_reward import RewardLoop, Score
 from rl_trainer.data import Example, Prompt
 from rl_trainer.data.rendering import PromptMaker
@@ -56,28 +56,13 @@ async def score_episodes(
     return await rewards.score(samples)
 
 
-def attach_reward_models(config: Config, roles: "Roles", scorer: RewardLoop) -> None:
-    if config.reward.models:
-        from rl_reward.models import RewardModelManager
-
-        scorer.attach(RewardModelManager(config.reward, roles.reward_model))
-
-
-def check_reward_models(config: Config) -> None:
-    if config.reward.models and has_sampler(config):
-        from rl_reward.models import check_models
-
-        check_models(config.reward)
-
-
 @contextlib.contextmanager
 def collecting(maker: PromptMaker, roles: "Roles", scorer: RewardLoop) -> Iterator["Collector"]:
     from rl_rollout.routed import RoutedSampler
     from rl_trainer.sampling.collect import Collector
 
     assert roles.sampler
-    attach_reward_models(maker.config, roles, scorer)
-    collector = Collector(maker, RoutedSampler(roles.sampler.replicas), scorer)
+    collector = Collector(maker, RoutedSampler(roles.sampler.replicas), scorer, roles.reward_model)
     try:
         yield collector
     finally:

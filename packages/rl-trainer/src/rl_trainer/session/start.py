@@ -17,7 +17,7 @@ from rl_trainer.run.loggers import check_loggers
 from rl_trainer.run.logs import Warnings, redacted_logs
 from rl_trainer.run.replay import replay_files
 from rl_trainer.runtime.checks import check_readers, runnable
-from rl_trainer.sampling.rewards import check_reward_models, reward_loop, with_default_rewards
+from rl_trainer.sampling.rewards import reward_loop, with_default_rewards
 
 
 def run_training(config: Config, given: Given) -> list[dict[str, Any]]:
@@ -51,7 +51,6 @@ def run_training(config: Config, given: Given) -> list[dict[str, Any]]:
         plan = Plan.of(feed.with_room(config))
         if plan.engines:
             check_readers(vocabulary)
-        check_reward_models(config)
         folder.check_models(config)
         drive(config, plan, vocabulary, folder, feed, given)
         return folder.history()
