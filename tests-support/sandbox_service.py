@@ -5,7 +5,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from rl_config.sections.sandbox import SandboxConfig
+from rl_config import SandboxConfig
 from rl_config.support.sandbox import open_sandbox
 
 

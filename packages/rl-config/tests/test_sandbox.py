@@ -14,8 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_config import ConfigError
-from rl_config.sections.sandbox import SandboxConfig
+from rl_config import ConfigError, SandboxConfig
 from rl_config.support.sandbox import Result, SandboxError, open_sandbox
 
 SECOND_LONG_CHILDREN = """
@@ -90,7 +89,7 @@ def test_no_process_outlives_a_program_that_ends():
 def test_no_process_outlives_a_killed_owner():
     mark, start = sleeper()
     owner = (
-        "import sys; from rl_config.sections.sandbox import SandboxConfig; from rl_config.support import sandbox\n"
+        "import sys; from rl_config import SandboxConfig; from rl_config.support import sandbox\n"
         "sandbox.open_sandbox(SandboxConfig(timeout_seconds=30)).run(sys.argv[1])"
     )
     with subprocess.Popen([sys.executable, "-c", owner, f"{start}import time; time.sleep(30)"]) as process:

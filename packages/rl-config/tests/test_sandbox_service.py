@@ -3,8 +3,7 @@ import time
 
 import pytest
 
-from rl_config import ConfigError, load_config
-from rl_config.sections.sandbox import SandboxConfig
+from rl_config import ConfigError, SandboxConfig, load_config
 from rl_config.support import retries
 from rl_config.support.sandbox import Result, SandboxError, open_sandbox
 from sandbox_service import sandbox_service

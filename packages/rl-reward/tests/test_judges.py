@@ -1,10 +1,12 @@
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl_config import ConfigError, JudgeConfig, RewardConfig, RewardModelConfig
+from rl_config import ConfigError, JudgeConfig, RewardConfig, RewardModelConfig, RewardServiceConfig
 from rl_reward import RewardLoop, Sample
 from rl_reward.judges import Judge
 
@@ -147,8 +149,20 @@ def test_a_bad_judge_is_refused_by_key(settings, message):
         loop(**settings)
 
 
-def test_a_column_that_the_template_names_must_be_in_each_row():
+@pytest.fixture
+def served_judge():
+    """Builds a loop with a judge behind a server that answers nothing but the first HEAD."""
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        yield lambda **settings: RewardLoop(
+            RewardConfig(services=[RewardServiceConfig(url=url, model="m", judge=JudgeConfig(**settings))])
+        )
+        server.shutdown()
+
+
+def test_a_column_that_the_template_names_must_be_in_each_row(served_judge):
     sample = Sample(prompt="Q", completion="", row={"rubrik": 1})
     with pytest.raises(ConfigError, match=r"`judge` requires `rubric`.*line 3.*rubrik.*\{\{rubric\}\}"):
-        loop(prompt="{completion} {rubric}").check([("line 3", sample)])
+        served_judge(prompt="{completion} {rubric}").check([("line 3", sample)])
     assert "requires `answer`" in judge("{completion} {answer}").question(sample).error

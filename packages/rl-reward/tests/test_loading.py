@@ -119,4 +119,4 @@ def test_the_readme_example_prints_what_it_says():
 
 
 def test_public_names():
-    assert rl_reward.__all__ == ["RewardLoop", "Sample", "Score"]
+    assert rl_reward.__all__ == "Replicas RewardLoop Sample SandboxError Score asked open_sandbox text_of".split()

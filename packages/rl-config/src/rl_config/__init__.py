@@ -25,6 +25,7 @@ from rl_config.sections.reward import (
     RewardServiceConfig,
 )
 from rl_config.sections.rollout import RolloutConfig
+from rl_config.sections.sandbox import SandboxConfig
 from rl_config.serving import Serving, sampler_of, servings
 from rl_config.storage.syntax import to_yaml
 from rl_config.values import parse_options
@@ -57,6 +58,7 @@ __all__ = [
     "RewardServiceConfig",
     "RolloutConfig",
     "SamplerCapabilities",
+    "SandboxConfig",
     "Serving",
     "TrainerConfig",
     "algorithm_parts",
