@@ -49,6 +49,10 @@ jobs:
       - uses: astral-sh/setup-uv@v7
         with:
           enable-cache: false # Fetching torch again is as quick as restoring it.
+      - name: Install Chromium and bubblewrap, and allow the namespaces that both use
+        run: |
+          .ci/programs
+          sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: ./run nox --sessions "$SESSION"
         env:
           SESSION: ${{ matrix.session }}

@@ -83,14 +83,14 @@ def test_unfinished_runs_are_reported_and_their_text_adds_no_markup(page):
     assert re.findall(r"https?://[^\"]*", page.read_text()) == ["http://www.w3.org/2000/svg"]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_draws_the_curves_and_shows_the_text_as_text(page, project):
+    assert shutil.which("chromium"), "This test needs Chromium and bubblewrap: run .ci/programs."
+    # Whatever its flags, Chromium probes an outside address, so it gets a network of its own with only loopback.
+    offline = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
     command = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={project}/c"]
-    drawn = Parsed(
-        subprocess.check_output([*command, page.as_uri()], stderr=subprocess.DEVNULL).decode(errors="replace")
-    )
+    drawn = Parsed(subprocess.check_output([*offline, *command, page.as_uri()], timeout=120).decode(errors="replace"))
     assert (drawn.tags.count("svg"), "img" in drawn.tags, "i" in drawn.tags) == (2, False, False)
     assert "0.25 → 0.5" in drawn.texts["b"]
     assert drawn.texts["pre"].count(HOSTILE) == 2

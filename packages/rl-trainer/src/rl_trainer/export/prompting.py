@@ -30,7 +30,7 @@ def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
 
 def trained_template(vocabulary: Vocabulary) -> str | dict[str, str] | None:
     """The chat template that writes what was trained on, with no settings. None if the model's own does."""
-    from rl_rollout.template import ChatTemplate
+    from rl_rollout.chat import ChatTemplate
 
     config, rollout = vocabulary.config, vocabulary.config.rollout
     with_tools = bool(rollout.tools or rollout.environment or rollout.agent)
