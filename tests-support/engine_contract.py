@@ -36,7 +36,7 @@ class Layout:
     def path(self):
         return self.folder or tiny.model_path(self.family)
 
-    def engine(self, head, dtype="float32", trainable=True, lora=None, **settings):
+    def engine(self, head, dtype="float32", trainable=True, lora=None, quantization=None, **settings):
         config = EngineConfig(
             backend=self.backend,
             devices=self.devices,
@@ -45,7 +45,7 @@ class Layout:
             optimizer=ADAM,
             **{"max_tokens_per_micro_batch": 48, **settings},
         )
-        model = ModelConfig(path=self.path, dtype=dtype, lora=lora or LoraConfig())
+        model = ModelConfig(path=self.path, dtype=dtype, lora=lora or LoraConfig(), quantization=quantization)
         return EngineRegistry.new(head, model, config, tiny.device(), trainable=trainable)
 
     def run(self, function):

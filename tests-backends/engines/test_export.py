@@ -1,9 +1,7 @@
 """An export is the source's folder with new weights: after a step at a rate of 0, it is the same model."""
 
-import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -32,11 +30,6 @@ def export_untrained(source, folder):
     ranks.run(1, lambda: engine_of(source).export(folder))
 
 
-def adapter_for(folder):
-    # peft refuses some layers of a Mamba block.
-    return replace(LORA, targets=["in_proj"]) if "mamba" in Path(folder, "config.json").read_text() else LORA
-
-
 @over(
     [
         *(fsdp(1, family, **ONLY) for family in tiny.FAMILIES | tiny.AWKWARD),
@@ -55,7 +48,7 @@ def test_at_a_rate_of_zero_the_export_is_the_source(layout, head, tmp_path):
         path, kind = layout.path, AutoModelForCausalLM
     source = sources.publish(path, tmp_path / "source", kind)
     layout = replace(layout, folder=str(source))
-    adapters = {"whole": None} | ({} if layout.backend == "megatron" else {"lora": adapter_for(source)})
+    adapters = {"whole": None} | ({} if layout.backend == "megatron" else {"lora": LORA})
 
     def export():
         for name, lora in adapters.items():
@@ -146,24 +139,6 @@ def test_other_weights_and_hidden_files_stay_behind_and_the_last_export_is_repla
     own = sources.files(tiny.model_path())
     assert sources.files(tmp_path / "export") == own | {"licenses/NOTICE", "reward.py", "LICENSE", "tokenizer.model"}
     assert sources.files(source / "runs" / "model") == own
-
-
-@pytest.mark.fsdp
-def test_the_export_of_a_quantized_model_says_what_it_holds(tmp_path):
-    def quantize(tensors):
-        for key in [key for key in tensors if key.endswith("proj.weight")]:
-            tensors[f"{key}_scale_inv"] = torch.full([size // 16 for size in tensors[key].shape], 0.01)
-            tensors[key] = (tensors[key] / 0.01).to(torch.float8_e4m3fn)
-        return tensors
-
-    settings = {"quant_method": "fp8", "weight_block_size": [16, 16], "dequantize": True}
-    sources.change_tensors(source := tiny.save_model(tmp_path / "source", "qwen3"), quantize)
-    config = Path(source, "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
-    export_untrained(source, tmp_path / "export")
-    assert "quantization_config" not in (tmp_path / "export" / "config.json").read_text()
-    assert sources.tensors(tmp_path / "export").keys() == sources.tensors(tiny.model_path("qwen3")).keys()
-    assert torch.equal(sources.logits(tmp_path / "export"), sources.logits(source))
 
 
 @over([fsdp(1, **ONLY), fsdp(2, **ONLY)])

@@ -43,12 +43,12 @@ IDS = torch.tensor([[5, 6, 7, 8, 9, 10]])
 class Adapted(Reference):
     def __init__(self, path, head):
         super().__init__(path, head)
-        # For a mixture, peft's shorthand would take in the experts.
+        # peft's shorthand would take in a mixture's experts, whose factors it lays out differently.
         targets = r".*\.[qkvo]_proj" if self.model.config.model_type == "qwen3_moe" else "all-linear"
         transposed = self.model.config.model_type == "gpt2"
         config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, fan_in_fan_out=transposed)
         self.peft = peft.get_peft_model(self.model, config).eval()
-        initial = initial_adapter(load_info(ModelConfig(path=path, lora=LORA)).adapter)
+        initial = initial_adapter(load_info(ModelConfig(path=path, lora=linear_lora(path))).adapter)
         assert not self.model.load_state_dict(initial, strict=False).unexpected_keys
         named = [*self.model.named_parameters(), *self.weights.items()]
         self.weights = {name: weight for name, weight in named if weight.requires_grad}
@@ -59,6 +59,10 @@ class Adapted(Reference):
         if self.head == VALUE:
             weights.pop("lm_head.weight", None)
         return weights | {name: weight for name, weight in self.weights.items() if name.startswith("score.")}
+
+
+def linear_lora(path):
+    return replace(LORA, targets=["q_proj", "k_proj", "v_proj", "o_proj"]) if path.endswith("moe") else LORA
 
 
 def assert_merged(weights, wanted):
@@ -75,9 +79,10 @@ def assert_merged(weights, wanted):
 )
 def test_training_equals_peft_and_goes_on_under_another_layout(layout, head, tmp_path):
     first, second = layout
+    lora = linear_lora(first.path)
 
     def start():
-        engine, reference = first.engine(head, lora=LORA), Adapted(first.path, head)
+        engine, reference = first.engine(head, lora=lora), Adapted(first.path, head)
         assert train(engine, head, 1) == pytest.approx(reference.train(1), rel=1e-4)
         own = share(engine, tiny.uneven_batch(0))
         if head == LANGUAGE:
@@ -95,7 +100,7 @@ def test_training_equals_peft_and_goes_on_under_another_layout(layout, head, tmp
         assert_merged(engine.named_weights(), reference.merged())
 
     def resume():
-        engine, reference = second.engine(head, lora=LORA, offload_weights=True), Adapted(second.path, head)
+        engine, reference = second.engine(head, lora=lora, offload_weights=True), Adapted(second.path, head)
         engine.load(tmp_path / "checkpoint")
         reference.train(1, 2)
         if not engine.data_parallel.rank:
@@ -106,7 +111,7 @@ def test_training_equals_peft_and_goes_on_under_another_layout(layout, head, tmp
 
     def check_exports(reference):
         engine = EngineRegistry.get_engine_cls(head, second.backend, "cpu")
-        engine.export_checkpoint(ModelConfig(path=second.path, lora=LORA), tmp_path / "checkpoint", tmp_path / "saved")
+        engine.export_checkpoint(ModelConfig(path=second.path, lora=lora), tmp_path / "checkpoint", tmp_path / "saved")
         if head == LANGUAGE:
             kind, options, wanted = AutoModelForCausalLM, {}, reference.model(IDS).logits
         else:
@@ -135,7 +140,7 @@ def test_in_bfloat16_only_the_adapter_has_masters_and_the_export_loses_nothing(l
         assert sum("lora_" in name for name in held) == 6
         for name, piece in held.items():
             wanted = (torch.float32, True) if "lora_" in name else (torch.bfloat16, False)
-            assert (piece.tensor.dtype, piece.tensor.grad is not None) == wanted
+            assert (piece.tensor.dtype, name in engine._weights.gradients()) == wanted
         engine.export(tmp_path / "master")
         engine.export(tmp_path / "sync", master=False)
         rounded = {name: weight.cpu() for name, weight in engine.named_weights(master=False)}
@@ -199,6 +204,6 @@ def test_what_lora_cannot_do_is_refused():
         with pytest.raises(ValueError, match=r"adapter=False needs a model\.lora\.rank"):
             fsdp(1).engine(LANGUAGE).forward(tiny.uneven_batch(0), adapter=False)
         with pytest.raises(ConfigError, match=r"model\.lora\.targets: .*out_proj"):
-            fsdp(1, "recurrent").engine(LANGUAGE, lora=LORA)
+            fsdp(1, "recurrent").engine(LANGUAGE, lora=replace(LORA, targets=["out_proj"]))
 
     ranks.run(1, check)

@@ -107,7 +107,7 @@ def test_weights_read_one_at_a_time_are_those_that_transformers_loads(tmp_path, 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"intermediate_size": 50}, "has the shape"), ({"quantization_config": {"quant_method": "fp8"}}, "quantized")],
+    [({"intermediate_size": 50}, "has the shape"), ({"quantization_config": {"quant_method": "gptq"}}, "quantized")],
 )
 def test_weights_that_do_not_match_their_configuration_are_not_read(tmp_path, change, message):
     file = shutil.copytree(tiny.model_path(), tmp_path / "model") / "config.json"

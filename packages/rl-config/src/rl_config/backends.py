@@ -15,10 +15,14 @@ class Backend(NamedTuple):
     options: type
     library: str | None = None
     """What the extra with the backend's name installs."""
+    nf4: bool = False
+    """Whether it has `model.quantization=nf4`."""
+    host_masters: bool = False
+    """Whether it has `offload_optimizer=always`."""
 
 
 BACKENDS = {
-    "fsdp": Backend(FsdpOptions),
+    "fsdp": Backend(FsdpOptions, nf4=True, host_masters=True),
     "megatron": Backend(MegatronOptions, "megatron"),
     "veomni": Backend(FsdpOptions, "veomni"),  # It shards with FSDP2 too.
 }

@@ -40,7 +40,7 @@ class Serving:
     @classmethod
     def for_sampler(cls, model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig) -> "Serving":
         return cls(
-            backend=_sampler_backend(rollout, cluster),
+            backend=_sampler_backend(model, rollout, cluster),
             model=replace(model, lora=LoraConfig()),
             parallel=rollout.parallel,
             options=rollout.options,
@@ -128,9 +128,11 @@ def _size(parallel: ParallelConfig) -> int:
     return parallel.tensor * parallel.pipeline * parallel.data
 
 
-def _sampler_backend(rollout: RolloutConfig, cluster: ClusterConfig) -> str:
+def _sampler_backend(model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig) -> str:
     if rollout.backend != "auto":
         return rollout.backend
+    if model.quantization:
+        return DEFAULT_SAMPLER  # It alone shares the actor's 4 bits.
     if _size(rollout.parallel) > 1:
         return GPU_SAMPLER
     # Asking torch would take seconds, and this is needed to report a mistake in the settings.

@@ -172,7 +172,7 @@ class Engine(ABC):
     ) -> TokenOutputs:
         """Scores the share's response tokens, without a gradient. The results are on the CPU.
 
-        Under LoRA, `adapter=False` gives the base model's scores. `routes` also records the chosen experts.
+        Under LoRA, `adapter=False` gives the initial model's scores. `routes` also records the chosen experts.
         """
 
     @abstractmethod

@@ -79,8 +79,10 @@ class SavedPieces:
         self.shapes: dict[str, tuple[int, ...]] = {name: tuple(shape) for name, shape in index["shapes"].items()}
         self._folder, self._reader = folder, _Reader(str(folder))
 
-    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        if different := self.shapes.items() ^ shapes.items():
+    def require(self, shapes: Mapping[str, tuple[int, ...]], ignored: tuple[str, ...] = ()) -> None:
+        """Exactly these tensors, and any whose names begin with one of `ignored`."""
+        saved = {name: shape for name, shape in self.shapes.items() if not name.startswith(ignored)}
+        if different := saved.items() ^ shapes.items():
             raise ValueError(f"{self._folder.parent} holds another model: it differs at {min(different)[0]}.")
 
     def read_into(self, pieces: Mapping[str, Piece]) -> None:

@@ -1,7 +1,6 @@
 """Writes a source model's folder with new weights, each under the key and in the file that it had there."""
 
 import json
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,15 +16,12 @@ from rl_controller.models import (
     TensorFile,
     by_layer,
     copy_files,
+    dropped_towers,
     load_skeleton,
-    source_folder,
-    stored_layers,
     write_config,
 )
 from rl_engines.checkpoint import WEIGHTS, SavedPieces
 from rl_engines.world import World
-
-log = logging.getLogger(__name__)
 
 Weights = Iterable[tuple[str, Tensor]]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -35,7 +31,9 @@ class WeightsNotFinite(ValueError):
     """A weight holds NaN or an infinity, so no model was written."""
 
 
-def write_model(model: ModelConfig, skeleton: PreTrainedModel, weights: Weights, folder: Path) -> None:
+def write_model(
+    model: ModelConfig, skeleton: PreTrainedModel, weights: Weights, folder: Path, towers: bool = False
+) -> None:
     """Writes `model` with other weights, holding one layer of them at a time.
 
     Args:
@@ -43,13 +41,14 @@ def write_model(model: ModelConfig, skeleton: PreTrainedModel, weights: Weights,
         skeleton: The source with the engine's head. Its configuration has the type that the export is to load in.
         weights: The parameters and stored buffers under their in-memory names, those of a layer side by side.
         folder: Any model in it is replaced, once all the new weights are written.
+        towers: Whether `skeleton` and `weights` include a wrapper's. Otherwise they are the source's.
     """
-    source, original = source_folder(model), load_skeleton(model)
+    original = load_skeleton(model, towers)
     folder.mkdir(parents=True, exist_ok=True)
     _write_weights(_SourceLayout(model, original, skeleton), _finite(skeleton, weights), folder)
-    copy_files(source, folder)
+    copy_files(model, folder)
     dtype = str(skeleton.config.dtype).removeprefix("torch.")
-    write_config(source, folder, dtype, _head_settings(original, skeleton))
+    write_config(model, folder, dtype, _head_settings(original, skeleton))
 
 
 def write_model_together(
@@ -70,7 +69,7 @@ def write_checkpoint_as_model(model: ModelConfig, skeleton: PreTrainedModel, che
     repeats = dict(skeleton.named_parameters(remove_duplicate=False)).keys() - dict(skeleton.named_parameters()).keys()
     # A tied weight is stored once, unless the model's files held two different ones and transformers untied them.
     shapes = {name: tuple(x.shape) for name, x in state.items() if name not in repeats or name in saved.shapes}
-    saved.require(shapes)
+    saved.require(shapes, ignored=dropped_towers(skeleton))
     write_model(model, skeleton, ((name, saved.read(name)) for name in shapes), folder)
 
 
@@ -80,13 +79,13 @@ class _SourceLayout:
     def __init__(self, model: ModelConfig, original: PreTrainedModel, skeleton: PreTrainedModel) -> None:
         self._path, self._skeleton = model.path, skeleton
         self._stored, self._naming = StoredTensors(model), Naming(original)
-        self._quantized = bool(getattr(original.config, "quantization_config", None))
         self._state = skeleton.state_dict(keep_vars=True)
         sources = self._naming.sources(self._stored.files)
         # A value head takes the place of the output layer, which is then neither written nor carried over.
         self._sources = {name: keys for name, keys in sources.items() if name in self._state}
         loaded = {key for keys in sources.values() for key, _ in keys}
         self._untrained = [key for key in self._stored.files if key not in loaded]
+        """The tensors that the model doesn't load, such as a draft layer's or a vision tower's."""
         self.files = {key: _as_safetensors(file.name) for key, file in self._stored.files.items()}
         self.unstored = [name for name in self._state if name not in sources]
         """The in-memory names that may need a key of their own."""
@@ -94,14 +93,14 @@ class _SourceLayout:
     def tensors(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         written: set[str] = set()
         for layer in by_layer(self._with_tied(weights)):
-            for key, tensor in self._of_layer(layer):
+            for key, tensor in self._naming.stored(layer, self._sources):
                 written.add(key)
                 yield key, tensor
         parameters = dict(self._skeleton.named_parameters(remove_duplicate=False))
         left = {key: name for name, keys in self._sources.items() for key, _ in keys if key not in written}
         if lost := [name for name in left.values() if name in parameters]:
             raise ValueError(f"The export of {self._path} was given no {lost[0]}.")
-        yield from self._stored.read([*left, *self._carried()])
+        yield from self._stored.read([*left, *self._untrained])
 
     def _with_tied(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         """A tied weight comes once, and goes under each name that the source stores."""
@@ -118,31 +117,6 @@ class _SourceLayout:
             if name in stored:
                 yield name, tensor
         yield from ((name, tensor) for name, tensor in waiting.items() if name not in seen)
-
-    def _of_layer(self, layer: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        renamed = [name for name in layer if name in self._sources and self._sources[name][0][1] is None]
-        for name in renamed:
-            tensor = layer.pop(name)
-            yield from ((key, tensor) for key, _ in self._sources[name])
-        for published in stored_layers(self._skeleton, layer.items()):
-            # The source's keys may differ from the family's usual ones, by a wrapper's prefix for one.
-            own: dict[str, str] = {}
-            for name, keys in self._naming.sources(published).items():
-                if name in self._sources:
-                    own |= dict(zip(_in_order(keys), _in_order(self._sources[name]), strict=True))
-            yield from ((own.get(key, key), tensor) for key, tensor in published.items())
-
-    def _carried(self) -> list[str]:
-        """The tensors that the model doesn't load, such as a draft layer's or a vision tower's."""
-        if not self._quantized:
-            return self._untrained
-        # The export isn't quantized, so a reader would misread those of a quantized layer, or scale it twice.
-        packed = {_module_of(key) for key, tensor in self._stored.read(self.files) if tensor.itemsize == 1}
-        trained = {_module_of(key) for keys in self._sources.values() for key, _ in keys}
-        if lost := packed - trained:
-            message = "The export leaves out %d quantized layers of %s that aren't trained, such as %s."
-            log.warning(message, len(lost), self._path, min(lost))
-        return [key for key in self._untrained if _module_of(key) not in packed]
 
 
 def _write_weights(layout: _SourceLayout, weights: Weights, folder: Path) -> None:
@@ -190,11 +164,3 @@ def _head_settings(original: PreTrainedModel, skeleton: PreTrainedModel) -> dict
 
 def _as_safetensors(name: str) -> str:
     return name if name.endswith(".safetensors") else f"{Path(name).stem.removeprefix('pytorch_')}.safetensors"
-
-
-def _in_order(keys: list[tuple[str, str | None]]) -> list[str]:
-    return [key for key, _ in sorted(keys, key=lambda item: item[1] or "")]
-
-
-def _module_of(key: str) -> str:
-    return key.rpartition(".")[0]

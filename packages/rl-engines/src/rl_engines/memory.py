@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rl_config import EngineConfig
-from rl_controller.models import Device, ModelInfo
+from rl_controller.models import NF4_BYTES, Device, ModelInfo
 
 
 def tile_logits(kind: str) -> int:
@@ -25,6 +25,8 @@ class EngineMemory:
     """Those of one pass, with the head's logits and the buffers for its gradient."""
     max_tokens_per_micro_batch: int
     """The token budget, whether it was given or chosen."""
+    host: int = 0
+    """What `offload_optimizer=always` keeps in host memory for this device. The counts above leave it out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,23 +41,26 @@ class Footprint:
     sequence: int = 1
     gradient_checkpointing: bool | None = None
     chosen_chunk_tokens: int | None = None
+    host_masters: bool = False
+    """Whether the masters and moments stay in host memory. If they are sharded, so do the shards of all else."""
 
     def state(self, trainable: bool) -> tuple[int, int, int]:
         """Bytes of weights, gradients and the optimizer's state."""
-        info, size = self.info, self.dtype.itemsize
-        trained = trainable * (info.adapter.parameters if info.adapter else info.parameters)
-        frozen = 0 if trainable and not info.adapter else info.parameters
-        own, own_frozen = (-(-count // (self.shards or 1)) for count in (trained, frozen))
+        info, size, on_host = self.info, self.dtype.itemsize, trainable and self.host_masters
+        trained, frozen = self._shard(trainable)
         if self.shards is None:
-            computing, reducing = size * own if size != 4 else 0, 0
-        else:
-            # The layer in use and the next, which arrives in a buffer and is then copied out of it.
-            computing = size * (info.outer_parameters + 3 * info.layer_parameters)
-            # A unit's whole gradient, and its float32 copy that is reduced.
-            reducing = (size + 4) * (
-                trained // info.layers if frozen else info.outer_parameters + info.layer_parameters
-            )
-        return 4 * own + size * own_frozen + computing, 4 * own + reducing, 8 * own
+            if on_host:
+                return size * trained + frozen, 4 * trained, 0
+            computing = size * trained if size != 4 else 0
+            return 4 * trained + frozen + computing, 4 * trained, 8 * trained
+        # The layer in use and the next, which arrives in a buffer and is then copied out of it.
+        computing = size * (info.outer_parameters + 3 * info.layer_parameters)
+        # A unit's whole gradient, and its float32 copy that is reduced.
+        unit = info.adapter.parameters // info.layers if info.adapter else info.outer_parameters + info.layer_parameters
+        reducing = (size + 4) * unit if trainable else 0
+        if on_host:
+            return computing, reducing, 0
+        return 4 * trained + frozen + computing, 4 * trained + reducing, 8 * trained
 
     @property
     def head_chunk_tokens(self) -> int:
@@ -91,9 +96,34 @@ class Footprint:
             weights=weights,
             gradients=gradients,
             optimizer=optimizer,
-            activations=tokens * each + head,
+            activations=tokens * each + head + self._derived_bytes,
             max_tokens_per_micro_batch=budget,
+            host=self._host_bytes if trainable and self.host_masters else 0,
         )
+
+    def _shard(self, trainable: bool) -> tuple[int, int]:
+        """This device's number of parameters that train, and its bytes of frozen ones."""
+        info, shards = self.info, self.shards or 1
+        if trainable and not info.adapter:
+            return -(-info.parameters // shards), 0
+        trained = info.adapter.parameters if trainable and info.adapter else 0
+        plain = -(-(info.parameters - info.quantized_parameters) // shards)
+        return -(-trained // shards), self.dtype.itemsize * plain + int(NF4_BYTES * info.quantized_parameters)
+
+    @property
+    def _host_bytes(self) -> int:
+        trained, frozen = self._shard(trainable=True)
+        return 16 * trained + frozen if self.shards else 12 * trained
+
+    @property
+    def _derived_bytes(self) -> int:
+        """The weights that exist in full only while their module runs."""
+        info, size = self.info, self.dtype.itemsize
+        if info.adapter and info.adapter.experts:
+            return 2 * size * info.layer_parameters  # One layer's merged experts, and their gradient.
+        if info.quantized_parameters:
+            return size * (info.layer_parameters if info.routers else info.hidden_size * info.mlp_size)
+        return 0
 
     @property
     def _layer_bytes(self) -> int:

@@ -11,11 +11,9 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from transformers import PreTrainedModel
-
 from rl_config import ClusterConfig, ConfigError, RolloutConfig, Serving
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup
-from rl_controller.models import Device, load_info, load_skeleton, load_tokenizer, read_weights
+from rl_controller.models import Device, StoredForm, load_info, load_tokenizer, read_weights
 from rl_controller.replicas import ReplicaSet, ServedReplica
 from rl_controller.transport import Sender
 from rl_rollout.contract import ReplicaPlan, SamplerServer, SamplerWorker
@@ -78,7 +76,7 @@ async def join_servers(
     folder.mkdir(parents=True, exist_ok=True)
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="weights-", dir=folder)))
     scratch.chmod(folder.stat().st_mode)  # The servers may be another user's.
-    files = _Files(servers, load_skeleton(serving.model), scratch)
+    files = _Files(servers, StoredForm(serving.model), scratch)
     # The servers may hold the weights of an earlier run.
     await files.send(list(read_weights(serving.model)), 0)
     return ManagedSampler(serving, ReplicaSet(serving.name, servers), files)
@@ -153,7 +151,7 @@ class _Broadcast:
 @dataclass
 class _Files:
     servers: list[SamplerServer]
-    skeleton: PreTrainedModel
+    form: StoredForm
     folder: Path
     loads: int = 0
     through_host = True
@@ -162,7 +160,7 @@ class _Files:
         # A new name each time, since a server may still have the earlier files mapped or cached.
         self.loads += 1
         newest = self.folder / f"load-{self.loads}"
-        write_weights(self.skeleton, weights, newest)
+        write_weights(self.form, weights, newest)
         await asyncio.gather(*(server.load(newest, version) for server in self.servers))
         for earlier in set(self.folder.iterdir()) - {newest}:
             shutil.rmtree(earlier, ignore_errors=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rl_controller.models import TensorFile, stored_layers, write_json
+from rl_controller.models import StoredForm, TensorFile, write_json
 
 
 def checked_weights(skeleton: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -23,11 +23,11 @@ def checked_weights(skeleton: PreTrainedModel, weights: Iterable[tuple[str, Tens
         raise ValueError(f"The sampler got no value for {len(missing)} weights, such as {min(missing.values())}.")
 
 
-def write_weights(skeleton: PreTrainedModel, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """Writes a folder in the form of the family's published models, with a file for each layer."""
-    skeleton.config.save_pretrained(folder)
+def write_weights(form: StoredForm, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Writes a folder with the keys of the model's own files, with a file for each layer."""
+    form.skeleton.config.save_pretrained(folder)
     files = {}
-    for number, layer in enumerate(stored_layers(skeleton, weights), 1):
+    for number, layer in enumerate(form.layers(weights), 1):
         file = TensorFile(folder / f"model-{number:05}.safetensors", layer)
         for name, weight in layer.items():
             file.add(name, weight)

@@ -2,6 +2,7 @@
 
 from rl_config.backends import BACKENDS, ENTRY_POINTS
 from rl_config.checks.algorithm import check_algorithm
+from rl_config.checks.features import check_features, check_quantized_sampler
 from rl_config.checks.layout import check_layout
 from rl_config.checks.reward import check_reward
 from rl_config.critic import critic_settings, has_critic
@@ -32,6 +33,9 @@ def check(config: Config) -> None:
         raise ConfigError(f"trainer.keep_best={trainer.keep_best} must be a validation metric, such as val/reward.")
     if not lora.rank and lora != LoraConfig():
         raise ConfigError(f"model.lora.{'alpha' if lora.alpha else 'targets'} needs a model.lora.rank above 0.")
+    if trainer.mode != "rollout_only":
+        check_features(config.model, config.actor, "actor")
+    check_quantized_sampler(config)
     check_algorithm(config)
     check_reward(config.reward)
     _check_rollout(config.rollout)
@@ -54,6 +58,7 @@ def _check_critic(config: Config) -> None:
         raise ConfigError(
             f"critic.devices={critic.devices} must equal actor.devices={config.actor.devices}, which it shares."
         )
+    check_features(model, critic, "critic")
     _check_engine(critic, "critic")
 
 

@@ -50,7 +50,11 @@ class EngineConfig:
     )
     parallel: ParallelConfig = setting(ParallelConfig(), "Layout of the model on the devices.")
     offload_weights: bool = setting(False, "Keep the weights in host memory while other roles use the device.")
-    offload_optimizer: bool = setting(False, "Keep the optimizer's state in host memory between its steps.")
+    offload_optimizer: bool | Literal["always"] = setting(
+        False,
+        "Keep the optimizer's state in host memory between its steps. `always` keeps it there throughout, with the "
+        "master weights, and updates them there.",
+    )
     options: dict[str, Any] = setting({}, "The backend's own settings.")
     optimizer: OptimizerConfig = setting(OptimizerConfig(), "The optimizer and its rate schedule.")
 
@@ -67,6 +71,6 @@ class CriticConfig:
     micro_batch_size: int | None = setting(None, "Null: as for the actor.", at_least=1)
     parallel: dict[str, Any] = setting({}, "Keys of `actor.parallel` that differ.")
     offload_weights: bool | None = setting(None, "Null: as for the actor.")
-    offload_optimizer: bool | None = setting(None, "Null: as for the actor.")
+    offload_optimizer: bool | Literal["always"] | None = setting(None, "Null: as for the actor.")
     options: dict[str, Any] = setting({}, "Keys of `actor.options` that differ.")
     optimizer: dict[str, Any] = setting({}, "Keys of `actor.optimizer` that differ.")

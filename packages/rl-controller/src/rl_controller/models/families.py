@@ -20,6 +20,10 @@ class Family:
     """If the `megatron` backend trains it: the fields of `TransformerConfig` in which it differs from Llama."""
     scales_queries_by_index: bool = False
     """Whether its layers without RoPE scale a query by its index in the row, which packing must replace."""
+    read_by_text: tuple[str, ...] = ()
+    """A wrapper's parts beside the language model that a pass over text reads too."""
+    unadaptable: tuple[str, ...] = ()
+    """Linear layers that peft refuses to adapt, since a fused kernel may read their weights and never call them."""
 
 
 def _megatron_experts(config: Any) -> dict[str, Any]:
@@ -34,6 +38,8 @@ def _megatron_experts(config: Any) -> dict[str, Any]:
 
 
 FAMILIES = {
+    **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), Family(unadaptable=("out_proj",))),
+    "gemma3n": Family(read_by_text=("embed_vision", "embed_audio")),
     "llama": Family(llama_layer="Llama", veomni=True, megatron=lambda config: {}),
     "llama4_text": Family(scales_queries_by_index=True),
     "mistral": Family(llama_layer="Mistral"),

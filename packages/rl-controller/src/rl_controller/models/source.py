@@ -6,10 +6,12 @@ import functools
 import hashlib
 import json
 import logging
+import os
 import re
 import textwrap
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -40,6 +42,8 @@ TOKENIZER_PATTERNS = (
 )
 ADAPTER_FOLDER = "adapter"
 """Where a LoRA result has its adapter, beside the merged weights."""
+ADAPTER_CONFIG = "adapter_config.json"
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 @contextlib.contextmanager
@@ -86,6 +90,70 @@ def cached_folder(model: ModelConfig) -> Path | None:
     return None
 
 
+def find_cached_first(model: ModelConfig, name: str) -> Path | None:
+    """One of the model's files, if it has it. The Hub is asked unless the cache has the file, or knows it is absent."""
+    if Path(str(model.path)).is_dir():
+        return file if (file := Path(str(model.path), name)).is_file() else None
+    look_up = functools.partial(try_to_load_from_cache, str(model.path), name, revision=model.revision)
+    if look_up() is None:
+        if found := _find(model, name):
+            return Path(found)
+        if look_up() is None:
+            _say_once(f"The cache has no {name} of {model.path}, and the hub can't be asked for it. It is left out.")
+    return Path(cached) if isinstance(cached := look_up(), str) else None
+
+
+def adapter_settings(model: ModelConfig) -> dict[str, Any]:
+    """What `adapter_config.json` says, if the model is a peft adapter alone. Otherwise it is empty."""
+    with loading(model, "configuration") as (path, _):
+        if Path(path).is_dir():
+            whole = any(file for name in _WHOLE_FILES for file in Path(path).glob(f"{name}*"))
+        else:
+            whole = bool(cached_folder(model) or _find(model, "config.json"))
+        if whole or not (file := _find(model, ADAPTER_CONFIG)):
+            return {}
+    try:
+        settings = json.loads(Path(file).read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"model.path: {file} is not JSON: {error}.") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("base_model_name_or_path") or None, str):
+        raise ConfigError(f"model.path: {file} has no base_model_name_or_path.")
+    return settings
+
+
+def base_of(model: ModelConfig) -> ModelConfig:
+    """The model that an adapter folder changes. Any other model is its own base."""
+    if not (settings := adapter_settings(model)):
+        return model
+    base, folder = settings["base_model_name_or_path"], Path(str(model.path))
+    # peft stores the path as it was typed, which is relative to wherever that was.
+    places = [folder.parent / base, folder / base, Path(base)] if folder.is_dir() else []
+    if found := next((place for place in places if (place / "config.json").is_file()), None):
+        return replace(model, path=os.path.abspath(found), revision=None)
+    if os.path.isabs(base) or base.startswith("."):
+        raise ConfigError(
+            f"model.path: {model.path} is an adapter for {base}, where there is no model. "
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to that model's folder or id."
+        )
+    return replace(model, path=base, revision=settings.get("revision"))
+
+
+def holder_of(model: ModelConfig, *names: str) -> ModelConfig:
+    """The model itself; or its base, if it is an adapter that has none of these files."""
+    if not adapter_settings(model):
+        return model
+    with loading(model, "files"):
+        return model if any(_find(model, name) for name in names) else base_of(model)
+
+
+def adapter_file(model: ModelConfig) -> Path:
+    """The file with an adapter's weights."""
+    with loading(model, "adapter"):
+        if not (file := _find(model, "adapter_model.safetensors") or _find(model, "adapter_model.bin")):
+            raise OSError("It has no adapter_model.safetensors.")
+    return Path(file)
+
+
 def source_folder(model: ModelConfig) -> Path:
     """The folder with the model's files. Of a hub model, all but the weights are fetched into it."""
     with loading(model, "files") as (path, _):
@@ -101,9 +169,10 @@ def source_folder(model: ModelConfig) -> Path:
 
 
 def weight_files(model: ModelConfig) -> list[Path]:
-    """The files from which transformers loads the weights."""
+    """The files from which transformers loads the weights; of an adapter, its base's."""
+    model = base_of(model)
     with loading(model, "weights") as (path, _):
-        for whole in ("model.safetensors", "pytorch_model.bin"):
+        for whole in _WHOLE_FILES:
             if file := _find(model, whole):
                 return [Path(file)]
             if index := _find(model, f"{whole}.index.json"):
@@ -121,18 +190,28 @@ def content_checksums(model: ModelConfig) -> dict[str, str]:
     """Of the configuration, the tokenizer and the weights, by file name. Every copy of a model has the same."""
     folder, patterns = source_folder(model), ("config.json", *TOKENIZER_PATTERNS)
     files = [file for file in sorted(folder.iterdir()) if file.is_file() and matches(file.name, patterns)]
-    files += weight_files(model)
+    settings = adapter_settings(model)
+    files += [adapter_file(model)] if settings else weight_files(model)
     with loading(model, "files"), ThreadPoolExecutor(16) as threads:
-        return {file.name: checksum[:16] for file, checksum in zip(files, threads.map(_sha256, files), strict=True)}
+        checksums = {file.name: digest[:16] for file, digest in zip(files, threads.map(_sha256, files), strict=True)}
+    if settings:
+        # The base may move, and counts by its own content.
+        text = json.dumps(settings | {"base_model_name_or_path": None, "revision": None}, sort_keys=True)
+        checksums[ADAPTER_CONFIG] = hashlib.sha256(text.encode()).hexdigest()[:16]
+        checksums |= {f"base's {name}": digest for name, digest in content_checksums(base_of(model)).items()}
+    return checksums
+
+
+def is_merged(model: ModelConfig) -> bool:
+    """Whether it is a LoRA result, whose weights include an adapter."""
+    with loading(model, "configuration"):
+        return bool(_find(model, f"{ADAPTER_FOLDER}/{ADAPTER_CONFIG}"))
 
 
 def exact_dtype(model: ModelConfig) -> Literal["auto", "float32", "bfloat16"]:
     """`model.dtype`; but float32 for a LoRA result, since most of an adapter's update is below one step of bfloat16."""
-    if model.dtype == "float32":
+    if model.dtype == "float32" or not is_merged(base_of(model)):
         return model.dtype
-    with loading(model, "configuration"):
-        if not _find(model, f"{ADAPTER_FOLDER}/adapter_config.json"):
-            return model.dtype
     _say_once("A model has a merged adapter, whose update bfloat16 would round away, so it computes in float32.")
     return "float32"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +13,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
-from rl_config.checks import check_layout, data_size
-from rl_controller.models import Device, ModelInfo, exact_dtype, load_info
+from rl_config.checks import check_features, check_layout, data_size
+from rl_controller.models import (
+    Adapter,
+    Device,
+    ModelInfo,
+    base_of,
+    dropped_towers,
+    exact_dtype,
+    load_info,
+    quantization_of,
+    quantized_weights,
+    unreadable,
+)
 from rl_controller.models.vision import patch_count
 from rl_engines import inputs, lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
@@ -34,6 +46,8 @@ from rl_engines.sequence import attend_across_ranks, sliced
 from rl_engines.value_head import ValueHead
 from rl_engines.world import World
 
+log = logging.getLogger(__name__)
+
 
 @EngineRegistry.register("language_model", "fsdp", ["cpu", "cuda"])
 class FsdpEngine(PassEngine):
@@ -51,24 +65,26 @@ class FsdpEngine(PassEngine):
     ) -> None:
         model = replace(model, dtype=exact_dtype(model))
         config, device = config or EngineConfig(), device or Device.select()
+        check_features(model, config, self._key)
         self._source, self._config = model, config
         self._world = world = World.join(config.devices, device, self._key)
         with world.together():
             self.check(info := load_info(model), config, self._key)
-        # An adapter starts as no change, so a model that never trains needs none.
+        # A model that never trains needs no adapter, and has an adapter folder's merged into its weights.
         self._info, self._adapter = info, info.adapter if trainable else None
         # The ranks of a sequence group must cut their share alike, even if their devices differ a little.
         self._device = device = replace(device, memory_bytes=min(world.gather(device.memory_bytes)))
         self._footprint = self._footprint_of(info, config, device, device.compute_dtype(model.dtype))
         self.max_tokens_per_micro_batch = self._footprint.budget(config)
 
-        self._weights, self._sequence_group = self._load(trainable)
+        self._host_masters = trainable and config.offload_optimizer == "always"
+        self._weights, self._sequence_group = self._load(base_of(model) if self._adapter else model, trainable)
         self._share_groups = [self._sequence_group] if self._sequence_group else []
         self._stash = Stash(device.place)
         masters = self._weights.masters
         self._trained = {name: masters[name] for name in self._weights.added} if self._adapter else masters
         self.model = self._weights.model if self.lends_model(config) else None
-        self._optimizer = MasterOptimizer(self._trained, config.optimizer, world) if trainable else None
+        self._optimizer = self._new_optimizer() if trainable else None
 
         sequence = config.parallel.sequence
         _check_sequence(None if self._weights.model.packs else self._weights.model.declined, config, self._key)
@@ -81,6 +97,8 @@ class FsdpEngine(PassEngine):
 
     @classmethod
     def check(cls, info: ModelInfo, config: EngineConfig, key: str = "actor") -> None:
+        if quantization := quantization_of(info.config):
+            raise ConfigError(f"{key}.backend={config.backend} can't run this model, {unreadable(quantization)}")
         for name in ("tensor", "pipeline", "expert"):
             if (size := getattr(config.parallel, name)) > 1:
                 raise ConfigError(
@@ -125,34 +143,38 @@ class FsdpEngine(PassEngine):
             write_checkpoint_as_model(model, skeleton, Path(checkpoint), Path(folder))
             return
         saved = SavedPieces(Path(checkpoint, WEIGHTS))
+        adapter = _as_saved(adapter, saved)
         added = lora.initial_adapter(adapter) | cls._head.install(Head.skeleton(model), torch.float32)
-        saved.require({name: tuple(weight.shape) for name, weight in added.items()})
+        saved.require({name: tuple(weight.shape) for name, weight in added.items()}, ignored=dropped_towers(skeleton))
         saved.read_into({name: Piece.whole(weight) for name, weight in added.items()})
         lora.write_adapted(model, skeleton, adapter, added, Path(folder))
 
     def optimizer_step(self, lr: float | None = None) -> float:
         optimizer = self._training()
         self._stash.reload()
-        norm = optimizer.step(lr)
+        norm = optimizer.step(self._weights.gradients(), lr)
         if math.isfinite(norm):
             self._weights.refresh()
         self._weights.clear_gradients()
         return norm
 
     def named_weights(self, master: bool = True) -> Iterator[tuple[str, Tensor]]:
-        for held in self._weights.masters:
-            if lora.is_factor(held):
-                continue
-            name, dtype = lora.base_name(held), torch.float32 if master else self._weights.compute_types[held]
-            weight = self._master(held, dtype)
-            if self._adapter and (factors := lora.factors_of(self._adapter, name)):
-                weight = lora.merged(self._adapter, name, weight, *map(self._master, factors)).to(dtype)
+        quantized = quantized_weights(self._weights.model.module)
+        names = [name for name in self._weights.masters if not lora.is_factor(name)]
+        # Either way, the weights of a layer are side by side.
+        for held in sorted([*names, *quantized]) if quantized else names:
+            name = lora.base_name(held)
+            dtype = torch.float32 if master else self._weights.compute_types.get(held, self._footprint.dtype)
+            weight = quantized[held].dequantized(dtype) if held in quantized else self._master(held, dtype)
+            if self._adapter and name in self._adapter.matrices:
+                weight = lora.update_of(self._adapter, name, self._master).added_to(weight.float()).to(dtype)
             yield name, weight
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         self._training()
+        gradients = self._weights.gradients()
         for name, piece in self._trained.items():
-            gradient = torch.zeros(piece.tensor.shape) if piece.tensor.grad is None else piece.tensor.grad
+            gradient = gradients[name] if name in gradients else torch.zeros(piece.tensor.shape)
             yield name, self._whole(name, gradient, torch.float32)
 
     def offload(self, *, weights: bool, optimizer: bool) -> None:
@@ -174,10 +196,18 @@ class FsdpEngine(PassEngine):
         optimizer.save(Path(folder, OPTIMIZER))
 
     def load(self, folder: Path) -> None:
-        optimizer, pieces = self._training(), self._stored()
+        self._training()
         with self._world.together():
             weights, state = SavedPieces(Path(folder, WEIGHTS)), SavedPieces(Path(folder, OPTIMIZER))
-            weights.require({name: piece.whole_shape for name, piece in pieces.items()})
+        if self._adapter and (adapter := _as_saved(self._adapter, weights)) != self._adapter:
+            log.info("The checkpoint's adapter leaves the experts alone, so this run does too.")
+            frozen = {factor for name in self._adapter.experts for factor in lora.factors_of(self._adapter, name)}
+            self._adapter, self._trained = adapter, {name: x for name, x in self._trained.items() if name not in frozen}
+            self._optimizer = self._new_optimizer()
+        optimizer, pieces = self._training(), self._stored()
+        with self._world.together():
+            shapes = {name: piece.whole_shape for name, piece in pieces.items()}
+            weights.require(shapes, ignored=dropped_towers(self._weights.model.module))
         self._stash.reload()
         with self._world.together():
             weights.read_into(pieces)
@@ -194,7 +224,7 @@ class FsdpEngine(PassEngine):
         trained = {name: self._master(name).cpu() for name in self._trained}
         with self._world.together():
             if self._world.rank == 0:
-                lora.write_adapted(self._source, skeleton, self._adapter, trained, Path(folder))
+                lora.write_adapted(self._source, skeleton, self._adapter, trained, Path(folder), self._device.place)
 
     @classmethod
     def _footprint_of(cls, info: ModelInfo, config: EngineConfig, device: Device, dtype: torch.dtype) -> Footprint:
@@ -207,18 +237,23 @@ class FsdpEngine(PassEngine):
             sequence=config.parallel.sequence,
             gradient_checkpointing=options.gradient_checkpointing,
             chosen_chunk_tokens=options.head_chunk_tokens,
+            host_masters=config.offload_optimizer == "always",
         )
 
-    def _load(self, trainable: bool) -> tuple[Weights, dist.ProcessGroup | None]:
+    def _load(self, model: ModelConfig, trainable: bool) -> tuple[Weights, dist.ProcessGroup | None]:
         """The weights, and the ranks with which this one splits its sequences."""
-        arguments = self._source, self._head, self._device, trainable, self._adapter
+        arguments = model, self._head, self._device, trainable, self._adapter
         if not (shards := self._footprint.shards):
-            return WholeWeights(*arguments), None
-        weights, sequence = ShardedWeights(*arguments, self._world, shards), self._config.parallel.sequence
+            return WholeWeights(*arguments, self._host_masters), None
+        weights = ShardedWeights(*arguments, self._world, shards, self._host_masters)
+        sequence = self._config.parallel.sequence
         return weights, self._world.mesh(self._device.kind, sequence).get_group("inner") if sequence > 1 else None
 
     def _recomputes(self, tokens: int) -> bool:
         return self._footprint.recomputes(tokens)
+
+    def _new_optimizer(self) -> MasterOptimizer:
+        return MasterOptimizer(self._trained, self._config.optimizer, self._world, self._host_masters)
 
     def _training(self) -> MasterOptimizer:
         if self._optimizer is None:
@@ -230,7 +265,28 @@ class FsdpEngine(PassEngine):
         return self._trained | {name: Piece.whole(x) for name, x in buffers.items()}
 
     def _base_model(self) -> contextlib.AbstractContextManager[None]:
-        return lora.without_adapter(self._weights.model.module) if self._adapter else super()._base_model()
+        if not self._adapter:
+            return super()._base_model()
+        if self._adapter.start:
+            return self._with_factors(lora.initial_adapter(self._adapter))
+        return lora.without_adapter(self._weights.model.module)
+
+    @contextlib.contextmanager
+    def _with_factors(self, factors: dict[str, Tensor]) -> Iterator[None]:
+        """Inside, the adapter has these whole factors."""
+
+        def assign(parts: dict[str, Tensor]) -> None:
+            for name, part in parts.items():
+                self._trained[name].tensor.detach().copy_(part)
+            self._weights.refresh()
+
+        self._stash.reload()
+        kept = {name: self._trained[name].tensor.detach().clone() for name in factors}
+        assign({name: self._trained[name].cut_from(whole) for name, whole in factors.items()})
+        try:
+            yield
+        finally:
+            assign(kept)
 
     def _master(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._whole(name, self._weights.masters[name].tensor, dtype)
@@ -304,6 +360,13 @@ class FsdpEngine(PassEngine):
 class FsdpValueEngine(FsdpEngine):
     _head = ValueHead
     _key = "critic"
+
+
+def _as_saved(adapter: Adapter, saved: SavedPieces) -> Adapter:
+    """A run that left the experts alone goes on so, although the default targets include them."""
+    if any(factor in saved.shapes for name in adapter.experts for factor in lora.factors_of(adapter, name)):
+        return adapter
+    return adapter.without_experts()
 
 
 def _check_sequence(declined: str | None, config: EngineConfig, key: str) -> None:

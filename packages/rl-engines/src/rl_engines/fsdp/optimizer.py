@@ -18,14 +18,16 @@ from rl_engines.world import World
 class MasterOptimizer:
     """Its methods are collective, apart from `offload` and `reload`."""
 
-    def __init__(self, masters: Mapping[str, Piece], config: OptimizerConfig, world: World) -> None:
+    def __init__(self, masters: Mapping[str, Piece], config: OptimizerConfig, world: World, on_host: bool) -> None:
+        """`on_host` says that the masters are in host memory. The moments and the update are then there too."""
+        self._on_host = on_host
         self._masters, self._config, self._world = masters, config, world
         tensors = [master.tensor for master in masters.values()]
         self._stash = Stash(tensors[0].device)
         # A block that several ranks hold counts once in the norm: on the first of them.
         blocks = [(master.offsets, master.tensor.numel()) for master in masters.values()]
         earlier = world.gather(blocks)[: world.rank]
-        self._counted = [x for at, x in enumerate(tensors) if all(other[at] != blocks[at] for other in earlier)]
+        self._counted = [name for at, name in enumerate(masters) if all(other[at] != blocks[at] for other in earlier)]
         self._adam = torch.optim.AdamW(
             tensors,
             lr=config.lr,
@@ -35,21 +37,33 @@ class MasterOptimizer:
             fused=True,
         )
 
-    def step(self, lr: float | None) -> float:
+    def step(self, gradients: Mapping[str, Tensor], lr: float | None) -> float:
         """Returns the norm of the whole gradient. Every rank gets the same number, so all step or none does."""
-        tensors = [master.tensor for master in self._masters.values() if master.tensor.grad is not None]
-        own = torch.nn.utils.get_total_norm([x.grad for x in self._counted if x.grad is not None])
-        norm, limit = math.hypot(*self._world.gather(float(own))), self._config.max_grad_norm
-        if tensors and math.isfinite(norm):
+        gradients = {name: gradients[name] for name in self._masters if name in gradients}
+        local_norm = torch.nn.utils.get_total_norm([gradients[name] for name in self._counted if name in gradients])
+        norm, limit = math.hypot(*self._world.gather(float(local_norm))), self._config.max_grad_norm
+        if not gradients or not math.isfinite(norm):
+            return norm
+        self.reload()
+        self._adam.param_groups[0]["lr"] = self._config.lr if lr is None else lr
+        for master in self._masters.values():
+            master.tensor.grad = None
+        # The host takes one gradient at a time, and so never holds a copy of them all.
+        for names in [[name] for name in gradients] if self._on_host else [list(gradients)]:
+            tensors = [self._masters[name].tensor for name in names]
+            for name, tensor in zip(names, tensors, strict=True):
+                tensor.grad = gradients[name].to(tensor.device)
             if limit is not None and norm > limit:
                 torch.nn.utils.clip_grads_with_norm_(tensors, limit, torch.tensor(norm))
-            self.reload()
-            self._adam.param_groups[0]["lr"] = self._config.lr if lr is None else lr
             self._adam.step()
+            for tensor in tensors:
+                tensor.grad = None
         return norm
 
     def offload(self) -> None:
-        self._stash.offload(value for state in self._adam.state.values() for value in state.values() if value.ndim)
+        if not self._on_host:
+            states = self._adam.state.values()
+            self._stash.offload(value for state in states for value in state.values() if value.ndim)
 
     def reload(self) -> None:
         self._stash.reload()

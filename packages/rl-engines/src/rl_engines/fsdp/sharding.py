@@ -9,12 +9,20 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
-from rl_config import ConfigError, ModelConfig
-from rl_controller.models import Adapter, CausalLM, Device, compat, load_skeleton, read_weights, repeated_blocks
+from rl_config import ModelConfig
+from rl_controller.models import (
+    Adapter,
+    CausalLM,
+    Device,
+    compute_buffers,
+    load_skeleton,
+    read_weights,
+    repeated_blocks,
+)
 from rl_controller.models.vision import language_model
 from rl_engines.checkpoint import Piece
 from rl_engines.fsdp.weights import Weights, compute_types
@@ -46,14 +54,17 @@ class ShardedWeights(Weights):
         adapter: Adapter | None,
         world: World,
         shards: int,
+        host_masters: bool = False,
     ) -> None:
+        """With `host_masters` the shards and their gradients stay in host memory, and are copied as FSDP gathers."""
+        self._host_masters = host_masters
         dtype = device.compute_dtype(model.dtype)
         # FSDP takes the mean over the ranks. Its own option for a sum isn't available on gloo.
         self.loss_scale = world.size
         self._world, self._kind, self._shards = world, device.kind, shards
         with world.together():
             module = self._skeleton(model)
-        buffers = _computed_buffers(module)
+        buffers = compute_buffers(module)
         initial = install_adapter(module, adapter) | head.install(module, dtype)
         self.added = list(initial)
         self.compute_types = compute_types(module, head, dtype)
@@ -69,7 +80,11 @@ class ShardedWeights(Weights):
         if hasattr(self._root, "set_reduce_scatter_unused_params"):
             # Where each expert has parameters of its own, a rank may use none of an expert that another rank uses.
             self._root.set_reduce_scatter_unused_params(True)
-        self._root.to_empty(device=device.place)
+        self._root.to_empty(device="cpu" if host_masters else device.place)
+        if host_masters:
+            # FSDP brings only its own parameters to the device.
+            for tensor in [*module.buffers(), *map(module.get_parameter, whole)]:
+                tensor.data = tensor.data.to(device.place)
         with world.together():
             self._fill(module, model, itertools.chain(buffers.items(), initial.items()))
 
@@ -81,6 +96,9 @@ class ShardedWeights(Weights):
         for name in whole:
             if self._parameters[name].requires_grad:
                 self._parameters[name].register_hook(_mean_over_ranks)
+
+    def tensors(self) -> list[Tensor]:
+        return [] if self._host_masters else super().tensors()
 
     def gather(self, name: str, part: Tensor) -> Tensor:
         if not isinstance(like := self._parameters[name], DTensor):
@@ -117,6 +135,8 @@ class ShardedWeights(Weights):
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "ignored_params": {module.get_parameter(name) for name in whole},
         }
+        if self._host_masters:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self._kind != "cpu")
         for unit in [*_separable_layers(module), root]:
             fully_shard(unit, **options)
         return root
@@ -133,18 +153,9 @@ class ShardedWeights(Weights):
     def _fill(self, module: nn.Module, model: ModelConfig, others: Iterable[tuple[str, Tensor]]) -> None:
         own = [*module.named_parameters(), *module.named_buffers()]
         pieces = {base_name(name): self._piece(name, x) for name, x in own}
-        filled = set()
         for name, tensor in itertools.chain(read_weights(model), others):
-            if (piece := pieces.get(name)) is None or not piece.tensor.numel():
-                continue
-            part = piece.cut_from(tensor)
-            if name in filled and not torch.equal(piece.tensor, part.to(piece.tensor)):
-                raise ConfigError(
-                    f"model.path: {model.path} stores different weights for {name} and for what is tied to it. "
-                    "Set tie_word_embeddings to false in its config.json."
-                )
-            piece.tensor.copy_(part)
-            filled.add(name)
+            if (piece := pieces.get(name)) is not None and piece.tensor.numel():
+                piece.tensor.copy_(piece.cut_from(tensor))
 
 
 @torch.no_grad()
@@ -156,19 +167,6 @@ def _mean_over_ranks(gradient: Tensor) -> Tensor:
     gradient = gradient.contiguous() / dist.get_world_size()
     dist.all_reduce(gradient)
     return gradient
-
-
-def _computed_buffers(module: PreTrainedModel) -> dict[str, Tensor]:
-    """The buffers that a model's files don't hold, such as RoPE's frequencies, made as transformers makes them."""
-    stored = module.state_dict(keep_vars=True)
-    for tensor in stored.values():
-        compat.mark_initialized(tensor)
-    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
-        if name not in stored and buffer.is_meta:
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, torch.empty_like(buffer, device="cpu"))
-    module.initialize_weights()
-    return {name: buffer for name, buffer in module.named_buffers() if name not in stored}
 
 
 def _separable_layers(module: PreTrainedModel) -> list[nn.Module]:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, ModelConfig, require_library
-from rl_config.checks import data_size
+from rl_config.checks import check_features, data_size
 from rl_controller.models import Device, ModelInfo, exact_dtype, load_info, read_weights
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
 from rl_engines.export import write_checkpoint_as_model, write_model_together
@@ -39,6 +39,7 @@ class MegatronEngine(PassEngine):
 
     def __init__(self, model: ModelConfig, config: EngineConfig, device: Device, *, trainable: bool = True) -> None:
         model = replace(model, dtype=exact_dtype(model))
+        check_features(model, config, self._key)
         require_library("megatron", self._key)
         self._source, self._config = model, config
         self._world = world = World.join(config.devices, device, self._key)

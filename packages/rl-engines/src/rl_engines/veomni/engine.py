@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_config import EngineConfig, FsdpOptions, parse_options, require_library
+from rl_config import EngineConfig, FsdpOptions, ModelConfig, parse_options, require_library
 from rl_controller.models import Device, ModelInfo
 from rl_controller.models.fast_path import Attention
 from rl_engines.fsdp.engine import FsdpEngine
@@ -49,14 +49,14 @@ class VeOmniEngine(FsdpEngine):
             info = replace(info, layer_parameters=info.layer_parameters - elsewhere, mlp_size=info.mlp_size + routed)
         return super()._footprint_of(info, config, device, dtype)
 
-    def _load(self, trainable: bool) -> tuple[Weights, dist.ProcessGroup | None]:
+    def _load(self, model: ModelConfig, trainable: bool) -> tuple[Weights, dist.ProcessGroup | None]:
         require_library("veomni", self._key)
         with loading_veomni():
             if self._device.kind == "cpu":
                 cpu.adapt_library()
             from rl_engines.veomni.weights import VeOmniShardedWeights, VeOmniWholeWeights
 
-        arguments = self._source, self._head, self._device, trainable, self._adapter
+        arguments = model, self._head, self._device, trainable, self._adapter
         if not (shards := self._footprint.shards):
             return VeOmniWholeWeights(*arguments), None
         weights = VeOmniShardedWeights(*arguments, self._world, shards, self._config.parallel)

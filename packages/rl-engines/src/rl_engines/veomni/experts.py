@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_controller.models import compat
+from rl_controller.models import call_with_derived, compat
 
 
 def experts_of(module: nn.Module) -> dict[str, Any]:
@@ -44,6 +44,9 @@ def _local(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Ten
 
 def _products(tokens: Tensor, ends: Tensor, experts: Any) -> Tensor:
     """`tokens` are ordered by expert, and `ends` says where each expert's end."""
-    ends = ends.int()
+    return call_with_derived(experts, _grouped_products, tokens, ends.int(), experts)
+
+
+def _grouped_products(tokens: Tensor, ends: Tensor, experts: Any) -> Tensor:
     gate, up = compat.grouped_linear(tokens, experts.gate_up_proj, ends).chunk(2, dim=-1)
     return compat.grouped_linear(experts.act_fn(gate) * up, experts.down_proj, ends)

@@ -52,6 +52,8 @@ def check_parallel(info: ModelInfo, config: EngineConfig, shard_devices: int | N
             raise ConfigError(f"{given(name)} must divide {among}.")
     if expert > 1:
         rows = (info.hidden_size, 2 * info.config.moe_intermediate_size)
+        if info.adapter and info.adapter.experts:
+            rows = (info.hidden_size, info.config.moe_intermediate_size)  # The factors have the columns as their rows.
         if any(size % (shards // expert) for size in rows):
             raise ConfigError(
                 f"With {among} and {given('expert')}, VeOmni shards each expert over {shards // expert} devices, "

@@ -64,6 +64,9 @@ class _Root(Root):
     def get_parallel_plan(self) -> Any:
         model: Any = self.module
         plan = model.get_parallel_plan()
+        # An adapter's factors go with their experts.
+        placements = plan.extra_parallel_plan["ep"]
+        placements |= {f"{name}_lora_{factor}": shard for name, shard in placements.items() for factor in "AB"}
         plan.update_prefix("module")
         return plan
 

@@ -14,7 +14,7 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rl_config import ModelConfig
-from rl_controller.models import load_skeleton, stored_layers
+from rl_controller.models import StoredForm
 from rl_controller.models.vision import sees
 from rl_controller.transport import Source, open_receiver
 from rl_rollout.vllm.media import use_given_positions
@@ -48,7 +48,8 @@ class Extension:
 
     def rl_prepare(self: Any, path: str, trust_remote_code: bool, revision: str | None) -> None:
         model = ModelConfig(path=path, trust_remote_code=trust_remote_code, revision=revision)
-        self.rl_skeleton = skeleton = load_skeleton(model)
+        self.rl_form = StoredForm(model)
+        self.rl_skeleton = skeleton = self.rl_form.skeleton
         # A stream needn't have the buffers, of which vLLM holds some as parameters. Those must outlive a sleep.
         buffers = {name.rpartition(".")[2] for name, _ in skeleton.named_buffers()} - {"weight", "bias"}
         names = [name for name, _ in self.get_model().named_parameters() if name.rpartition(".")[2] in buffers]
@@ -71,8 +72,7 @@ class Extension:
             with torch.no_grad():
                 # vLLM keeps a layer's tensors until it has them all, and only warns of one that is missing.
                 copies = ((name, weight.clone()) for name, weight in checked_weights(self.rl_skeleton, stream))
-                layers = stored_layers(self.rl_skeleton, copies)
-                self.reload_weights(item for layer in layers for item in layer.items())
+                self.reload_weights(item for layer in self.rl_form.layers(copies) for item in layer.items())
         except Exception as error:
             return "".join(traceback.format_exception_only(error)).strip()
         finally:

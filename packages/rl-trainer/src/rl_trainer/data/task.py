@@ -20,7 +20,7 @@ _FROM_ROLLOUT = ("messages", "reward", "metrics", "error", "outage", "environmen
 def require_model(config: Config) -> None:
     require(config, "model.path")
     path = Path(str(config.model.path))
-    if path.is_absolute() and not (path / "config.json").is_file():
+    if path.is_absolute() and not any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
         problem = "has no config.json, so it is no Hugging Face model" if path.is_dir() else "is not a folder"
         if (path / "run.json").is_file():
             problem = f"is a run folder. Its trained model is {path / 'model'}"

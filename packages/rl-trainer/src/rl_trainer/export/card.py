@@ -23,7 +23,7 @@ NAME = "README.md"
 _SEAL = "<!-- rl-stack replaces this card until you edit it. Checksum: {} -->\n"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _SETTINGS = {
-    "model": "dtype lora chat_template",
+    "model": "dtype lora quantization chat_template",
     "data": "system_prompt max_prompt_tokens",
     "rollout": "samples_per_prompt max_new_tokens temperature top_p top_k min_p stop tools environment agent",
     "actor": "optimizer",
@@ -104,6 +104,12 @@ def _adapter_note(config: Config) -> list[str]:
         "A LoRA adapter is merged into these weights. Load them in float32, since bfloat16 rounds much of it away; "
         "or load `adapter/` onto the base model."
     )
+    if config.model.quantization:
+        note = (
+            "These weights are not quantized. They are the base model as it was in 4 bits (NF4), plus a LoRA adapter. "
+            "Load them in float32, since rounding them again loses much of the adapter; or load the base model in NF4 "
+            "with bitsandbytes, and `adapter/` onto that."
+        )
     return [note] if config.model.lora.rank else []
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from rl_config import Config, ConfigError, is_hub_model
+from rl_config import Config, ConfigError, ModelConfig, is_hub_model
 from rl_trainer.data.task import require_model
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
+from rl_trainer.export.adapter import export_adapter, is_adapter
 from rl_trainer.export.folder import Export, write_export
 from rl_trainer.run.best import best_of
 from rl_trainer.run.checkpoints import Checkpoints, run_of
@@ -28,12 +29,19 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
     """Does what `rl export` does, short of uploading.
 
     Args:
-        source: A run folder, or one of its checkpoints.
+        source: A run folder, one of its checkpoints, or a peft adapter's folder.
         step: Which checkpoint. None is the last whole one.
         output: A new folder, in the place of the one under the run's `exports`.
         base: Where the run's base model is now, if it has moved.
     """
-    if not (found := run_of(source := Path(os.path.abspath(source)))):
+    source = Path(os.path.abspath(source))
+    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ConfigError(f"--output: {output} exists and is not an empty folder.")
+    if is_adapter(source):
+        if not output or step is not None or base:
+            raise ConfigError(f"{source} is an adapter. To merge it give --output, and neither --step nor --base.")
+        return export_adapter(ModelConfig(path=str(source)), output.absolute())
+    if not (found := run_of(source)):
         raise ConfigError(f"{source} is not a run folder, or a checkpoint in one.")
     run, named = found
     if named is not None and step not in (None, named):
@@ -41,8 +49,6 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
     config, checkpoints = stored_config(run), Checkpoints(run / "checkpoints")
     if config.trainer.mode == "rollout_only":
         raise ConfigError(f"{run} has trainer.mode=rollout_only, so it trained no model.")
-    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise ConfigError(f"--output: {output} exists and is not an empty folder.")
     if base and base != config.model.path:
         config.model.path, config.model.revision = base if is_hub_model(base, Path()) else os.path.abspath(base), None
     elif moved := _base_beside(run, config):
@@ -88,7 +94,7 @@ def _base_beside(run: Path, config: Config) -> Path | None:
     if not was.is_absolute() or was.exists() or "files" not in read_origin(run)["models"].get("model.path", {}):
         return None
     now = Path(os.path.normpath(run / os.path.relpath(was, str(config.trainer.output_dir))))
-    return now if (now / "config.json").is_file() else None
+    return now if (now / "config.json").is_file() or is_adapter(now) else None
 
 
 @contextlib.contextmanager

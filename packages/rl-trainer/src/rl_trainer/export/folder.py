@@ -39,6 +39,10 @@ def is_weight_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _WEIGHT_FILES)
 
 
+def files_in(folder: Path) -> tuple[str, ...]:
+    return tuple(sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()))
+
+
 def save_model(vocabulary: Vocabulary, run: Path, step: int, write_weights: Callable[[Path], None]) -> None:
     """Writes the run's `model` folder. `write_weights` is an engine's `export`."""
     write_export(vocabulary, run, step, write_weights, run / "model")
@@ -50,13 +54,13 @@ def write_export(
     """A link at `target` stays, and the export goes where it points."""
     from rl_engines import WeightsNotFinite
 
-    place, files = target.resolve(), []
+    place, files = target.resolve(), list[str]()
 
     def write(draft: Path) -> None:
         write_weights(draft)
         write_as_trained(vocabulary, draft)
         card.write_card(vocabulary.config, run, step, draft)
-        files.extend(sorted(file.relative_to(draft).as_posix() for file in draft.rglob("*") if file.is_file()))
+        files.extend(files_in(draft))
         if card.is_the_users(place / card.NAME):
             (draft / card.NAME).unlink()
             log.warning("%s is yours, so it stays as it is, and isn't updated for step %d.", target / card.NAME, step)

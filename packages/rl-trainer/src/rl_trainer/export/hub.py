@@ -1,9 +1,10 @@
 """Uploads an export to the Hugging Face hub, or to the server that `HF_ENDPOINT` names."""
 
+import json
 import logging
 import tempfile
 import textwrap
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HFValidationError
@@ -57,7 +58,18 @@ def _push(api: HfApi, export: Export, repository: str, public: bool) -> str:
             if card.is_the_users(Path(there)):
                 files.discard(card.NAME)
                 log.warning("The card of %s is yours, so it stays as it is.", repository)
-    added = [CommitOperationAdd(name, export.folder / name) for name in sorted(files)]
+    added = [CommitOperationAdd(name, _public(export.folder / name)) for name in sorted(files)]
     changes: list[CommitOperation] = [*added, *map(CommitOperationDelete, stale)]
     api.create_commit(repository, changes, commit_message="Upload the model with rl export", parent_commit=found.sha)
     return str(address)
+
+
+def _public(file: Path) -> Path | bytes:
+    """What is uploaded for a file. An adapter names its base by its path, of which only the last part goes out."""
+    if file.name != "adapter_config.json":
+        return file
+    settings = json.loads(file.read_bytes())
+    base = settings.get("base_model_name_or_path")
+    if base and (PurePath(base).is_absolute() or base.startswith(".") or base.count("/") > 1):
+        settings["base_model_name_or_path"] = PurePath(base).name
+    return json.dumps(settings, indent=2).encode()

@@ -1,41 +1,54 @@
 """Makes a model folder, for as long as it is needed, of a checkpoint or an adapter."""
 
 import contextlib
-import json
-import shutil
+import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from rl_config import Config, ConfigError, ModelConfig
+from rl_config import Config, ConfigError
+from rl_trainer.export.adapter import export_adapter, is_adapter
 from rl_trainer.export.checkpoint import export_checkpoint
 from rl_trainer.run.checkpoints import run_of
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def loadable(config: Config) -> Iterator[None]:
-    """Inside, `model.path` is a model folder even if it was a run folder, a checkpoint or a peft adapter's folder."""
-    given = config.model.path
-    path = Path(given or "")
-    is_adapter = (path / "adapter_config.json").is_file()
-    if not path.is_absolute() or (path / "config.json").exists() or not (is_adapter or run_of(path)):
-        yield
-        return
+    """Inside, `model.path` is a model folder even if it was a run folder, a checkpoint or a peft adapter's folder.
+
+    In 4 bits an adapter stays a folder of its own, since they would round its update away.
+    """
+    given = config.model
     with contextlib.ExitStack() as stack:
-        if is_adapter and path.name == "adapter" and (path.parent / "config.json").is_file():
-            folder = path.parent  # A LoRA result, in which the adapter is merged already.
-        else:
-            folder = stack.enter_context(_scratch(config.trainer.output_dir)) / "model"
-            if is_adapter:
-                _merge(config.model, path, folder)
-            else:
-                export_checkpoint(path, output=folder)
-        config.model.path = str(folder)
+        config.model = replace(given, path=_model_folder(config, stack))
         try:
+            if given.quantization and config.model.path:
+                from rl_controller.models import is_merged
+
+                if is_merged(config.model):
+                    log.warning("A model has a merged adapter, which 4 bits would round away, so it isn't quantized.")
+                    config.model.quantization = None
             yield
         finally:
-            config.model.path = given
+            config.model = given
+
+
+def _model_folder(config: Config, stack: contextlib.ExitStack) -> str | None:
+    path = Path(config.model.path or "")
+    if not path.is_absolute() or (path / "config.json").exists():
+        return config.model.path
+    if is_adapter(path) and not config.model.quantization:
+        if path.name == "adapter" and (path.parent / "config.json").is_file():
+            return str(path.parent)  # A LoRA result, in which the adapter is merged already.
+        folder = stack.enter_context(_scratch(config.trainer.output_dir)) / "model"
+        return str(export_adapter(config.model, folder).folder)
+    if run_of(path):
+        folder = stack.enter_context(_scratch(config.trainer.output_dir)) / "model"
+        return str(export_checkpoint(path, output=folder).folder)
+    return config.model.path
 
 
 @contextlib.contextmanager
@@ -49,21 +62,3 @@ def _scratch(output_dir: str | None) -> Iterator[Path]:
         raise ConfigError(f"trainer.output_dir: can't write the model to {parent}: {error.strerror}.") from None
     with scratch as name:
         yield Path(name)
-
-
-def _merge(model: ModelConfig, adapter: Path, folder: Path) -> None:
-    from rl_controller.models import TOKENIZER_PATTERNS, matches
-    from rl_engines import write_peft_merged
-
-    try:
-        settings = json.loads((adapter / "adapter_config.json").read_bytes())
-    except ValueError as error:
-        raise ConfigError(f"model.path: {adapter / 'adapter_config.json'} is not JSON: {error}.") from None
-    if not (base := settings.get("base_model_name_or_path")):
-        raise ConfigError(f"model.path: {adapter / 'adapter_config.json'} has no base_model_name_or_path.")
-    write_peft_merged(replace(model, path=base, revision=settings.get("revision")), adapter, folder)
-    if (adapter / "tokenizer_config.json").is_file():
-        for file in [file for file in folder.iterdir() if matches(file.name, TOKENIZER_PATTERNS)]:
-            file.unlink()
-        for file in [file for file in adapter.iterdir() if matches(file.name, TOKENIZER_PATTERNS)]:
-            shutil.copyfile(file, folder / file.name)

@@ -14,13 +14,13 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
-    from rl_controller.models import source_folder, write_config
+    from rl_controller.models import write_config
 
     model = vocabulary.config.model
     # In bfloat16, the policy was the rounded masters. Unrounded, they can answer quite differently.
     # An adapter computed beside the weights, and rounding their sum would lose much of it.
     if model.dtype != "auto" and not model.lora.rank:
-        write_config(source_folder(model), folder, model.dtype)
+        write_config(model, folder, model.dtype)
     if model.processor:
         _write_processor(vocabulary, folder)
     if template := trained_template(vocabulary):

@@ -102,7 +102,7 @@ class EngineWorker(Worker):
     def rest(self, weights: bool = True) -> None:
         """Offloads what the settings ask for; with `weights`, its turn is over. The engine fetches what it needs."""
         settings = self._model.engine
-        offload = {"weights": weights and settings.offload_weights, "optimizer": settings.offload_optimizer}
+        offload = {"weights": weights and settings.offload_weights, "optimizer": bool(settings.offload_optimizer)}
         if any(offload.values()):
             self.engine.offload(**offload)
         elif weights:

@@ -9,8 +9,9 @@ from transformers import AutoProcessor
 
 from rl_config import ConfigError, ModelConfig
 from rl_controller.media import KINDS, Media
-from rl_controller.models.loading import load_skeleton, loading
 from rl_controller.models.opening import opened
+from rl_controller.models.skeleton import load_skeleton
+from rl_controller.models.source import holder_of, loading
 
 _TEXT_AS_BLOCKS = (
     "{% set given = namespace(all=[]) %}{% for m in messages %}{% set given.all = given.all + "
@@ -25,7 +26,8 @@ class Processor:
     def __init__(self, model: ModelConfig, chat_template: str | None = None) -> None:
         """`chat_template` is the text of one to use instead of the model's."""
         self._body: Any = load_skeleton(model).base_model
-        with loading(model, "processor") as (path, options):
+        holder = holder_of(model, "processor_config.json", "preprocessor_config.json")
+        with loading(holder, "processor") as (path, options):
             self._own: Any = AutoProcessor.from_pretrained(path, **options)
         config: Any = self._body.config
         own, settings = self._own, dict(model.processor)

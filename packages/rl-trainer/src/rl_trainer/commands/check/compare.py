@@ -4,16 +4,17 @@ import asyncio
 import copy
 import random
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import PreTrainedModel
 
 from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
-from rl_controller.models import load_info, load_tokenizer, loading, model_class
+from rl_controller.models import base_of, load_info, load_module, load_tokenizer, quantized_names, rounded_to_nf4
 from rl_engines import TokenOutputs, initial_value_head, install_adapter
 from rl_rollout import Request, RoutedSampler, SamplingParams, single_turn
 from rl_trainer.commands.check.shrink import fewest_layers, write_shrunken
@@ -130,12 +131,20 @@ def _batch(plan: Plan, roles: Roles) -> Batch:
     return batch.with_tokens(weights=torch.tensor([rng.gauss(0, 1) for _ in batch.flat("response_ids")]))
 
 
+def _plain_module(model: ModelConfig) -> PreTrainedModel:
+    """In float32, with eager attention and any adapter. Weights that the run holds in 4 bits are rounded to them."""
+    adapter, host = load_info(model).adapter, torch.device("cpu")
+    module = load_module(replace(base_of(model) if adapter else model, quantization=None), host, torch.float32)
+    module.set_attn_implementation("eager")
+    for weight in map(module.get_parameter, quantized_names(model, module)):
+        weight.data = rounded_to_nf4(weight.data, host)
+    install_adapter(module.eval(), adapter)
+    return module
+
+
 def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
     """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
-    with loading(model, "weights") as (path, options):
-        kind = model_class(AutoConfig.from_pretrained(path, **options))
-        module = kind.from_pretrained(path, dtype=torch.float32, attn_implementation="eager", **options)
-    install_adapter(module.eval(), load_info(model).adapter)
+    module = _plain_module(model)
     weights, head = dict(module.named_parameters()), module.get_output_embeddings()
     hidden: list[Tensor] = []
     if temperature is None:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from rl_config import ConfigError, EngineConfig, ModelConfig
-from rl_controller.models import ModelInfo
+from rl_controller.models import ModelInfo, model_class
 
 VOCABULARY = 1024
 _HEAD_SIZE = 32
@@ -41,7 +40,7 @@ def write_shrunken(model: ModelConfig, info: ModelInfo, layers: int, folder: Pat
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            small = AutoModelForCausalLM.from_config(
+            small = model_class(config).from_config(
                 config, dtype=torch.float32, trust_remote_code=model.trust_remote_code
             )
             for name, weight in small.named_parameters():
