@@ -17,19 +17,19 @@ def has_critic(config: Config) -> bool:
 
 
 def critic_settings(config: Config) -> tuple[ModelConfig, EngineConfig]:
-    """`model` and `actor`, with what `critic` changes."""
-    own = {name: value for name, value in to_tree(config.critic).items() if value is not None}
-    del own["warmup_steps"]
-    policy, changes = to_tree(config.model), own.pop("model")
+    """The critic's model and engine: the policy's, with the changes that `critic` makes."""
+    given = {name: value for name, value in to_tree(config.critic).items() if value is not None}
+    del given["warmup_steps"]
+    policy, changes = to_tree(config.model), given.pop("model")
     if changes.get("path", config.model.path) != config.model.path:
         policy["revision"] = None  # It names a commit of the policy's repository.
     model = parse_options(ModelConfig, _merged(policy, changes), "critic.model")
     inherited = to_tree(config.actor)
-    if own.get("backend", config.actor.backend) != config.actor.backend:
+    if given.get("backend", config.actor.backend) != config.actor.backend:
         inherited |= {"parallel": {}, "options": {}}
-    if own.keys() & _CUTS:
+    if given.keys() & _CUTS:
         inherited |= dict.fromkeys(_CUTS)
-    return model, parse_options(EngineConfig, _merged(inherited, own), "critic")
+    return model, parse_options(EngineConfig, _merged(inherited, given), "critic")
 
 
 def _merged(base: Any, changes: Any) -> Any:

@@ -67,7 +67,9 @@ def load_stored(file: Path) -> Config:
 
 
 def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
-    for name, value in tree.items() if isinstance(tree, dict) else ():
+    if not isinstance(tree, dict):
+        return
+    for name, value in tree.items():
         yield f"{prefix}{name}"
         yield from _keys(value, f"{prefix}{name}.")
 

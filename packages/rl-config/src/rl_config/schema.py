@@ -59,7 +59,7 @@ class TrainerConfig:
 
 
 class _Loaded:
-    """In a slot, so that it is no setting, and no part of a comparison."""
+    """Remembers which keys were given. They are kept in a slot, so that they are no setting and aren't compared."""
 
     __slots__ = ("_given",)
     _given: frozenset[str]

@@ -316,7 +316,7 @@ class Batch:
         tensors, objects = self._tensors | other._tensors, self.non_tensor_batch | other.non_tensor_batch
         merged = self._blank()._fill(tensors, objects, self.meta_info | other.meta_info, len(self))
         differing = [name for name, column in self._tensors.items() if not columns.equal(column, tensors[name])]
-        differing += [name for name, own in self.non_tensor_batch.items() if not columns.same(own, objects[name])]
+        differing += [key for key, rows in self.non_tensor_batch.items() if not columns.same(rows, objects[key])]
         if differing:
             raise ValueError(f"column {differing[0]!r} differs between the two batches")
         return merged

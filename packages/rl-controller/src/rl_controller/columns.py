@@ -128,9 +128,9 @@ def gather(parts: Sequence[Mapping[str, Tensor]], rows: list[int]) -> dict[str, 
     large = [name for name in parts[0] if sum(part[name].nbytes for part in values) >= _HUGE_PAGE_BYTES]
     runs = _runs([part[large[0]].size(0) for part in parts], rows) if large else []
     gathered = {}
-    for name in large if runs else ():
+    for name in large:
         nested = {is_ragged(part[name]) for part in parts}
-        if len(nested) > 1 or sum(part[name].nbytes for part in values) < _RUN_BYTES * len(runs):
+        if not runs or len(nested) > 1 or sum(part[name].nbytes for part in values) < _RUN_BYTES * len(runs):
             continue
         if not is_ragged(parts[0][name]):
             gathered[name] = join_rows(name, [values[part][name][start:end] for part, start, end in runs])

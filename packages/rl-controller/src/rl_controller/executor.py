@@ -18,7 +18,7 @@ class Reply(Protocol):
         """Wait for the results, or raise the call's error."""
 
     def stand_ins(self) -> list[Any]:
-        """As `values`, but only fit to be arguments on the same kind of executor. Needs `keep=True`."""
+        """References to the results, to pass as arguments on the same kind of executor. Needs `keep=True`."""
 
 
 class Executor(Protocol):

@@ -34,11 +34,11 @@ class Media:
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
-        digest, own = hashlib.sha256(), {name: tensors[name].contiguous() for name in sorted(tensors)}
-        for name, tensor in own.items():
+        digest, ordered = hashlib.sha256(), {name: tensors[name].contiguous() for name in sorted(tensors)}
+        for name, tensor in ordered.items():
             digest.update(f"{name} {tensor.dtype} {[*tensor.shape]}".encode())
             digest.update(bytes_of(tensor).data)
-        return cls(digest.hexdigest()[:32], own)
+        return cls(digest.hexdigest()[:32], ordered)
 
     def places(self, kind: str) -> Tensor:
         """Where in the prompt the tokens of its images, or of its videos, are."""
@@ -91,10 +91,10 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def position_ids(positions: Sequence[int] | NDArray[np.int64], shown: Shown = ()) -> Tensor:
-    """For one row. `positions` need to be right only after each prompt's pictures, and where it has none."""
+    """The position ids of one row: `positions`, overwritten by those of each prompt's pictures."""
     ids = torch.tensor(positions)[None]
     for start, media in shown:
-        if (own := media.tensors.get("positions")) is not None:
-            ids = ids if ids.ndim == 3 else ids.repeat(len(own), 1, 1)
-            ids[:, 0, start : start + own.shape[1]] = own
+        if (prompt_positions := media.tensors.get("positions")) is not None:
+            ids = ids if ids.ndim == 3 else ids.repeat(len(prompt_positions), 1, 1)
+            ids[:, 0, start : start + prompt_positions.shape[1]] = prompt_positions
     return ids

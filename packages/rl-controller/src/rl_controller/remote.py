@@ -36,7 +36,7 @@ class RemoteBatch:
 
     @classmethod
     def _join(cls, parts: Sequence["RemoteBatch"], rows: list[int] | None) -> "RemoteBatch":
-        """As `Batch._join`."""
+        """The given rows of the concatenated parts, as `Batch._join` gives them."""
         filled = [part for part in parts if len(part)] or parts[:1]
         names = [name for name in filled[0].outline.columns if all(name in part.outline.columns for part in filled)]
         columns = {name: [value for part in filled for value in part.outline.columns[name]] for name in names}

@@ -141,8 +141,9 @@ class Receiver(ABC):
 
 
 def open_receiver(source: Source, device: torch.device) -> Receiver:
-    """For a broadcast, this waits for the other receivers and for the sender's `connect`.
+    """Opens the receiving end of a stream of weights.
 
+    For a broadcast, this waits for the other receivers and for the sender's `connect`.
     The tensors arrive on `device`, unless the source names another.
     """
     device = torch.device(source.get("device", device))

@@ -62,10 +62,10 @@ def is_unresolved(value: Any) -> bool:
 
 
 def _note(key: str, template: str, value: Any, used: dict[str, str]) -> None:
-    own, texts = _VARIABLE.findall(template), [text for _, text in _texts(value, key)]
+    named, texts = _VARIABLE.findall(template), [text for _, text in _texts(value, key)]
     # A reference to another setting reads the environment if that one does.
-    read = {name: held for name, held in used.items() if name in own or any(held in text for text in texts)}
-    if not (own or read):
+    read = {name: held for name, held in used.items() if name in named or any(held in text for text in texts)}
+    if not (named or read):
         return
     names = key.split(".")
     keys = {held for name, held in read.items() if is_credential(name, held)}

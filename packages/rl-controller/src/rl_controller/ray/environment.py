@@ -21,12 +21,12 @@ def given_runtime_env(options: dict[str, Any], use_gpu: bool) -> dict[str, Any]:
 
 
 def passed_on() -> dict[str, str]:
-    """Secrets included."""
+    """The driver's variables that workers need, secrets included."""
     return {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
 
 
 def with_drivers_variables(runtime_env: dict[str, Any], here: bool) -> dict[str, Any]:
-    """`here`: all workers are on the driver's machine."""
+    """Adds the driver's variables that aren't secret. `here` says that all workers are on the driver's machine."""
     # A cluster shows its runtime environments to all its users.
     public = {name: value for name, value in passed_on().items() if not _SECRET.search(f"{name}={value}")}
     if here:

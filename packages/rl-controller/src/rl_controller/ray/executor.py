@@ -105,7 +105,7 @@ class RayExecutor:
             return reply.values()
 
         self.master_port = str(*set_up("reserve_port", {0: Call((self.master_address,), {})}))
-        shared = passed_on() if self._connection.own else {}
+        shared = passed_on() if self._connection.is_private else {}
         shared |= head.LOOPBACK if is_loopback(self.master_address) else {}
         shared |= runtime_env["env_vars"] | {"MASTER_ADDR": self.master_address, "MASTER_PORT": self.master_port}
         shared |= {"WORLD_SIZE": str(len(everyone))}
@@ -209,7 +209,10 @@ class RayExecutor:
                         # Nobody is left to raise it to, and the other ranks may still be closing.
                         if isinstance(problem, Failure) and not secondary:
                             log.warning("%s", error)
-                        self._receive(reply, rank, None, None) if reply.method == "close" else reply.end(error)
+                        if reply.method == "close":
+                            self._receive(reply, rank, None, None)
+                        else:
+                            reply.end(error)
                         continue
                     if not secondary:
                         self._health.fail(reply.method, error)
@@ -247,8 +250,9 @@ class RayExecutor:
         self._end_calls()
         try:
             with self._connection.held() as is_open:
-                for actor in self.actors if is_open else ():
-                    ray.kill(actor)
+                if is_open:
+                    for actor in self.actors:
+                        ray.kill(actor)
         finally:
             with _slots_lock:
                 for slot in self._slots:

@@ -18,7 +18,7 @@ class RayClassWithInitArgs(ClassWithInitArgs):
 
 
 class _Lifeline:
-    """Held by a group, its views and its futures. When the last of them is gone, the workers are shut down."""
+    """An object that a group, its views and its futures hold. When it is collected, the workers are shut down."""
 
 
 class RayWorkerGroup(WorkerGroup):

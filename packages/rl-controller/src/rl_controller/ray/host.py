@@ -41,7 +41,10 @@ def interface_of(address: str) -> str | None:
     import psutil  # Ray brings its own copy.
 
     interfaces = psutil.net_if_addrs()
-    return next((name for name, own in interfaces.items() if any(entry.address == address for entry in own)), None)
+    for name, entries in interfaces.items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
 
 
 class Request(NamedTuple):
@@ -185,7 +188,7 @@ class Host:
 
 
 class AsyncHost(Host):
-    """For a worker with `async def` methods.
+    """The host of a worker that has `async def` methods.
 
     One thread runs the worker's event loop, and stops it for each plain call. So, as inline, the worker's code never
     runs on two threads. Ray's own loop only passes calls on; it may deliver them out of order, hence their numbers.

@@ -48,7 +48,7 @@ class Slot:
 
 
 class RayResourcePool(ResourcePool):
-    """For each entry of `process_on_nodes`, that many devices on one node. They are reserved at first use."""
+    """Devices on a Ray cluster, reserved at first use. Each entry of `process_on_nodes` is a count on one node."""
 
     def __init__(
         self,
@@ -235,5 +235,6 @@ def _wait(groups: list[PlacementGroup], patience: float, shortage: str) -> None:
 
 def _remove(connection: Connection, groups: list[PlacementGroup]) -> None:
     with connection.held() as is_open:
-        for group in groups if is_open else ():
-            ray.util.remove_placement_group(group)
+        if is_open:
+            for group in groups:
+                ray.util.remove_placement_group(group)

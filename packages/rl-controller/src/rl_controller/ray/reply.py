@@ -27,7 +27,10 @@ class RayReply:
 
     def end(self, error: Exception | None = None) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
-            self.outcome.set_exception(error) if error else self.outcome.set_result(None)
+            if error:
+                self.outcome.set_exception(error)
+            else:
+                self.outcome.set_result(None)
 
     def done(self) -> bool:
         return self.outcome.done()

@@ -50,8 +50,8 @@ class Node:
 class Connection:
     """One `ray.init`, whoever made it, and what has to end before it does."""
 
-    def __init__(self, *, own: bool) -> None:
-        self.own = own
+    def __init__(self, *, is_private: bool) -> None:
+        self.is_private = is_private
         self.cleanups: dict[object, Callable[[], None]] = {}
         self.last_worker_ended = 0.0
         self.closing = contextlib.ExitStack()
@@ -63,7 +63,10 @@ class Connection:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[bool]:
-        """Whether it is open, which then lasts for the block. After `ray.shutdown`, Ray's functions start a new Ray."""
+        """Yields whether the connection is open, and keeps it so during the block.
+
+        After `ray.shutdown`, any of Ray's functions would start a new Ray.
+        """
         with driver._connect_or_shutdown_lock:
             yield self.is_open()
 
@@ -84,7 +87,7 @@ class Session:
     @property
     def own(self) -> bool:
         """Whether this Ray is a private one, started by `start_ray`."""
-        return self.connection.own
+        return self.connection.is_private
 
     @property
     def nodes(self) -> list[Node]:
@@ -105,20 +108,20 @@ def start_ray(address: str | None = None) -> Session:
     with _lock:
         if ray.is_initialized():
             if _current is None or not _current.is_open():
-                _current = Connection(own=False)
+                _current = Connection(is_private=False)
             return Session(_current, opened=False)
         if _current is not None:
             _current.close()
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         with contextlib.ExitStack() as stack:
-            own = address == "local"
-            if own:
+            is_private = address == "local"
+            if is_private:
                 stop = stack.enter_context(contextlib.ExitStack())
                 address = stop.enter_context(_private_ray())
             stack.enter_context(_workers_output_only())
-            _join(address, _START_SECONDS if own else _JOIN_SECONDS)
-            _current = connection = Connection(own=own)
-            if own:
+            _join(address, _START_SECONDS if is_private else _JOIN_SECONDS)
+            _current = connection = Connection(is_private=is_private)
+            if is_private:
                 # ray.shutdown() calls this, and its callers expect it to end a Ray that was started for them.
                 connection.node.kill_all_processes = lambda **_: stop.close()
             stack.callback(lambda: ray.shutdown() if connection.is_open() else None)

@@ -66,7 +66,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _handle(index: int) -> Any:
-    """Only a name in pickles, which `_Unpickler` replaces."""
+    """A placeholder that pickles name, and that `_Unpickler` replaces. It is never called."""
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -81,7 +81,7 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], requires_grad
 
 
 def pack(value: Any, *, copy: bool = False) -> Message:
-    """`copy` is for a value that may change before Ray has taken the message."""
+    """Serialises a value. Set `copy` if the value may change before Ray has taken the message."""
     if value is None:
         return pickle.dumps(value)
     file = io.BytesIO()

@@ -31,7 +31,7 @@ class Rates:
 
 
 def _best_seconds(work: Callable[[], object], place: torch.device) -> float:
-    """Of at least three tries, and half a second of them."""
+    """The shortest time that `work` takes, over at least three tries and half a second."""
     seconds: list[float] = []
     while len(seconds) < 3 or sum(seconds[1:]) < 0.5:
         began = time.perf_counter()
@@ -44,7 +44,7 @@ def _best_seconds(work: Callable[[], object], place: torch.device) -> float:
 
 @dataclass(frozen=True)
 class Floors:
-    """For a dense model, all of whose weights are trained. A prompt counts once, however many samples it has."""
+    """The least time for a step of a dense model with all weights trained. A group's prompt counts once."""
 
     model: ModelInfo
     load: Workload

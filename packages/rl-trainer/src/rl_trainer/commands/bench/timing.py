@@ -41,7 +41,7 @@ class Timing:
 
     @property
     def peak_gib(self) -> float:
-        """Of the device that trains."""
+        """The peak memory of the device that trains."""
         return self.host_gib if self.gpu_gib is None else self.gpu_gib
 
 

@@ -4,5 +4,5 @@ import zlib
 
 
 def variety(completions: list[object], **_: object) -> list[float]:
-    """It differs within every group, so that no training can be skipped."""
+    """A hash of each completion. It differs within every group, so that no training can be skipped."""
     return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]

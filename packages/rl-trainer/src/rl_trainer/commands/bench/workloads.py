@@ -90,7 +90,8 @@ class Workload:
         for _ in range(steps):
             offsets = [rng.randint(0, spread) for _ in range(self.prompts // 2)]
             lengths += [self.prompt_tokens + sign * offset for offset in offsets for sign in (1, -1)]
-            lengths += [self.prompt_tokens] * (self.prompts % 2)
+            if self.prompts % 2:
+                lengths.append(self.prompt_tokens)
         return [{"prompt": "".join(rng.choices(words, k=length))} for length in lengths]
 
 
@@ -127,5 +128,5 @@ def save_model(shape: Shape, folder: Path, place: torch.device) -> None:
 
 def _words(shape: Shape) -> list[str]:
     """A space and some letters each. Every word is an earlier one with one more letter, and so is one token."""
-    words = (" " + "".join(own) for length in count(1) for own in product(ascii_lowercase, repeat=length))
+    words = (" " + "".join(word) for length in count(1) for word in product(ascii_lowercase, repeat=length))
     return list(islice(words, shape.vocabulary - len(_SINGLE)))

@@ -86,7 +86,8 @@ class Conversion:
                 return "the result has no teacher"
             return next(reason for pattern, reason in tables.REASONS.items() if re.search(pattern, key))
 
-        return self._refused + [(own.written, reason(key)) for key, own in self.given.items() if key not in self._read]
+        unread = [(argument.written, reason(key)) for key, argument in self.given.items() if key not in self._read]
+        return self._refused + unread
 
 
 def absolute_path(path: object) -> str:

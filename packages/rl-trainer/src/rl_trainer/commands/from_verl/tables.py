@@ -48,7 +48,7 @@ def _layers(value: Any) -> Any:
 
 
 def _lower_clip(value: float) -> float:
-    """No ratio is below 0, so anything from 1 up means that there is no lower clip."""
+    """Our `clip_low` for verl's. No ratio is below 0, so anything from 1 up means that there is no lower clip."""
     return min(value, 1.0)
 
 

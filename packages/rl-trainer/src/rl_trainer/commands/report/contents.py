@@ -26,21 +26,21 @@ Json = dict[str, Any]
 
 def describe_runs(runs: Sequence[Path]) -> list[Json]:
     settings, defaults = [dict(flatten(read_settings(run))) for run in runs], flatten_config(Config())
-    shown = dict.fromkeys(key for own in settings for key, value in own.items() if value != defaults.get(key))
+    shown = dict.fromkeys(key for flat in settings for key, value in flat.items() if value != defaults.get(key))
     # As many folders of each path as tell the runs apart.
     depth = next(n for n in range(1, 4096) if len({run.parts[-n:] for run in runs}) == len(runs))
     return [
         {
             "name": "/".join(run.parts[-depth:]),
-            **{key: own.get(key) for key in ("model.path", "algorithm.name", "trainer.steps", "trainer.mode")},
-            "settings": {key: _text(own.get(key), 400) for key in shown if key != "trainer.output_dir"},
+            **{key: flat.get(key) for key in ("model.path", "algorithm.name", "trainer.steps", "trainer.mode")},
+            "settings": {key: _text(flat.get(key), 400) for key in shown if key != "trainer.output_dir"},
             **_curves(run),
             "best": _best(run),
             "edits": [edit["first_step"] for edit in read_origin(run)["edits"]],
             "warnings": _warnings(run),
             "batches": [batch for kind in _FILES for batch in _batches(run, kind)],
         }
-        for run, own in zip(runs, settings, strict=True)
+        for run, flat in zip(runs, settings, strict=True)
     ]
 
 
@@ -82,7 +82,10 @@ def _curves(run: Path) -> Json:
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[Sequence[float]]:
-    """`[step, value]`, or for several steps `[step, mean, lowest, highest]`. The first and last step stand alone."""
+    """A curve with few enough points to draw. The first and the last step are never merged with others.
+
+    A point is `[step, value]`, or for several steps `[step, mean, lowest, highest]`.
+    """
     thinned: list[Sequence[float]] = []
     for part in [points[:1], *batched(points[1:-1], math.ceil(len(points) / _POINTS)), points[1:][-1:]]:
         if values := [value for _, value in part]:

@@ -52,5 +52,5 @@ def _notes(warnings: Sequence[Json], edits: Sequence[int]) -> str:
     if edits:
         notes.append(f"code edited before step {max(edits)}")
     if count:
-        notes.append(f"{count} warning{'s' * (count > 1)}")
+        notes.append("1 warning" if count == 1 else f"{count} warnings")
     return ", ".join(notes) or "-"
