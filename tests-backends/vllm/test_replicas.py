@@ -106,6 +106,17 @@ def test_a_sample_depends_on_its_seed_alone(running, model):
     assert running.sample(PROMPT, 8)[5].ids == alone.ids == running.serve(split)[0].ids
 
 
+def test_a_stream_gives_the_first_ids_of_the_same_sample(running, model):
+    request, partials, seen = Request(PROMPT, SamplingParams(max_new_tokens=100, temperature=0)), [], []
+    streamed = running.run(running.served.stream(request, partials.append))
+    for start, ids in partials:
+        assert start == len(seen)
+        seen += ids
+    assert streamed.ids == running.serve(request)[0].ids
+    assert seen
+    assert seen == streamed.ids[: len(seen)]
+
+
 def test_a_sample_ends_with_any_stop_id_or_at_a_limit(running, model):
     samples = running.sample(PROMPT, 32, temperature=2, max_new_tokens=24, stop_ids=(11,))
     assert {sample.ids[-1] for sample in samples if sample.finish_reason == "stop"} == {DECLARED, 11}

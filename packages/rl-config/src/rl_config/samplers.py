@@ -39,6 +39,8 @@ class SamplerCapabilities:
     """A replica may have several devices, as `parallel` describes."""
     takes_media: bool = False
     """A prompt may have images and videos."""
+    streams: bool = False
+    """It calls a request's `on_ids`. Otherwise an agent that asks for a stream gets each reply in one piece."""
     classifies: bool = False
     """It serves sequence classifiers too. Otherwise transformers does."""
     preallocates_cache: bool = False
@@ -63,6 +65,7 @@ SAMPLERS = {
         sleeps=True,
         splits_replicas=True,
         takes_media=True,
+        streams=True,
         classifies=True,
         preallocates_cache=True,
         library="vllm",

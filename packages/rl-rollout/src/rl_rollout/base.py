@@ -1,9 +1,9 @@
 """What every sampler takes and gives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Literal, Protocol
 
@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from rl_config import RolloutConfig
 from rl_controller import PerToken, array_of
 from rl_controller.media import Media
+
+REPORT_SECONDS = 0.02
+"""How long a sampler lets ids gather before it calls a request's `on_ids` again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +76,11 @@ class Request:
     """The prompt's images and videos."""
     resumed: int = 0
     """How many of the last ids of `history` begin this sample, which an abort cut. A stop string may start there."""
+    on_ids: Callable[[int, list[int]], None] | None = field(default=None, compare=False)
+    """Called now and then while it is sampled, with a place in the sample and the ids from there on.
+
+    It changes no token. The last ids come only with the result, and all of them on a backend that can't stream.
+    """
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -73,6 +73,11 @@ class SamplerWorker(ReplicaWorker, ABC):
     @abstractmethod
     async def serve(self, request: Request) -> Generation:
         """One sample. It is called many times at once, and cancelling it drops the request."""
+
+    async def stream(self, request: Request, report: Callable[[Any], None]) -> Generation:
+        if self.capabilities.streams:
+            request = replace(request, on_ids=lambda start, ids: report((start, ids)))
+        return await self.serve(request)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Takes all weights, by their transformers names, and drops all that was computed with the old ones.

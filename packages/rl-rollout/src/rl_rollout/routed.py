@@ -29,15 +29,26 @@ class RoutedSampler:
     async def generate(self, request: Request) -> Generation:
         ids, logprobs = np.empty(0, np.int64), np.empty(0, np.float32)
         versions: list[tuple[int, int]] = []
-        rest = request
+        on_ids = request.on_ids
+        if on_ids:
+            # A function can't go to a replica's process, so the replica set brings its calls back.
+            request = replace(request, on_ids=None)
+
+        def on_partial(partial: tuple[int, list[int]]) -> None:
+            if on_ids:
+                on_ids(len(ids) + partial[0], partial[1])
+
+        key, rest = prompt_key(request.prompt_ids, request.media), request
         while True:
-            part: Generation = await self._replicas.serve(prompt_key(request.prompt_ids, request.media), rest)
+            part: Generation = await self._replicas.serve(key, rest, on_partial if on_ids else None)
             versions += [(len(ids) + start, version) for start, version in part.versions if len(part.id_array)]
             ids, logprobs = np.concatenate([ids, part.id_array]), np.concatenate([logprobs, part.logprob_array])
             if part.finish_reason != "abort":
                 return Generation(ids, logprobs, part.finish_reason, versions)
             if not (left := request.params.max_new_tokens - len(ids)):
                 return Generation(ids, logprobs, "length", versions)
+            if on_ids:
+                on_ids(len(ids) - len(part.id_array), part.id_array.tolist())
             if len(ids):
                 params, seed = replace(request.params, max_new_tokens=left), derive_seed(request.seed, len(ids))
                 history, resumed = [*request.history, *ids.tolist()], request.resumed + len(ids)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 
 class ReplicaDown(RuntimeError):
@@ -31,6 +31,12 @@ class Replica(Protocol):
 
     def close(self) -> None:
         """Ends what this handle started."""
+
+
+@runtime_checkable
+class StreamingReplica(Protocol):
+    async def stream(self, request: Any, on_partial: Callable[[Any], None]) -> Any:
+        """As `serve`, and meanwhile passes on the partial results that the replica reports."""
 
 
 class Router:
@@ -86,7 +92,8 @@ class ReplicaSet[R: Replica]:
         self._open, self._busy = asyncio.Event(), set[asyncio.Future[None]]()
         self._update()
 
-    async def serve(self, key: Hashable, request: Any) -> Any:
+    async def serve(self, key: Hashable, request: Any, on_partial: Callable[[Any], None] | None = None) -> Any:
+        """`on_partial` gets the replica's partial results, if any. They start over if the request is sent again."""
         while True:
             while not self._open.is_set():
                 await self._open.wait()
@@ -96,7 +103,10 @@ class ReplicaSet[R: Replica]:
             self._busy.add(ended := asyncio.get_running_loop().create_future())
             try:
                 with self.router.route(key, self._up()) as index, self._watching(index):
-                    return await self.replicas[index].serve(request)
+                    replica = self.replicas[index]
+                    if on_partial and isinstance(replica, StreamingReplica):
+                        return await replica.stream(request, on_partial)
+                    return await replica.serve(request)
             finally:
                 self._busy.discard(ended)
                 ended.set_result(None)

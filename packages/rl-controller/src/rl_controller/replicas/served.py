@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import itertools
 import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -25,13 +25,26 @@ _POLL_SECONDS = 0.25
 _LIFE_CYCLE = ("abort", "check_health", "sleep", "wake", "connect", "receive")
 
 
+@dataclass
+class _Partials:
+    """What a request that goes on has reported since the last exchange."""
+
+    values: list[Any]
+
+
 class _Running:
     """An order's requests on the replica. Each reports its own end, so a wait costs nothing for those that go on."""
 
-    def __init__(self, requests: Iterable[Coroutine[Any, Any, Any]]) -> None:
-        self.tasks = dict(enumerate(map(asyncio.create_task, requests)))
+    def __init__(self, worker: "ReplicaWorker", requests: Iterable[Any], streamed: Collection[int]) -> None:
+        self.tasks: dict[int, asyncio.Task[Any]] = {}
+        for place, request in enumerate(requests):
+            if place in streamed:
+                self.tasks[place] = asyncio.create_task(worker.stream(request, partial(self._note_partial, place)))
+            else:
+                self.tasks[place] = asyncio.create_task(worker.serve(request))
+        self._partials: dict[int, _Partials] = {}
         self._ended: set[int] = set()
-        self._any_ended = asyncio.Event()
+        self._has_news = asyncio.Event()
         for place, task in self.tasks.items():
             task.add_done_callback(partial(self._note_end, place))
 
@@ -42,19 +55,24 @@ class _Running:
                 task.cancel()
 
     async def results(self) -> dict[int, Any]:
-        if self.tasks and not self._ended:
-            self._any_ended.clear()
+        if self.tasks and not self._ended and not self._partials:
+            self._has_news.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
-                    await self._any_ended.wait()
+                    await self._has_news.wait()
         ended = {place: self.tasks.pop(place) for place in sorted(self._ended)}
         self._ended.clear()
-        return {place: task.exception() or task.result() for place, task in ended.items()}
+        partials, self._partials = self._partials, {}
+        return partials | {place: task.exception() or task.result() for place, task in ended.items()}
+
+    def _note_partial(self, place: int, value: Any) -> None:
+        self._partials.setdefault(place, _Partials([])).values.append(value)
+        self._has_news.set()
 
     def _note_end(self, place: int, task: asyncio.Task[Any]) -> None:
         if place in self.tasks:
             self._ended.add(place)
-            self._any_ended.set()
+            self._has_news.set()
 
 
 class ReplicaWorker(Worker):
@@ -73,6 +91,10 @@ class ReplicaWorker(Worker):
     async def serve(self, request: Any) -> Any:
         """Raise `ReplicaDown` if the replica is at fault."""
         raise TypeError(f"{type(self).__name__} must define serve")
+
+    async def stream(self, request: Any, report: Callable[[Any], None]) -> Any:
+        """As `serve`, for a caller who gets each partial result that is given to `report`. By default there is none."""
+        return await self.serve(request)
 
     def progress(self) -> int:
         """A number that changes whenever the replica computes something."""
@@ -107,12 +129,14 @@ class ReplicaWorker(Worker):
         raise TypeError(f"{type(self).__name__} must define receive")
 
     @register(execute_mode=Execute.RANK_ZERO)
-    async def exchange(self, order: int, new: Sequence[Any], dropped: Sequence[int]) -> tuple[dict[int, Any], int]:
+    async def exchange(
+        self, order: int, new: Sequence[Any], dropped: Sequence[int], streamed: Collection[int] = ()
+    ) -> tuple[dict[int, Any], int]:
         """Starts `new`, cancels those at the places `dropped`, and waits briefly for results, by place in the order.
 
-        A request's error is a result.
+        A request's error is a result. Those at the places `streamed` may give partial results before their last.
         """
-        running = self._orders.pop(order, None) or _Running(map(self.serve, new))
+        running = self._orders.pop(order, None) or _Running(self, new, streamed)
         running.drop(dropped)
         try:
             results = await running.results()
@@ -134,6 +158,7 @@ class _Order:
 
     requests: list[Any] = field(default_factory=list)
     waiting: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
+    on_partial: dict[int, Callable[[Any], None]] = field(default_factory=dict)
     dropped: list[int] = field(default_factory=list)
     """The places of cancelled requests that the replica has yet to hear of."""
 
@@ -161,6 +186,10 @@ class ServedReplica:
             if order.waiting.pop(place, None):
                 order.dropped.append(place)
             raise
+
+    async def stream(self, request: Any, on_partial: Callable[[Any], None]) -> Any:
+        self._unsent.on_partial[len(self._unsent.requests)] = on_partial
+        return await self.serve(request)
 
     async def abort(self) -> None:
         await self.call("abort")
@@ -206,18 +235,23 @@ class ServedReplica:
 
     async def _follow(self, order: _Order) -> None:
         number, new = next(self._numbers), order.requests
+        streamed = set(order.on_partial)
         try:
             while order.waiting or order.dropped:
                 dropped, order.dropped = order.dropped, []
-                results, progress = await self.call("exchange", number, new, dropped)
+                results, progress = await self.call("exchange", number, new, dropped, streamed)
                 for place, result in results.items():
-                    if future := order.waiting.pop(place, None):
+                    if isinstance(result, _Partials):
+                        if place in order.waiting:
+                            for value in result.values:
+                                order.on_partial[place](value)
+                    elif future := order.waiting.pop(place, None):
                         _settle(future, result)
                 if results or progress != self._progress:
                     self._progress, self._moved_at = progress, time.monotonic()
                 elif self._timeout and time.monotonic() - self._moved_at > self._timeout:
                     raise self._stuck()
-                new = []
+                new, streamed = [], set()
         except Exception as error:
             for future in order.waiting.values():
                 _settle(future, error)

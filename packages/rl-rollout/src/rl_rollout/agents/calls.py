@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import regex  # type: ignore[import-untyped]
 from transformers.utils.chat_parsing import parse_response
 
-from rl_rollout.template import Schemas
+from rl_rollout.template import Schemas, any_of
 
 # A model that repeats "[" can write JSON that parses, but is too deep to be copied, rendered or sent to a reward.
 _MAX_DEPTH = 64
@@ -28,6 +29,14 @@ class Format:
         fields = {"calls": places | {"transform": "call"}, "left": {"content_args": {"strip": False}, "repeats": True}}
         message = _parse(text, fields, [])
         return "".join(message.get("left", [])), "calls" in message
+
+    def before_calls(self, text: str) -> str:
+        """The start of an unfinished text, up to where a call begins or may be about to."""
+        literals = self.field.get("open", [])
+        if isinstance(literals, str):
+            literals = [literals]
+        found = regex.search(self.field.get("open_pattern") or any_of(literals).pattern, text, regex.S, partial=True)
+        return text[: found.start()] if found else text
 
     def calls(self, text: str, schemas: Schemas) -> list[dict[str, Any]] | None:
         """The `name`, `arguments` and `id` of each call; or None if one can't be read."""

@@ -3,9 +3,10 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from rl_config import ConfigError
@@ -178,6 +179,18 @@ class ChatLoop(AgentLoop):
             for index, call in enumerate(found)
         ]
         return Turn(*parts, calls=calls)
+
+    def read_unfinished(self, request: Request, ids: Sequence[int], has_tools: bool, prefill: str | None) -> Turn:
+        """A turn that is being sampled, without what may yet become a call, a marker, a stop or a whole character."""
+        context, array = request.history or request.prompt_ids, np.asarray(ids, dtype=np.int64)
+        text = self.reader.written(context, array, request.params.stop_ids, prefill, special=has_tools)
+        text = text.rstrip("\ufffd")
+        if has_tools:
+            start = self._thinking_end(text, self.format)
+            text = self.reader.unshown.sub("", text[:start] + self.format.before_calls(text[start:]))
+        endings = [*self.reader.markers, *self.reader.markers.values(), *request.params.stop]
+        begun = [size for ending in endings for size in range(1, len(ending)) if text.endswith(ending[:size])]
+        return self.reader.turn(text[: len(text) - max(begun, default=0)])
 
     def _calls(self, form: Format, text: str, ending: str, schemas: Schemas) -> list[dict[str, Any]] | None:
         # A tokenizer's response template may close a call with the token that ends the turn.

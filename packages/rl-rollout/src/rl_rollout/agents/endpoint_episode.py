@@ -1,6 +1,7 @@
 """One try at an episode that an agent runs: its requests, and the trajectories that they make."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import time
 from collections.abc import Coroutine
@@ -10,7 +11,8 @@ from typing import Any
 from rl_rollout.agent import Rollout, Task
 from rl_rollout.agents.chat_request import ChatRequest
 from rl_rollout.agents.hosted import HostedLoop
-from rl_rollout.agents.server import Json
+from rl_rollout.agents.server import Emit, Json
+from rl_rollout.agents.streaming import ReplyStream
 from rl_rollout.agents.transcript import Transcript, rollout_of
 from rl_rollout.base import Generation, Request, Sampler
 from rl_rollout.environments.agent_program import AgentResult
@@ -45,18 +47,26 @@ class EndpointEpisode:
         self._turns: list[Turn] = []
         self._calls = 0
         self._truncated = self._over = False
+        self._streams: dict[concurrent.futures.Future[None], ReplyStream] = {}
+        """Those in progress, by a future that is set once the turn is recorded."""
         self._sampling: list[asyncio.Task[Any]] = []
 
     def idle_seconds(self) -> float:
         """The time since the agent's last reply. Waiting for one doesn't count."""
         return 0.0 if any(one.busy for one in self._conversations) else time.monotonic() - self._active_at
 
+    async def finish_streams(self) -> None:
+        """Waits for the turns that the agent stopped reading. It has acted on them, so they count."""
+        for recorded, stream in self._streams.copy().items():
+            if stream.has_begun:
+                await asyncio.wait([asyncio.wrap_future(recorded)])
+
     def end(self) -> None:
         self._over = True
         for task in self._sampling:
             task.cancel()
 
-    def accept(self, body: Json) -> Coroutine[Any, Any, Json]:
+    def accept(self, body: Json, emit: Emit) -> Coroutine[Any, Any, Json]:
         chat, max_turns = self._chat, self._chat.config.max_turns
         asked = ChatRequest.of(body, chat.template, self._task.row)
         if self._calls > max_turns:
@@ -78,7 +88,11 @@ class EndpointEpisode:
         params = chat.with_stops(replace(self._task.params, stop=(*self._task.params.stop, *asked.stop)))
         request = conversation.transcript.request(observation, params, number, self._calls < max_turns, asked.at_most)
         conversation.busy = True
-        return self._answer(conversation, asked, observation, request if number < max_turns else None, number)
+        if number >= max_turns:
+            request = None
+        if asked.stream and request:
+            return self._stream(conversation, asked, observation, request, number, emit)
+        return self._answer(conversation, asked, observation, request, number)
 
     def _extended_by(self, asked: ChatRequest) -> _Conversation | None:
         """The longest conversation that the request goes on with. One that prefills the reply goes on with none."""
@@ -91,8 +105,38 @@ class EndpointEpisode:
         ]
         return max(earlier, key=lambda one: len(one.messages), default=None)
 
+    async def _stream(
+        self, to: _Conversation, asked: ChatRequest, shown: list[int], request: Request, number: int, emit: Emit
+    ) -> Json:
+        def settled(ids: list[int]) -> Json:
+            turn = self._chat.read_unfinished(request, ids, bool(to.schemas) and asked.may_call, asked.prefill)
+            return asked.served_so_far(turn, self._chat.reader.has_special_markers)
+
+        def finish(_: object) -> None:
+            del self._streams[recorded]
+            recorded.set_result(None)
+
+        stream, recorded = ReplyStream(settled, emit), concurrent.futures.Future[None]()
+        self._streams[recorded] = stream
+        following = asyncio.create_task(stream.follow())
+        watched = replace(request, on_ids=stream.on_ids)
+        answering = asyncio.create_task(self._answer(to, asked, shown, watched, number, stream))
+        answering.add_done_callback(finish)
+        try:
+            return await asyncio.shield(answering)
+        finally:
+            following.cancel()
+            if not stream.has_begun:
+                answering.cancel()
+
     async def _answer(
-        self, to: _Conversation, asked: ChatRequest, shown: list[int], request: Request | None, number: int
+        self,
+        to: _Conversation,
+        asked: ChatRequest,
+        shown: list[int],
+        request: Request | None,
+        number: int,
+        stream: ReplyStream | None = None,
     ) -> Json:
         try:
             if request is None:
@@ -107,6 +151,10 @@ class EndpointEpisode:
             if not asked.parallel_calls:
                 turn = replace(turn, calls=turn.calls[:1])
             served = asked.served(turn, chat.reader.has_special_markers)
+            content = served["content"]
+            if stream:
+                served = stream.rest(served)
+                content = stream.sent["content"]
             if not self._over:
                 given = asked.messages if asked.prefill is None else asked.messages[:-1]
                 to.transcript.add(shown, generation)
@@ -116,7 +164,7 @@ class EndpointEpisode:
                     self._messages += given[len(to.messages) :]
                 self._messages.append(turn.message)
                 self._turns.append(turn)
-                whole = served | {"content": (asked.prefill or "") + served["content"]}
+                whole = served | {"content": (asked.prefill or "") + content}
                 to.messages, to.ending = [*given, whole], chat.ending(request, generation)
             reason = "tool_calls" if turn.calls else "stop" if stopped else "length"
             return _reply(served, reason, len(request.prompt_ids) + len(request.history), len(generation.id_array))

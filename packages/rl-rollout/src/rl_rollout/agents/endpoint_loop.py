@@ -66,6 +66,8 @@ class EndpointLoop(HostedLoop):
             if episode.called.done():
                 with self._agents_server.open_episode():
                     await _first_of(running, episode.broken)
+                    if not episode.broken.done():
+                        await episode.finish_streams()
             if episode.broken.done():
                 raise episode.broken.result()
         try:

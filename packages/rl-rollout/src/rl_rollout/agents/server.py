@@ -14,10 +14,15 @@ from typing import Any
 from rl_config.support.event_loop import LoopThread
 
 Json = dict[str, Any]
-Handler = Callable[[Json], Coroutine[Any, Any, Json]]
-"""Takes a request, and raises at once if it is refused. Its result has `message`, `finish_reason` and `usage`."""
+Emit = Callable[[Json], None]
+Handler = Callable[[Json, Emit], Coroutine[Any, Any, Json]]
+"""Takes a request, and raises at once if it is refused. Its result has `message`, `finish_reason` and `usage`.
+
+For a stream it may emit deltas of the message first. The result's message is then the rest.
+"""
 
 MODEL = "policy"
+_ENDED = "The episode has ended."
 # Clients give up on a silent server, and training may hold a reply back for minutes.
 _HEARTBEAT_SECONDS = 3.0
 # Idle connections would stay open until the agent's client is collected, after its event loop has closed.
@@ -71,42 +76,79 @@ class ChatServer:
                 f"Only chat/completions and models are served, not {path}." if handler else "No episode has this URL."
             )
             return JSONResponse(_error(text), 404, _HEADERS)
+        deltas: asyncio.Queue[Json | None] = asyncio.Queue()
         try:
-            reply = asyncio.create_task(handler(body := await request.json()))
+            reply = asyncio.create_task(handler(body := await request.json(), deltas.put_nowait))
         except Exception as error:  # The request may have any shape, and the chat template may raise anything.
             text = str(error) if isinstance(error, ValueError) else f"Malformed request: {error!r}"
             return JSONResponse(_error(text), 400, _HEADERS)
-        kind = "text/event-stream" if body.get("stream") else "application/json"
-        return StreamingResponse(_body(reply, body), headers=_HEADERS, media_type=kind)
+        if body.get("stream"):
+            return StreamingResponse(_events(reply, deltas, body), headers=_HEADERS, media_type="text/event-stream")
+        return StreamingResponse(_completion(reply, body), headers=_HEADERS, media_type="application/json")
 
 
-async def _body(reply: asyncio.Task[Json], request: Json) -> AsyncIterator[str]:
-    stream = request.get("stream")
+async def _completion(reply: asyncio.Task[Json], request: Json) -> AsyncIterator[str]:
     try:
         while (await asyncio.wait([reply], timeout=_HEARTBEAT_SECONDS))[1]:
-            yield ":\n\n" if stream else " "
+            yield " "
     finally:
         reply.cancel()
-    parts = [_error("The episode has ended.")] if reply.cancelled() else _parts(reply.result(), request)
-    events = [*map(json.dumps, parts), "[DONE]"]
-    yield "".join(f"data: {event}\n\n" for event in events) if stream else events[0]
+    if reply.cancelled():
+        yield json.dumps(_error(_ENDED))
+        return
+    result = reply.result()
+    choice = {"index": 0, "finish_reason": result["finish_reason"], "message": _on_the_wire(result["message"], False)}
+    yield json.dumps(_head(request, "chat.completion") | {"choices": [choice], "usage": result["usage"]})
 
 
-def _parts(reply: Json, request: Json) -> list[Json]:
-    head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": int(time.time()), "model": request.get("model", MODEL)}
-    message, usage = dict(reply["message"]), reply["usage"]
-    for index, call in enumerate(message.pop("tool_calls", [])):
-        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-        place = {"index": index} if request.get("stream") else {}
-        message.setdefault("tool_calls", []).append({**call, **place, "function": function})
-    end = {"index": 0, "finish_reason": reply["finish_reason"]}
-    if not request.get("stream"):
-        return [{**head, "object": "chat.completion", "choices": [{**end, "message": message}], "usage": usage}]
-    chunks: list[Json] = [{"choices": [{**end, "finish_reason": None, "delta": message}]}]
-    chunks.append({"choices": [{**end, "delta": {}}]})
-    if (request.get("stream_options") or {}).get("include_usage"):
-        chunks.append({"choices": [], "usage": usage})
-    return [{**head, "object": "chat.completion.chunk", **chunk} for chunk in chunks]
+async def _events(reply: asyncio.Task[Json], deltas: asyncio.Queue[Json | None], request: Json) -> AsyncIterator[str]:
+    head, role = _head(request, "chat.completion.chunk"), {"role": "assistant"}
+
+    def chunk(delta: Json, finish_reason: str | None = None) -> str:
+        return _event(head | {"choices": [{"index": 0, "finish_reason": finish_reason, "delta": delta}]})
+
+    reply.add_done_callback(lambda _: deltas.put_nowait(None))
+    try:
+        while True:
+            try:
+                delta = await asyncio.wait_for(deltas.get(), _HEARTBEAT_SECONDS)
+            except TimeoutError:
+                yield ":\n\n"
+                continue
+            if delta is None:
+                break
+            # Clients join the texts of all deltas, so only the first has the role.
+            yield chunk(role | delta)
+            role = {}
+    finally:
+        reply.cancel()
+    if reply.cancelled():
+        yield _event(_error(_ENDED))
+    else:
+        result = reply.result()
+        rest = {field: value for field, value in _on_the_wire(result["message"], True).items() if field != "role"}
+        yield chunk(role | rest) + chunk({}, result["finish_reason"])
+        if (request.get("stream_options") or {}).get("include_usage"):
+            yield _event(head | {"choices": [], "usage": result["usage"]})
+    yield "data: [DONE]\n\n"
+
+
+def _head(request: Json, kind: str) -> Json:
+    identifier, model = f"chatcmpl-{secrets.token_hex(8)}", request.get("model", MODEL)
+    return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+
+
+def _on_the_wire(message: Json, stream: bool) -> Json:
+    """There a call's arguments are JSON text, and in a stream each call has its index."""
+    calls = []
+    for index, call in enumerate(message.get("tool_calls", [])):
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        calls.append(call | {"function": function} | ({"index": index} if stream else {}))
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
 
 
 def _error(text: str) -> Json:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import itertools
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from rl_controller.media import Media
 from rl_controller.models import load_info, load_tokenizer
 from rl_controller.replicas import ReplicaDown
 from rl_controller.transport import Source
-from rl_rollout.base import Generation, Request
+from rl_rollout.base import REPORT_SECONDS, Generation, Request
 from rl_rollout.contract import SamplerWorker
 from rl_rollout.stops import kept_length
 from rl_rollout.vllm.arguments import check_argument_names
@@ -153,16 +154,24 @@ class VllmWorker(SamplerWorker):
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.CUMULATIVE if asked.stop else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if asked.stop or request.on_ids else RequestOutputKind.FINAL_ONLY,
         )
-        checked = 0
+        checked, reported_at = 0, 0.0
 
         def has_stop(result: Any) -> bool:
-            nonlocal checked
-            if len(ids := result.outputs[0].token_ids) < checked + _TOKENS_BETWEEN_LOOKS:
+            """Also reports the new ids, once they are known to complete no stop string."""
+            nonlocal checked, reported_at
+            ids = result.outputs[0].token_ids
+            report_is_due = request.on_ids and time.monotonic() - reported_at >= REPORT_SECONDS
+            if len(ids) < checked + _TOKENS_BETWEEN_LOOKS and not report_is_due:
                 return False
             start, checked = checked, len(ids)
-            return kept_length(self._tokenizer, request, ids, start) is not None
+            if asked.stop and kept_length(self._tokenizer, request, ids, start) is not None:
+                return True
+            if request.on_ids:
+                reported_at = time.monotonic()
+                request.on_ids(start, list(ids[start:]))
+            return False
 
         result, version = await self._run([*request.prompt_ids, *request.history], params, request.media, has_stop)
         (output,) = result.outputs
