@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # How long an episode that is cancelled waits for its session to close. The closing goes on after that.
 _CANCELLED_SECONDS = 2.0
+# Each holds its own copy of what the user's code loads.
+_MOST_EXCLUSIVE = 64
 
 
 class HostLost(Exception):
@@ -49,7 +51,7 @@ class HostPool:
 
     def __init__(self, program: bytes, key: str, limit_seconds: float, most_exclusive: int | None = None) -> None:
         self.key, self.limit_seconds = key, limit_seconds
-        self.most_exclusive = most_exclusive or min(max(2 * usable_cpus(), 8), 64)
+        self.most_exclusive = min(most_exclusive or max(2 * usable_cpus(), 8), _MOST_EXCLUSIVE)
         self.keeps_exclusive = False
         """Whether exclusive hosts are needed all the time, so that idle ones are kept."""
         self._program, self._import_path = program, import_path()
