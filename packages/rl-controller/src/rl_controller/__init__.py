@@ -1,4 +1,8 @@
-"""Batches, trajectories and worker groups that one driver calls as a single object."""
+"""Batches, trajectories and worker groups that one driver calls as a single object.
+
+Users may rely on the names that the README and the manual show. The others are for the rl-stack packages,
+as are `columns`, `media`, `replicas` and `transport`.
+"""
 
 from rl_controller.arrays import PerToken, array_of
 from rl_controller.batch import Batch, DataProto, pad_dataproto_to_divisor, unpad_dataproto

@@ -1,4 +1,7 @@
-"""Training engines: forward, backward, optimizer and checkpoints for one model. An engine knows no RL."""
+"""Training engines: forward, backward, optimizer and checkpoints for one model. An engine knows no RL.
+
+Users may rely on the names that the README and the manual show. The others are for the rl-stack packages.
+"""
 
 from rl_engines.base import Engine, LossFunction, TokenOutputs, checked_loss
 from rl_engines.export import WeightsNotFinite

@@ -1,4 +1,7 @@
-"""Scores samples with functions in worker processes, built-in graders, reward models, judges and services."""
+"""Scores samples with functions in worker processes, built-in graders, reward models, judges and services.
+
+Users may rely on the names that the README and the manual show. The others are for the rl-stack packages.
+"""
 
 from rl_config.support.sandbox import SandboxError, open_sandbox
 from rl_reward.loop import RewardLoop

@@ -1,6 +1,9 @@
 """Samplers (token ids in, token ids and log-probs out), and the agent loops in front of them.
 
 Each name is imported on first use, since the processes that host the user's tools import this package without torch.
+
+Users may rely on the names that the README and the manual show. The others are for the rl-stack packages,
+as is `chat`.
 """
 
 import importlib

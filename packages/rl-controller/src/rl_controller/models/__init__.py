@@ -13,7 +13,7 @@ from rl_controller.models.device import Device
 from rl_controller.models.families import FAMILIES
 from rl_controller.models.folder import copy_files, write_config, write_json
 from rl_controller.models.info import ModelInfo, repeated_blocks
-from rl_controller.models.loading import load_info, load_model, load_module, load_tokenizer, quantized_names
+from rl_controller.models.loaders import load_info, load_model, load_module, load_tokenizer, quantized_names
 from rl_controller.models.matrices import Update
 from rl_controller.models.naming import Naming, by_layer
 from rl_controller.models.nf4 import (

@@ -60,7 +60,7 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
         if fault := checkpoints.fault(number):
             raise ConfigError(f"Checkpoint {checkpoints.path(number)} is damaged: {fault}.")
         if diverged_after(run, number):
-            earlier = [own for own in checkpoints.steps() if own < number]
+            earlier = [saved for saved in checkpoints.steps() if saved < number]
             remedy = f"Export an earlier step, with --step {earlier[-1]}" if earlier else "No earlier one is kept"
             raise TrainingError(f"{run} diverged: the model of step {number} gave logits that aren't finite. {remedy}.")
         if lacked_gradient(run, number):
@@ -89,7 +89,7 @@ def export_checkpoint(source: Path, step: Step = None, output: Path | None = Non
 
 
 def _base_beside(run: Path, config: Config) -> Path | None:
-    """Where a base model that is gone is now, if it moved together with the run. Its checksums must confirm that."""
+    """The base model's new folder, if it moved together with the run. Its checksums must still confirm it."""
     was = Path(str(config.model.path))
     if not was.is_absolute() or was.exists() or "files" not in read_origin(run)["models"].get("model.path", {}):
         return None

@@ -53,7 +53,7 @@ def _model_folder(config: Config, stack: contextlib.ExitStack) -> str | None:
 
 @contextlib.contextmanager
 def _scratch(output_dir: str | None) -> Iterator[Path]:
-    """In the run folder, which workers on other nodes see too, or else in the nearest folder above that exists."""
+    """A temporary folder in the run folder, which other nodes see too, or in its nearest parent that exists."""
     places = [Path(output_dir), *Path(output_dir).parents] if output_dir else []
     parent = next((place for place in places if place.is_dir()), None)
     try:

@@ -177,10 +177,9 @@ def _compare(
         floor = 1e-3 * max(gradient.norm() for gradient in gradients.values())
         zero = torch.zeros(())
         pairs = [(actual.get(name, zero), gradients.get(name, zero)) for name in actual.keys() | gradients.keys()]
-        errors = [(own - wanted).norm() / max(wanted.norm(), floor) for own, wanted in pairs]
-        differences["critic_" * (model.role == "critic") + "grad_rel_diff"] = _Difference(
-            float(torch.stack(errors).max()), relative
-        )
+        errors = [(found - wanted).norm() / max(wanted.norm(), floor) for found, wanted in pairs]
+        key = "critic_grad_rel_diff" if model.role == "critic" else "grad_rel_diff"
+        differences[key] = _Difference(float(torch.stack(errors).max()), relative)
         engine.optimizer_step(0.0)
     engine.rest()
     return differences

@@ -30,8 +30,8 @@ def write_shrunken(model: ModelConfig, info: ModelInfo, layers: int, folder: Pat
         "moe_intermediate_size": 2 * _HEAD_SIZE,
     }
     for name, size in sizes.items():
-        if isinstance(own := getattr(text, name, None), int):
-            setattr(text, name, min(own, size))
+        if isinstance(original := getattr(text, name, None), int):
+            setattr(text, name, min(original, size))
     if getattr(text, "layer_types", None):
         text.layer_types = text.layer_types[:layers]
     text.bos_token_id = text.eos_token_id = text.pad_token_id = None
