@@ -103,6 +103,13 @@ def vllm(session):
     run_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
 
 
+@nox.session(name="reasoning-gym")
+def reasoning_gym(session):
+    """reasoning-gym's tasks as data, and its scorers."""
+    sync(session, "--package", "rl-trainer", "--group", "test", "--extra", "reasoning-gym")
+    run_in_parallel(session, "tests-backends/reasoning_gym_tasks")
+
+
 @nox.session(python=False)
 def packaging(session):
     """Wheels and a git URL installed outside the checkout, and each package's README with that package alone."""

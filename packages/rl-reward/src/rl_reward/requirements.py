@@ -13,6 +13,7 @@ from rl_reward.adapters import Verl
 from rl_reward.conventions import Convention
 from rl_reward.graders import compares_answers, has_one_reading
 from rl_reward.graders.code_tests import UnreadableTests, read_tests
+from rl_reward.graders.gym import GymGrader, task_of
 from rl_reward.judges import Judge
 from rl_reward.records import Sample
 from rl_reward.sources import Source
@@ -40,6 +41,7 @@ class Requirements:
         """Returns the data's columns."""
         of_each, of_some = self._needs()
         graders = [(index, source) for index, source in enumerate(self.sources) if source.is_built_in]
+        gyms = {index: GymGrader(source.config) for index, source in graders if source.label == "data_source"}
         columns, first, count = set[str](), None, 0
         unreadable: dict[int, list[str]] = defaultdict(list)
         for origin, sample in samples:
@@ -54,6 +56,8 @@ class Requirements:
                 if source.label == "code":
                     if problem := _problem_of_tests(source, sample):
                         unreadable[index].append(f"{origin}: {problem}")
+                elif index in gyms and task_of(sample.row.get("data_source")):
+                    _check_gym_row(gyms[index], origin, sample)
                 elif not _reads_reference(source, origin, sample):
                     unreadable[index].append(f"{origin}: {reprlib.repr(sample.answer)}")
         for index, name in of_some:
@@ -93,6 +97,13 @@ class Requirements:
             f"Reward `{self.names[index]}` requires `{parameter}`, but {where}. "
             f"The columns are: {', '.join(sorted(map(str, columns))) or 'none'}. {advice}"
         )
+
+
+def _check_gym_row(grader: GymGrader, origin: str, sample: Sample) -> None:
+    try:
+        grader.check(sample.row)
+    except ValueError as error:
+        raise ConfigError(f"{origin}: {str(error).rstrip('.')}.") from None
 
 
 def _problem_of_tests(grader: Source, sample: Sample) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 from rl_config import ConfigError, RewardConfig
 from rl_config.support.thinking import has_marker
 from rl_reward.graders.formulas import answers, has_two_readings, reference_formula
+from rl_reward.graders.gym import GymGrader, task_of
 from rl_reward.graders.numerals import final_number, reference_number
 from rl_reward.graders.programs import CodeGrader
 from rl_reward.graders.references import UnreadableReference, references
@@ -49,12 +50,22 @@ def regex(reply: str, pattern: str, answer: Any = None, completion: str = "", tr
     return in_reply and not may_go_on and matches[-1]["answer"].strip() in expected
 
 
-def data_source(reply: str, answer: Any, data_source: Any, truncated: bool = False) -> bool:
-    return grader_of(data_source)(reply, answer, truncated)
+class DataSourceGrader:
+    """Grades each row as its `data_source` asks."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self._gym = GymGrader(config)
+
+    def __call__(
+        self, reply: str, answer: Any, data_source: Any, row: Mapping[str, Any], truncated: bool = False
+    ) -> float:
+        if task_of(data_source):
+            return self._gym(reply, {**row, "data_source": data_source}, truncated)
+        return grader_of(data_source)(reply, answer, truncated)
 
 
-_GRADERS: dict[str, Callable[..., bool]] = {f.__name__: f for f in (gsm8k, math, exact_match, regex, data_source)}
-_NAMES = [*_GRADERS, "code"]
+_GRADERS: dict[str, Callable[..., bool]] = {f.__name__: f for f in (gsm8k, math, exact_match, regex)}
+_NAMES = [*_GRADERS, "code", "data_source"]
 _MATH_SOURCES = (
     "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500 math math_dapo hiyouga/geometry3k".split()
 )
@@ -68,7 +79,8 @@ def grader_of(source: Any) -> Callable[[str, Any, bool], bool]:
         return math
     raise ValueError(
         f"there is no built-in grader for the data_source {source!r}, only for openai/gsm8k, "
-        f"{', '.join(_MATH_SOURCES)} and aime*. Name your own in reward.functions, such as `file.py:compute_score`"
+        f"{', '.join(_MATH_SOURCES)}, aime* and reasoning-gym's tasks. "
+        "Name your own in reward.functions, such as `file.py:compute_score`"
     )
 
 
@@ -107,7 +119,7 @@ def prepare_grader(name: str, kwargs: Mapping[str, Any], config: RewardConfig) -
     if name in ("math", "data_source"):
         # Importing sympy and building the parser would otherwise be charged to the first sample.
         math(r"$\frac{x}{2}$", "0.5x")
-    return _GRADERS[name]
+    return DataSourceGrader(config) if name == "data_source" else _GRADERS[name]
 
 
 def _numbers(answer: Any) -> list[Decimal]:
