@@ -104,9 +104,26 @@ def signature(function):
     return re.sub(r"<(?:class|function) '?(?:[\w<>]+\.)*(\w+)[^>]*>", r"\1", text)  # No module path or address.
 
 
+def is_unexported(cls):
+    """Whether it is a class of ours that users get only through another object, as `session.actor` is."""
+    is_ours = inspect.isclass(cls) and cls.__module__.startswith("rl_")
+    return is_ours and not any(cls.__name__ in importlib.import_module(module).__all__ for module in MODULES)
+
+
+def unexported_result(function):
+    """The class that a function returns, if that is unexported. It may be imported only for type checking."""
+    name = getattr(annotation := function.__annotations__.get("return"), "__name__", annotation)
+    for node in ast.walk(ast.parse(inspect.getsource(inspect.getmodule(function)))):
+        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+            cls = getattr(importlib.import_module(node.module), name)
+            return cls if is_unexported(cls) else None
+    return None
+
+
 def members(module, name, cls):
     """The lines for those methods and properties of a class that are shown."""
-    for member in sorted(member for member in vars(cls) if not member.startswith("__")):
+    classes = [cls, *filter(is_unexported, cls.__mro__[1:])]
+    for member in sorted({member for base in classes for member in vars(base) if not member.startswith("__")}):
         if not is_member_shown(module, member):
             continue
         value = getattr(cls, member, None)
@@ -114,6 +131,8 @@ def members(module, name, cls):
             yield f"{name}.{member}{signature(value)}"
         elif isinstance(value, property | functools.cached_property):
             yield f"{name}.{member}"
+            if isinstance(value, property) and (result := unexported_result(value.fget)):
+                yield from members(module, f"{name}.{member}", result)
 
 
 def describe(module, short_name):
