@@ -15,7 +15,7 @@ import yaml
 
 import projects
 import tiny
-from rl_config import load_config
+from rl_config import is_offline, load_config
 from rl_config.keys import walk
 from rl_trainer.commands.cli import app
 from rl_trainer.planning.placement import place
@@ -73,7 +73,7 @@ def follow(command, words, capsys):
     output = capsys.readouterr().out
     if command == "from-verl":
         load_config(yaml.safe_load(output))
-    if command == "train" and config.trainer.mode == "full":
+    if command == "train" and config.trainer.mode == "full" and not is_offline(config):
         assert {line["error"] for line in projects.samples(Path(config.trainer.output_dir))} == {None}
     return output
 
@@ -89,7 +89,7 @@ def test_commands_and_snippets_run(page, folder, capsys):
         if language == "python":
             exec(text, {})
         elif language == "json":
-            assert all("prompt" in json.loads(line) for line in text.splitlines())
+            assert all({"prompt", "messages"} & json.loads(line).keys() for line in text.splitlines())
         elif language == "yaml" and "kind" in (settings := yaml.safe_load(text)):
             text = settings["spec"]["entrypoint"].replace("/shared/", "")
         elif language == "yaml":

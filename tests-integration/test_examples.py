@@ -2,9 +2,11 @@
 
 import ast
 import importlib
+import io
 import json
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,24 @@ def test_the_quickstart_learns_and_its_export_gives_the_same_answers(python, tmp
     answers = tokenizer.batch_decode(ids, skip_special_tokens=True)
     # In bfloat16, a near tie may fall the other way in other kernels.
     assert sum(answer != record["completion"] for answer, record in zip(answers, records, strict=True)) <= 1
+
+
+def test_sft_then_rl_has_its_generators_data():
+    for name, rows in runpy.run_path(EXAMPLES / "sft_then_rl" / "make_data.py")["files"]().items():
+        assert read_lines(EXAMPLES / "sft_then_rl" / name) == rows
+
+
+def test_sft_teaches_the_format_rl_mends_its_flaw_and_chat_shows_it(rl, tmp_path, monkeypatch):
+    example = shutil.copytree(EXAMPLES / "sft_then_rl", tmp_path / "example", ignore=shutil.ignore_patterns("runs"))
+    for name in ("sft", "rl"):
+        status, _, errors = rl("train", str(example / f"{name}.yaml"))
+        assert status == 0, errors
+    sft, grpo = (read_lines(example / "runs" / name / "metrics.jsonl") for name in ("sft", "rl"))
+    assert sft[-1]["val/loss"] < 0.5 < 4 < sft[0]["val/loss"]
+    assert grpo[0]["val/reward"] <= 0.5
+    assert grpo[-1]["val/reward"] >= 0.9
+    monkeypatch.setattr("sys.stdin", io.StringIO("I need six waffles today.\n"))
+    assert rl("chat", str(example / "runs" / "rl"))[:2] == (0, "6 x waffles\n")
 
 
 def test_gsm8k_samples_and_scores_real_rows(rl, tmp_path):

@@ -261,6 +261,7 @@ GOOD = {"sft": {"messages": chat("a", "b")}, "dpo": {"prompt": "a", "chosen": "b
         ("sft", {"messages": "a"}, {}, "this row has no assistant turn"),
         ("sft", {"text": "a"}, {}, "the column 'messages' is empty"),
         ("sft", {"prompt": "a", "completion": [user("b")]}, {}, "the completion has no assistant turn"),
+        ("sft", {"prompt": "a", "completion": chat("a", "b")}, {}, "repeats a message of the prompt"),
         ("sft", {"prompt": " ", "completion": "b"}, {}, "the prompt is empty"),
         ("sft", {"prompt": "a", "completion": {"b": 1}}, {}, "the column 'completion' must be text or a list"),
         ("sft", {"prompt": chat("a", "b"), "completion": "c"}, {}, "data.continue_final_message"),

@@ -2,6 +2,7 @@
 
 import filecmp
 import itertools
+import json
 import logging
 import os
 import shutil
@@ -15,6 +16,7 @@ from rl_trainer.errors import TrainingError
 from rl_trainer.export import card
 from rl_trainer.export.prompting import write_as_trained
 from rl_trainer.run.files import write_folder
+from rl_trainer.run.identity import TOOLS
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ def write_export(
 
     def write(draft: Path) -> None:
         write_weights(draft)
-        write_as_trained(vocabulary, draft)
+        write_as_trained(vocabulary, draft, TOOLS in json.loads((run / "run.json").read_text())["contents"])
         card.write_card(vocabulary.config, run, step, draft)
         files.extend(files_in(draft))
         if card.is_the_users(place / card.NAME):

@@ -13,7 +13,7 @@ from rl_trainer.data.vocabulary import Vocabulary
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
-def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
+def write_as_trained(vocabulary: Vocabulary, folder: Path, tools_in_data: bool) -> None:
     from rl_controller.models import write_config
 
     model = vocabulary.config.model
@@ -23,17 +23,17 @@ def write_as_trained(vocabulary: Vocabulary, folder: Path) -> None:
         write_config(model, folder, model.dtype)
     if model.processor:
         _write_processor(vocabulary, folder)
-    if template := trained_template(vocabulary):
+    if template := trained_template(vocabulary, tools_in_data):
         _write_templates(template if isinstance(template, dict) else {"default": template}, folder)
     _add_stop_ids(vocabulary.stop_ids, folder)
 
 
-def trained_template(vocabulary: Vocabulary) -> str | dict[str, str] | None:
+def trained_template(vocabulary: Vocabulary, tools_in_data: bool = False) -> str | dict[str, str] | None:
     """The chat template that writes what was trained on, with no settings. None if the model's own does."""
     from rl_rollout.chat import ChatTemplate
 
     config, rollout = vocabulary.config, vocabulary.config.rollout
-    with_tools = bool(rollout.tools or rollout.environment or rollout.agent)
+    with_tools = tools_in_data or bool(rollout.tools or rollout.environment or rollout.agent)
     # An export is handed on, so a secret among the arguments stays out of it.
     stored = stored_tree(config)["data"]["chat_template_kwargs"]
     public = {name: value for name, value in stored.items() if "${oc.env:" not in str(value)}

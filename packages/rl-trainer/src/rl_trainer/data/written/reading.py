@@ -73,7 +73,7 @@ class _Reader:
         """A cell's text, or its messages in the form that templates expect."""
         what = f"the column {'.'.join(column)!r}"
         value = parsed(value_of(row, column), row.origin, what)
-        if type(value) is int:
+        if type(value) in (int, float):
             value = str(value)
         try:
             if isinstance(value, list):
@@ -103,9 +103,13 @@ class _Reader:
 
     def _check_prompt(self, row: Row, prompt: Text, responses: list[Text]) -> None:
         """For a prompt that has a column of its own."""
+        starts = [as_messages(response, "assistant")[0] for response in responses]
+        if any(start["role"] in ("system", "user") and start in as_messages(prompt) for start in starts):
+            raise ConfigError(
+                f"{row.origin}: the response repeats a message of the prompt. It must hold only what follows that."
+            )
         if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-            starts = {as_messages(response, "assistant")[0]["role"] for response in responses}
-            if "assistant" in starts and not self._config.continue_final_message:
+            if any(start["role"] == "assistant" for start in starts) and not self._config.continue_final_message:
                 raise ConfigError(
                     f"{row.origin}: the prompt ends with an assistant message, and the response is another. "
                     "Remove the first, or set data.continue_final_message=true if the response continues it."
@@ -271,7 +275,11 @@ def _tidy(message: Any, row: Row) -> Any:
     calls = _from_json(message["tool_calls"] or [])
     if not calls:
         return {key: value for key, value in message.items() if key != "tool_calls"}
-    return message | {"tool_calls": [_tidy_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]}
+    return (
+        {"content": ""}
+        | message
+        | {"tool_calls": [_tidy_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]}
+    )
 
 
 def _is_block(block: Any) -> bool:

@@ -135,11 +135,14 @@ class Turns:
                 continue
             prompt, turn = self._turn(chat, messages[:index], messages[index])
             if prefill and index == first:
-                # The template may have trimmed the text, and put more in front of it.
-                start = turn.index(prefill.strip()) + len(prefill.strip())
-                if turn.startswith(spaces := prefill[len(prefill.rstrip()) :], start):
-                    start += len(spaces)
-                prompt, turn = prompt + turn[:start], turn[start:]
+                whole = prompt + turn
+                prompt = chat.text([*messages[:index], {"role": "assistant", "content": prefill}], continued=True)
+                if not whole.startswith(prompt):
+                    raise ConfigError(
+                        "the chat template writes the prompt's last message in another way once the response is added "
+                        "to it, so data.continue_final_message can't tell the two apart."
+                    )
+                turn = whole[len(prompt) :]
             if sequences and prompt.startswith(so_far):
                 sequences[-1] += [prompt[len(so_far) :], turn]
             else:
@@ -244,9 +247,11 @@ class _Chat:
     arguments: Mapping[str, Any]
     before: str
 
-    def text(self, messages: Messages, prompt: bool = False) -> str:
+    def text(self, messages: Messages, prompt: bool = False, continued: bool = False) -> str:
         try:
-            return self.template.render(messages, self.tools, self.arguments, prompt=prompt, before=self.before)
+            return self.template.render(
+                messages, self.tools, self.arguments, prompt=prompt, continued=continued, before=self.before
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise ConfigError(f"the model's chat template fails on this chat: {error}") from None
 
@@ -256,12 +261,13 @@ def _begins_with_thinking(message: dict[str, Any]) -> bool:
 
 
 def _missing(message: dict[str, Any], turn: str) -> str | None:
-    """The first part of the message that the turn's text lacks. Templates change the space around thinking."""
+    """The first part of the message that the turn's text lacks. Templates change white space, and markers of thinking."""
+    turn = "".join(turn.split())
     for key in ("content", *_REASONING):
         value = text_of(message) if key == "content" else message.get(key)
-        if isinstance(value, str) and not all(part.strip() in turn for part in _THINKING.split(value)):
+        if isinstance(value, str) and not all("".join(part.split()) in turn for part in _THINKING.split(value)):
             return f"the `{key}`"
     for call in message.get("tool_calls", ()):
-        if call["function"]["name"] not in turn:
+        if "".join(call["function"]["name"].split()) not in turn:
             return f"the call of {call['function']['name']}"
     return None
