@@ -9,7 +9,7 @@ from rl_trainer.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, fold
 
 HEADER_WITHIN = 30
 
-_COMMON_NAMES = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, "completion"}
+_COMMON_NAMES = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, "completion", "chosen", "rejected"}
 _NUMBER_OR_DATE = re.compile(r"[-+$€£]?\d[\d.,:/ -]*%?")
 _QUESTION = re.compile(r"\S+(\s+\S+){2,}\?")
 _REMARK = re.compile(r"#\s*\w.*|.*:", re.DOTALL)

@@ -261,7 +261,7 @@ def _begins_with_thinking(message: dict[str, Any]) -> bool:
 
 
 def _missing(message: dict[str, Any], turn: str) -> str | None:
-    """The first part of the message that the turn's text lacks. Templates change white space, and markers of thinking."""
+    """The first part of the message that the turn's text lacks. White space and markers of thinking don't count."""
     turn = "".join(turn.split())
     for key in ("content", *_REASONING):
         value = text_of(message) if key == "content" else message.get(key)
