@@ -79,6 +79,9 @@ def all_checks(dry):
         # TRL takes minutes a workload.
         compare = ["benchmarks/compare.py", name, "--steps=3", "--side=ours", "--side=trl", *shape]
         checks.append(Check(f"trl-{name}", compare, alone=True, by_default=False))
+    for name in ("16gb", "80gb"):
+        # Each takes minutes, and the second 110 GiB of host memory.
+        checks.append(Check(f"memory-{name}", ["tests-backends/gpu/one_gpu.py", name], alone=True, by_default=False))
     return checks
 
 
@@ -169,7 +172,7 @@ def outcomes(checks, environment, began, seconds):
 def main():
     began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="the checks whose names start so; default: all but those of TRL")
+    parser.add_argument("names", nargs="*", help="the checks whose names start so; default: all but trl and memory")
     parser.add_argument("--libraries", type=Path, help="the archive that gather.py wrote")
     parser.add_argument("--log", type=Path, default=Path("runs/gpu-check.log"), help="for all that the checks print")
     parser.add_argument("--seconds", type=float, help=f"the limit for everything; default: {SECONDS}")

@@ -96,6 +96,17 @@ def test_lora(train):
     assert steps[-1]["actor/kl"] > steps[0]["actor/kl"]
 
 
+def test_nf4(train):
+    # Its embedding makes it large enough to be compiled.
+    settings = ["model={lora: {rank: 8}, quantization: nf4}", "algorithm.kl_coef=0.1"]
+    steps = train(*settings, vocab_size=tiny.VOCAB if DRY else 65536)
+    assert steps[-1]["actor/kl"] > steps[0]["actor/kl"]
+
+
+def test_masters_on_the_host(train):
+    train("actor.offload_optimizer=always", "algorithm.name=ppo")
+
+
 def test_offloading(train):
     train("actor={offload_weights: true, offload_optimizer: true}", "algorithm.kl_coef=0.1")
 

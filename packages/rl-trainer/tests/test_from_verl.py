@@ -156,6 +156,7 @@ def test_rewards_by_their_old_and_new_names(converted, prefix):
             "ARR.model.lora.rank=8 ARR.model.lora.target_modules=[linear_fc1]",
             {"actor.offload_weights": True, "model.lora.alpha": 32, "model.lora.targets": ["gate_proj", "up_proj"]},
         ),
+        ("ARR.model.lora_rank=4 ARR.model.lora_adapter_path=/adapters/sft", {"model.path": "/adapters/sft"}),
         (
             "data.max_response_length=64 'data.max_prompt_length=${data.max_response_length}'",
             {"data.max_prompt_tokens": 64},

@@ -13,7 +13,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rl_config import SAMPLERS, ConfigError, ModelConfig, RolloutConfig
-from rl_controller.models import load_info
+from rl_controller.models import adapter_settings, is_dequantized, load_info
 from rl_controller.replicas import ReplicaDown
 from rl_rollout.base import Generation, Request, SamplingParams
 from rl_rollout.contract import SamplerServer
@@ -40,6 +40,11 @@ class ExternalServer(SamplerServer):
     def __init__(
         self, url: str, config: RolloutConfig, model: ModelConfig, tokenizer: PreTrainedTokenizerBase, *, updates: bool
     ) -> None:
+        if updates and (adapter_settings(model) or is_dequantized(model)):
+            raise ConfigError(
+                f"rollout.backend=external can't train {model.path}, an adapter or a quantized model: a server would "
+                "hold other weights than the actor, or couldn't take the actor's. Use rollout.backend=vllm or local."
+            )
         self._config, self._tokenizer, self._updates, self._info = config, tokenizer, updates, load_info(model)
         self.url, self._http = url, Connection(url, config)
         self._places = asyncio.Semaphore(_MOST_REQUESTS)

@@ -16,6 +16,7 @@ from rl_config.checks import vllm_arguments
 from rl_controller.models import Device
 from rl_rollout.vllm import media
 from rl_rollout.vllm.extension import Executor, Extension
+from rl_rollout.vllm.loading import model_arguments
 
 
 def start_engine(
@@ -26,9 +27,7 @@ def start_engine(
     if current_platform.device_type != device.kind:
         raise ConfigError(f"{key}.backend=vllm can't use this machine's {device.kind}. Use {key}.backend=local.")
     ours = {
-        "model": serving.model.path,
-        **dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), serving.model.revision),
-        "trust_remote_code": serving.model.trust_remote_code,
+        **model_arguments(serving),
         "dtype": device.compute_dtype(serving.model.dtype),
         "runner": "generate" if serving.task == "generate" else "pooling",
         "tensor_parallel_size": parallel.tensor,

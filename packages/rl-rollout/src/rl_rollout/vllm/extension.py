@@ -17,6 +17,7 @@ from rl_config import ModelConfig
 from rl_controller.models import StoredForm
 from rl_controller.models.vision import sees
 from rl_controller.transport import Source, open_receiver
+from rl_rollout.vllm import loading as loading  # Registers our loader, before a worker loads its model.
 from rl_rollout.vllm.media import use_given_positions
 from rl_rollout.vllm.processes import FOLDER
 from rl_rollout.weights import checked_weights

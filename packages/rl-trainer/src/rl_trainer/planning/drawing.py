@@ -13,7 +13,8 @@ def draw(summary: Mapping[str, Any]) -> str:
     kind, total = {"cpu": "CPU process", "cuda": "GPU"}[summary["device"]], summary["total_devices"]
     where = "in this process" if summary["executor"] == "inline" else "on Ray"
     lines = [
-        f"Model: {summary['parameters']:,} parameters.",
+        f"Model: {summary['parameters']:,} parameters"
+        + (f", {summary['quantized_parameters']:,} of them in 4 bits." if summary["quantized_parameters"] else "."),
         f"Devices: {total}, each a {kind} with {summary['device_memory_gib']:.3g} GiB, {where}.",
         *(
             f"Replicas of {name}: {count}"
@@ -54,6 +55,8 @@ def _memory(summary: Mapping[str, Any]) -> list[str]:
     for usage in summary["memory"]:
         sizes = "".join(f"{size:12.2f}" for size in [*usage["parts_gib"].values(), usage["peak_gib"]])
         lines.append(f"{_span(*usage['devices']):9}{usage['fullest_in']:11}{sizes}")
+    if summary["host_gib"] and summary["device"] != "cpu":
+        lines.append(f"For each device that trains, {summary['host_gib']:.1f} GiB more stay in host memory.")
     return [*lines, "", _verdict(summary)]
 
 
@@ -63,9 +66,12 @@ def _verdict(summary: Mapping[str, Any]) -> str:
     peak = max(usage["peak_gib"] for usage in summary["memory"])
     problem = f"It won't fit: a device needs about {peak:.1f} GiB, and has {summary['device_memory_gib']:.1f}."
     sampler = summary["backends"].get("rollout")
-    too_large = 2 * summary["parameters"] > summary["device_memory_gib"] * 2**30
+    too_large = 2 * (summary["parameters"] - summary["quantized_parameters"]) > summary["device_memory_gib"] * 2**30
     if sampler and too_large and not sampler_capabilities(sampler).splits_replicas:
-        return f"{problem} Each sampler holds the whole model. Split it with rollout.parallel.tensor, on vLLM."
+        return (
+            f"{problem} Each sampler holds the whole model. Split it with rollout.parallel.tensor, on vLLM. "
+            "On one device, model.lora.rank=16 model.quantization=nf4 holds it in 4 bits."
+        )
     if not summary["remedies"]:
         return f"{problem} Lower {' or '.join(summary['length_keys'])}, or choose a smaller model.path."
     return f"{problem} It would with {' or with '.join(summary['remedies'])}."

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModel
 
 from rl_config import Config, ConfigError, ModelConfig, Serving, is_offline
 from rl_config.checks import data_size
-from rl_controller.models import Device, ModelInfo, loading
+from rl_controller.models import NF4_BYTES, Device, ModelInfo, loading
 from rl_engines import Engine, EngineMemory, EngineRegistry
 from rl_rollout import rows_that_fit
 from rl_trainer.planning.placement import Placement
@@ -64,6 +64,10 @@ class Estimator:
         others = _total(*(self._idle(model, info) for model, info in self.engines if model.role != role))
         return sum(others.values())
 
+    def host_bytes(self) -> int:
+        """What `offload_optimizer=always` keeps in host memory for each device that trains."""
+        return sum(self._engine(model, info, self.device).host for model, info in self.engines)
+
     def held_while_serving(self, serving: Serving, index: int) -> int:
         """Bytes of the served model's weights and of idle engines, on device `index`."""
         trains = index in self.placement.actor
@@ -84,7 +88,8 @@ class Estimator:
         each = 2 * self.policy.layers * self.policy.key_size * self._dtype.itemsize
         wanted = (min(prompts, rows) * prompt + rows * response) * each
         if self.device.kind == "cpu":
-            wanted += self.policy.parameters * self._dtype.itemsize  # Prepacked for the matrix kernel.
+            plain = self.policy.parameters - self.policy.quantized_parameters
+            wanted += plain * self._dtype.itemsize  # Prepacked for the matrix kernel.
         return max(min(wanted, limit), (prompt + response) * each)
 
     def _served_weights(self, serving: Serving, trains: bool) -> Parts:
@@ -94,7 +99,9 @@ class Estimator:
         count = (
             self.policy.parameters if serving.name == "rollout" else parameters_of(model.path, model.trust_remote_code)
         )
-        return {"weights": count * self.device.compute_dtype(model.dtype).itemsize // parts}
+        quantized = self.policy.quantized_parameters if serving.name == "rollout" else 0
+        size = (count - quantized) * self.device.compute_dtype(model.dtype).itemsize + int(quantized * NF4_BYTES)
+        return {"weights": size // parts}
 
     def _class(self, model: TrainedModel) -> type[Engine]:
         return EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, self.device.kind)
@@ -108,13 +115,15 @@ class Estimator:
         stays = self.device.kind == "cpu"
         return {
             "weights": memory.weights * (stays or not engine.offload_weights),
-            "optimizer": memory.optimizer * (stays or not engine.offload_optimizer),
+            "optimizer": memory.optimizer * (stays or not engine.offload_optimizer) + memory.host * stays,
         }
 
     def _active(self, model: TrainedModel, info: ModelInfo) -> Parts:
         memory = self._engine(model, info, room_beside(self.device, self.held_beside(model.role)))
         parts = {name: getattr(memory, name) for name in ("weights", "gradients", "optimizer", "activations")}
-        if model.engine.offload_optimizer and self.device.kind != "cpu":
+        if self.device.kind == "cpu":
+            parts["optimizer"] += memory.host
+        elif model.engine.offload_optimizer:
             # The optimizer's state comes back only when the activations are gone.
             parts[min("optimizer", "activations", key=parts.__getitem__)] = 0
         return parts

@@ -218,6 +218,8 @@ class Plan:
             "device_memory_gib": _gib(device.memory_bytes),
             "assumed": list(hardware.assumed),
             "parameters": self.policy.parameters,
+            "quantized_parameters": self.policy.quantized_parameters,
+            "host_gib": _gib(self.estimator(device).host_bytes()),
             "nodes": [
                 [list(self.roles(index)) for index in node] for node in placement.nodes(hardware.devices_per_node)
             ],
@@ -276,6 +278,7 @@ def _savings(config: Config) -> Iterator[str]:
                 "options.gradient_checkpointing=true",
                 "offload_optimizer=true",
                 "offload_weights=true",
+                "offload_optimizer=always",
             ):
                 yield f"{model.role}.{change}"
     if samples:

@@ -108,6 +108,9 @@ def _role(run: Conversion, role: str, rate: float) -> None:
         rank = run.given.get(f"{role}.model.lora_rank")
         alpha = 32 if rank and ".lora.rank=" in rank.written else 16  # Megatron's section has its own default.
         run.carry({"model.lora_alpha": Key("model.lora.alpha", alpha), **tables.LORA_KEYS}, prefix)
+        if adapter := run.get(f"{role}.model.lora_adapter_path") or run.get(f"{role}.model.lora.adapter_path"):
+            run.ours[f"{model}.path"] = model_path(adapter)
+            run.notes.append(f"{model}.path is the adapter. Its base is the model that its adapter_config.json names.")
     elif "model.lora.alpha" in run.ours:
         run.ours[f"{model}.lora"] = {"rank": 0, "alpha": None, "targets": []}
     if run.setting(f"{role}.optimizer.schedule") != "constant":

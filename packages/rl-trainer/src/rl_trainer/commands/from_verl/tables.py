@@ -145,7 +145,7 @@ REASONS = {
     r"^actor\.clip_ratio$": "verl too reads clip_ratio_low and clip_ratio_high instead",
     r"^critic\.ppo_(epochs|mini_batch)": "the critic makes the same passes and updates as the actor",
     r"custom_chat_template": "save the template as a file, and name that in model.chat_template",
-    r"lora_adapter_path|lora\.adapter_path": "a run starts a new adapter, so merge this one into the model first",
+    r"lora_adapter_path|lora\.adapter_path": "verl reads it only with a lora_rank above 0",
     r"^distillation\.(n_gpus|nnodes|.*\.(inference\.|num_replicas))": "the teacher shares the actor's devices",
     r"^distillation\.": "a teacher's log-ratio at the sampled token enters the advantage, with no other option",
     r"^ray_kwargs\.": "Ray is started for you, or joined at cluster.address",
