@@ -54,7 +54,7 @@ def _write_processor(vocabulary: Vocabulary, folder: Path) -> None:
 
 
 def _write_templates(templates: dict[str, str], folder: Path) -> None:
-    """Into every file that had one, since readers differ in which they prefer."""
+    """Writes the templates into every file that had one, since readers differ in which they prefer."""
     shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
     for name, text in templates.items():
         file = folder / ("chat_template.jinja" if name == "default" else f"{_NAMED_TEMPLATES}/{name}.jinja")
@@ -67,7 +67,7 @@ def _write_templates(templates: dict[str, str], folder: Path) -> None:
 
 
 def _add_stop_ids(stop_ids: frozenset[int], folder: Path) -> None:
-    """The source's come first: transformers pads with the first id."""
+    """Adds the missing ids to the generation config. The source's stay first, since transformers pads with the first."""
     file = folder / "generation_config.json"
     if file.exists():
         settings = _read(file)
@@ -75,8 +75,8 @@ def _add_stop_ids(stop_ids: frozenset[int], folder: Path) -> None:
         config = _read(folder / "config.json")
         config = config.get("text_config", {}) | {key: value for key, value in config.items() if value is not None}
         settings = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
-    own = settings.get("eos_token_id")
-    listed = [own] if isinstance(own, int) else own or []
+    declared = settings.get("eos_token_id")
+    listed = [declared] if isinstance(declared, int) else declared or []
     if missing := sorted(stop_ids.difference(listed)):
         _update(file, settings | {"eos_token_id": listed + missing})
 
