@@ -73,7 +73,7 @@ def write_export(
         write_folder(place, write)
     except Exception as error:
         # A worker's error comes as the cause of another.
-        if found := [own for own in (error, error.__cause__) if isinstance(own, WeightsNotFinite)]:
+        if found := [cause for cause in (error, error.__cause__) if isinstance(cause, WeightsNotFinite)]:
             raise TrainingError(f"The run diverged by step {step}: {found[0]}") from error
         raise
     return Export(target, tuple(files))
@@ -96,7 +96,7 @@ def _keep_others(old: Path, new: Path, root: Path) -> None:
             _link(entry, target)
         elif name != card.NAME and not (entry.is_file() and filecmp.cmp(entry, target, shallow=False)):
             spares = (entry.with_name(f"{entry.name}.old{number}") for number in itertools.count(1))
-            spare = next(own for own in spares if not os.path.lexists(own))
+            spare = next(path for path in spares if not os.path.lexists(path))
             _link(entry, new / spare.name)
             log.warning("%s differs from the new export's, and is kept as %s.", entry, spare.name)
 
