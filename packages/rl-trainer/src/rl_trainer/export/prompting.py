@@ -67,7 +67,7 @@ def _write_templates(templates: dict[str, str], folder: Path) -> None:
 
 
 def _add_stop_ids(stop_ids: frozenset[int], folder: Path) -> None:
-    """Adds the missing ids to the generation config. The source's stay first, since transformers pads with the first."""
+    """Adds the missing ids to the generation config, after its own: transformers pads with the first id."""
     file = folder / "generation_config.json"
     if file.exists():
         settings = _read(file)
