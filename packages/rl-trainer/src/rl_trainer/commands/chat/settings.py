@@ -9,8 +9,7 @@ from typing import Any
 
 from rl_config import Config, ConfigError, is_hub_model, load_config
 from rl_config.storage import escape, read_file
-from rl_trainer.export.checkpoint import run_of
-from rl_trainer.run.checkpoints import Checkpoints
+from rl_trainer.run.checkpoints import Checkpoints, run_of
 
 _FILTERS = ("rollout.top_p", "rollout.top_k", "rollout.min_p")
 # The run's template is not among them, since its exports have it already.

@@ -145,7 +145,8 @@ def _plain_module(model: ModelConfig) -> PreTrainedModel:
 def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
     """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
     module = _plain_module(model)
-    weights, head = dict(module.named_parameters()), module.get_output_embeddings()
+    weights: dict[str, Tensor] = dict(module.named_parameters())
+    head = module.get_output_embeddings()
     hidden: list[Tensor] = []
     if temperature is None:
         head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0][0]))
