@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl_config import load_config
+from rl_config import RewardConfig, load_config
+from rl_reward.graders.programs import CodeGrader
 from rl_trainer.run.files import read_lines
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -78,6 +79,32 @@ def test_sft_teaches_the_format_rl_mends_its_flaw_and_chat_shows_it(rl, tmp_path
     assert grpo[-1]["val/reward"] >= 0.9
     monkeypatch.setattr("sys.stdin", io.StringIO("I need six waffles today.\n"))
     assert rl("chat", str(example / "runs" / "rl"))[:2] == (0, "6 x waffles\n")
+
+
+def test_the_coding_data_is_its_generators_and_validation_has_other_names_and_numbers():
+    script = runpy.run_path(EXAMPLES / "coding" / "make_data.py")
+    for split in ("train", "val"):
+        committed = read_lines(EXAMPLES / "coding" / f"{split}.jsonl")
+        assert committed == list(script["rows"](split, len(committed)))
+    for choices in (script["NAMES"], script["CONSTANTS"]):
+        assert not set(choices["train"]) & set(choices["val"])
+
+
+def test_no_constant_passes_a_coding_task():
+    script = runpy.run_path(EXAMPLES / "coding" / "make_data.py")
+    for parameter, wording, solution in script["TASKS"]:
+        for k in script["CONSTANTS"]["train"] + script["CONSTANTS"]["val"]:
+            assert len({repr(solution(value, k)) for value in script["arguments"](parameter, k)}) > 1, wording
+
+
+def test_a_coding_step_scores_the_real_models_programs_by_their_tests(rl, tmp_path):
+    small = ["trainer.steps=1", "trainer.prompts_per_step=1", "data.shuffle=false", "data.val=[]"]
+    status, _, errors = rl("train", str(EXAMPLES / "coding" / "config.yaml"), *small)
+    assert status == 0, errors
+    samples = read_lines(tmp_path / "runs" / "coding" / "samples" / "step-000001.jsonl")
+    grade, tests = CodeGrader(RewardConfig()), read_lines(EXAMPLES / "coding" / "train.jsonl")[0]["tests"]
+    assert {sample["reward"] for sample in samples} == {0, 1}
+    assert all(grade(sample["completion"], tests) for sample in samples if sample["reward"])
 
 
 def test_gsm8k_samples_and_scores_real_rows(rl, tmp_path):

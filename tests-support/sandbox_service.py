@@ -13,8 +13,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((request, self.headers["Authorization"]))
-        if self.server.faults:
-            status, answer, *headers = self.server.faults.pop(0)
+        if self.server.faults and (fault := self.server.faults.pop(0)):
+            status, answer, *headers = fault
         elif self.path == "/run_code" and request["language"] == "python":
             status, answer, headers = 200, run_code(request), []
         else:
@@ -45,7 +45,10 @@ def run_code(request):
 
 @contextlib.contextmanager
 def sandbox_service():
-    """It has `url`, and the requests it has `seen`. It first answers with its `faults`: (status, JSON, *headers)."""
+    """It has `url`, and the requests it has `seen`. It first answers with its `faults`: (status, JSON, *headers).
+
+    A fault of None lets one request through.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.seen, server.faults = f"http://127.0.0.1:{server.server_port}", [], []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_config.fields import setting
 from rl_config.sections.parallel import ParallelConfig
+from rl_config.sections.sandbox import SandboxConfig
 
 
 @dataclass(kw_only=True)
@@ -34,7 +35,10 @@ class RolloutConfig:
     api_key_env: str | None = setting(None, "The name of the environment variable that holds those servers' key.")
     timeout_seconds: float = setting(600.0, "A replica with requests that does nothing for so long is stuck.", above=0)
     max_restarts: int = setting(3, "Restarts of a dead or stuck replica, within one step.", at_least=0)
-    tools: list[str] = setting([], "What the model may call: `file.py:function`, a whole `file.py`, or a tool config.")
+    tools: list[str] = setting(
+        [], "What the model may call: `python`, `file.py:function`, a `file.py`, or a tool config."
+    )
+    sandbox: SandboxConfig = setting(SandboxConfig(), "Where the tool `python` runs the model's programs.")
     environment: str | None = setting(None, "`file.py:Class` with `reset`, and `step` or methods that are tools.")
     agent: str | None = setting(None, "`file.py:function` that runs an episode against an OpenAI-compatible URL.")
     max_turns: int = setting(8, "The most turns of the model in one episode.", at_least=1)

@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from rl_config import ConfigError, RewardConfig
+from rl_config.support.reasoning_gym import ENTRY_COLUMN
 from rl_config.support.thinking import has_marker
 from rl_reward.graders.formulas import answers, has_two_readings, reference_formula
 from rl_reward.graders.gym import GymGrader, task_of
@@ -57,10 +58,10 @@ class DataSourceGrader:
         self._gym = GymGrader(config)
 
     def __call__(
-        self, reply: str, answer: Any, data_source: Any, row: Mapping[str, Any], truncated: bool = False
+        self, reply: str, answer: Any, data_source: Any, truncated: bool = False, reasoning_gym: Any = None
     ) -> float:
         if task_of(data_source):
-            return self._gym(reply, {**row, "data_source": data_source}, truncated)
+            return self._gym(reply, {"data_source": data_source, ENTRY_COLUMN: reasoning_gym}, truncated)
         return grader_of(data_source)(reply, answer, truncated)
 
 

@@ -80,7 +80,7 @@ class GymGrader:
         except ValueError as error:  # It worked when the data was checked.
             raise SandboxError(str(error)) from None
         token, script = secrets.token_hex(16), Path(__file__).with_name("gym_scorer.py").read_text()
-        job = {"token": token, "module": f"reasoning_gym.{SANDBOXED[task]}", "task": task}
+        job: dict[str, Any] = {"token": token, "module": f"reasoning_gym.{SANDBOXED[task]}", "task": task}
         job |= {"settings": settings, "entry": entry, "answer": answer}
         result = sandbox.run(script, json.dumps(job), deadline=time.monotonic() + seconds)
         reports = re.findall(rf"(?m)^{token} (.*)$", result.stdout)

@@ -17,9 +17,10 @@ class Writer:
 
     def __init__(self, model: ModelConfig, device: Device, key: str, batch_size: int) -> None:
         with renaming(f"{key}.path"), loading(model, "weights") as (path, options):
-            module, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 path, dtype=device.compute_dtype(model.dtype), output_loading_info=True, **options
             )
+            module, report = loaded
             if missing := report["missing_keys"]:
                 raise ConfigError(f"model.path: {path} lacks {len(missing)} of its weights, such as {min(missing)}.")
             stop_ids = {*load_info(model).stop_ids, load_tokenizer(model).eos_token_id} - {None}

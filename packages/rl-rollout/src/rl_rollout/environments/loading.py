@@ -11,6 +11,7 @@ from typing import Any
 from rl_config import ConfigError, RolloutConfig
 from rl_config.support.code import load_module, load_object
 from rl_rollout.environments import verl
+from rl_rollout.environments.python_tool import python_tool
 from rl_rollout.environments.schemas import Description, describe
 from rl_rollout.environments.tools import Tool, function_tool
 from rl_rollout.hosts.calls import wait
@@ -35,6 +36,8 @@ class EnvironmentKind:
 
 def load_tools(entry: str | Callable[..., Any], what: str, config: RolloutConfig) -> list[Tool]:
     """The tools of one entry. `what` is its setting, and `config` is there for built-in tools."""
+    if entry == "python":
+        return [function_tool(python_tool(config.sandbox, config.tool_timeout_seconds), what)]
     if isinstance(entry, str) and entry.endswith((".yaml", ".yml")):
         return verl.config_tools(Path(entry), what)
     if isinstance(entry, str) and entry.endswith(".py"):
