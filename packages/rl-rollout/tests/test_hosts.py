@@ -193,16 +193,18 @@ def test_a_cancelled_episode_is_closed_in_the_middle_of_a_call(tmp_path):
 
 
 KILLED_RUN = """
-import asyncio, os, subprocess, sys, time
+import asyncio, os, subprocess, sys
+import rl_rollout.hosts.host
 from rl_config import RolloutConfig
 from rl_config.support.pickling import dumps
 from rl_rollout.environments.tool_program import ToolProgram
 from rl_rollout.hosts.pool import HostPool
+ACT, rl_rollout.hosts.host.EXIT_SECONDS = sys.argv[1], int(sys.argv[2])
 class Game:
     def reset(self):
         self.opened = True
         print(os.getpid(), subprocess.Popen(["sleep", "60"]).pid, "torch" in sys.modules)
-        time.sleep(60)
+        exec(ACT)
     def close(self):
         print("closed", self.opened)
 pool = HostPool(dumps(ToolProgram(RolloutConfig(), {}, Game)), "rollout.environment", 60)
@@ -210,11 +212,15 @@ asyncio.run(pool.session({}, None, stateful=True, alone=False).call("reset", Non
 """
 
 
-def test_a_host_has_no_torch_and_closes_its_environments_when_the_run_is_killed():
-    with subprocess.Popen([sys.executable, "-c", KILLED_RUN], stderr=subprocess.PIPE, text=True) as run:
+@pytest.mark.parametrize(
+    ("act", "grace", "last_words"), [("import time; time.sleep(60)", "10", "closed True\n"), ("9**9**9", "1", "")]
+)
+def test_a_host_has_no_torch_and_ends_with_a_killed_run_after_closing_what_it_can(act, grace, last_words):
+    with subprocess.Popen([sys.executable, "-c", KILLED_RUN, act, grace], stderr=subprocess.PIPE, text=True) as run:
         host, child, has_torch = run.stderr.readline().split()
+        time.sleep(0.2)
         run.kill()
-        assert (has_torch, run.stderr.readline()) == ("False", "closed True\n")
+        assert (has_torch, run.stderr.read()) == ("False", last_words)
     eventually(lambda: is_gone(host) and is_gone(child))
 
 

@@ -85,6 +85,8 @@ class Host:
             except TimeoutError:
                 loaded, problem = None, f"took more than {IMPORT_SECONDS:g} s"
             else:
+                if self.loss:  # The pool has closed meanwhile.
+                    raise asyncio.CancelledError
                 problem = "" if loaded else f"ended the host process ({self._process.kill()})"
             if not loaded:
                 stack = await self._process.stack(OUR_FOLDER)
