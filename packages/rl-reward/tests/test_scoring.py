@@ -9,6 +9,7 @@ import pytest
 from rl_config import ConfigError, RewardConfig
 from rl_reward import Sample, Score
 from rl_reward.conventions import Convention
+from rl_reward.coverage import Coverage
 from rl_reward.passing import pass_sources
 
 CHAT = [{"role": "user", "content": "Q"}]
@@ -246,7 +247,10 @@ def test_only_a_name_that_means_a_bonus_keeps_a_function_from_deciding_on_a_pass
 
     def decides(name):
         conventions = {0: replace(native, named=frozenset(["answer"])), 1: native}
-        return pass_sources(RewardConfig(), [name, "tidy", "episode"], [1, 1], [], conventions, {})[0] == [0]
+        graders = pass_sources(
+            RewardConfig(), [name, "tidy", "episode"], [1, 1], [], conventions, {}, Coverage([[], []])
+        )
+        return graders(Sample(prompt="", completion="")) == [0]
 
     assert all(map(decides, ["lenient_match", "information_found", "tagger", "accuracy_with_length_penalty"]))
     assert not any(map(decides, ["len_reward", "tag_count", "xmlcount", "strictFormat", "correct_format"]))

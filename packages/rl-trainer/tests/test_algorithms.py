@@ -17,6 +17,7 @@ from rl_trainer.algorithms import PolicyLoss, ValueLoss, gae, token_weights
 from rl_trainer.algorithms.estimators import overlong_penalties
 from rl_trainer.algorithms.losses import kl_estimate
 from rl_trainer.data.order import Cursor
+from rl_trainer.data.pools import Pool
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "algorithm_reference.json").read_text())
 INPUTS = {name: torch.tensor(values, dtype=torch.float64) for name, values in REFERENCE["inputs"].items()}
@@ -142,7 +143,7 @@ def test_a_huge_log_ratio_gives_a_finite_gradient(shift, dual_clip):
 def test_each_epoch_visits_each_prompt_once(count, size):
     def visits(*overrides):
         config = load_config(None, [f"trainer.prompts_per_step={size}", *overrides])
-        cursor = Cursor(config, count, {})
+        cursor = Cursor(config, [Pool("", [None] * count)], {})
         return [index for step in range(1, 2 * count + 1) for index in cursor.take(step)]
 
     epochs = [tuple(visits()[start : start + count]) for start in range(0, 2 * count * size, count)]

@@ -150,7 +150,8 @@ def test_ids_are_cached_until_anything_changes(tmp_path, monkeypatch):
 
 
 def test_no_examples_are_no_mistake():
-    assert run(tiny()) == ([], 0)
+    prompts, dropped = run(tiny())
+    assert (list(prompts), dropped) == ([], 0)
 
 
 def test_a_real_tokenizer_gives_the_ids_of_transformers():

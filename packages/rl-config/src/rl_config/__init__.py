@@ -11,7 +11,7 @@ from rl_config.paths import HubDataset, hub_dataset, is_hub_model
 from rl_config.roles import has_reference, has_sampler, is_offline
 from rl_config.samplers import SAMPLERS, SamplerCapabilities, installed_sampler, sampler_capabilities
 from rl_config.schema import ClusterConfig, Config, TrainerConfig
-from rl_config.sections.data import DataConfig
+from rl_config.sections.data import DataConfig, SourceConfig
 from rl_config.sections.engine import CriticConfig, EngineConfig, FsdpOptions, OptimizerConfig
 from rl_config.sections.local_sampler import LocalSamplerOptions
 from rl_config.sections.megatron import MegatronOptions
@@ -27,6 +27,7 @@ from rl_config.sections.reward import (
 from rl_config.sections.rollout import RolloutConfig
 from rl_config.sections.sandbox import SandboxConfig
 from rl_config.serving import Serving, sampler_of, servings
+from rl_config.sources import named_sources, paths_of, reward_sources, source_names, source_weights
 from rl_config.storage.syntax import to_yaml
 from rl_config.values import parse_options
 
@@ -60,6 +61,7 @@ __all__ = [
     "SamplerCapabilities",
     "SandboxConfig",
     "Serving",
+    "SourceConfig",
     "TrainerConfig",
     "algorithm_parts",
     "critic_settings",
@@ -73,13 +75,18 @@ __all__ = [
     "load_config",
     "load_stored",
     "lookup",
+    "named_sources",
     "parse_options",
+    "paths_of",
     "renaming",
     "require",
     "require_library",
+    "reward_sources",
     "sampler_capabilities",
     "sampler_of",
     "servings",
+    "source_names",
+    "source_weights",
     "to_yaml",
     "with_values",
 ]

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import difflib
 import functools
+import types
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -45,6 +46,12 @@ def item_hint(hint: Any) -> Any:
     return typing.get_args(hint)[0] if typing.get_origin(hint) is list else None
 
 
+def long_form(hint: Any) -> Any:
+    """The section of a hint such as `str | SourceConfig`. Any other hint is returned as it is."""
+    options = typing.get_args(hint) if isinstance(hint, types.UnionType) else ()
+    return next(filter(is_section, options), hint)
+
+
 def is_open(hint: Any) -> bool:
     """Whether the schema leaves the keys below this one free."""
     return hint is Any or typing.get_origin(hint) is dict
@@ -61,7 +68,7 @@ def walk(cls: type = Config, prefix: str = "") -> Iterator[tuple[str, Setting]]:
         yield key, setting
         if is_section(setting.hint):
             yield from walk(setting.hint, key)
-        elif is_section(item := item_hint(setting.hint)):
+        elif is_section(item := long_form(item_hint(setting.hint))):
             yield from walk(item, join(key, 0))
         elif key in BUILT_IN_OPTIONS:
             yield from walk(BUILT_IN_OPTIONS[key], key)

@@ -6,8 +6,9 @@ import typing
 from typing import Any, Literal
 
 from rl_config.errors import ConfigError
-from rl_config.keys import is_open, is_section, item_hint, join, settings_of, unknown_key
+from rl_config.keys import is_open, is_section, item_hint, join, long_form, settings_of, unknown_key
 from rl_config.schema import Config
+from rl_config.sections.data import SourceConfig
 from rl_config.storage.syntax import read_value
 from rl_config.storage.trees import SHORT_FORMS, expand
 from rl_config.support.text import decode
@@ -33,7 +34,7 @@ def _hint_of(key: str) -> Any:
     hint: Any = Config
     parent = ""
     for name in key.split("."):
-        if is_section(hint):
+        if is_section(hint := long_form(hint)):
             if name not in settings_of(hint):
                 raise unknown_key(key, hint, parent)
             hint = settings_of(hint)[name].hint
@@ -53,9 +54,10 @@ def _read(hint: Any, text: str, key: str) -> Any:
     """YAML has a say only where its syntax is clearly meant: it would take `a: b` for a mapping and drop `# c`."""
     bare = text.strip()
     kinds = {str if typing.get_origin(kind) is Literal else kind for kind in alternatives(hint)}
-    is_text = str in kinds and not kinds & {bool, int, float}
-    takes_text = is_text or (item_hint(hint) or hint) in (str, *SHORT_FORMS)
-    if bare == "null" or not (bare or is_text or hint is Any):
+    is_text = str in kinds and kinds <= {str, type(None)}
+    text_or_more = str in kinds and not kinds & {bool, int, float}
+    takes_text = text_or_more or any(kind in (str, *SHORT_FORMS) for kind in alternatives(item_hint(hint) or hint))
+    if bare == "null" or not (bare or text_or_more or hint is Any):
         return None
     if bare.startswith(("[", "{")) and not is_text:
         return read_value(bare, key)
@@ -83,6 +85,14 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> list[str]:
             raise ConfigError(f"Can't set {key}: {parent} is {show(node)}. Set {parent} as a whole.")
         if depth == len(names) - 1:
             node[slot] = expand(hint, value, key)
+        elif isinstance(node, list) and isinstance(node[slot], str) and _is_source(names[: depth + 1], node[slot]):
+            node[slot] = {"path": node[slot]}
+            node = node[slot]
         else:
             node = node[slot] if isinstance(node, list) else node.setdefault(slot, {})
     return [key]
+
+
+def _is_source(names: list[str], value: str) -> bool:
+    """Whether it is a plain path in a list of sources, which becomes `{path: ...}` to take another key."""
+    return long_form(_hint_of(".".join(names))) is SourceConfig and not value.startswith("${")

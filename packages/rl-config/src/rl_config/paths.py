@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_config.schema import Config
+from rl_config.support.reasoning_gym import PREFIX as GYM_PREFIX
 
 _NAME = r"\w[\w.-]*"
 _SPLIT = r"\w[\w.-]*(?:\[[^\[\]]*\])?"
@@ -44,6 +45,9 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
     def model_path(path: Any, key: str) -> Any:
         return absolute(path, key) if isinstance(path, str) and not is_hub_model(path, folder_of(key)) else path
 
+    def data_path(path: str, key: str) -> str:
+        return path if path.startswith(GYM_PREFIX) or hub_dataset(path, folder_of(key)) else absolute(path, key)
+
     def code_path(name: Any, key: str) -> Any:
         match = re.fullmatch(r"(.*\.(?:py|ya?ml))(:[^:/]*)?", name or "")
         return absolute(match[1], key) + (match[2] or "") if match else name
@@ -56,8 +60,14 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
         critic["path"] = model_path(critic["path"], "critic.model.path")
     for name, sources in (("train", config.data.train), ("val", config.data.val)):
         for index, source in enumerate(sources):
-            if not hub_dataset(source, folder_of(key := f"data.{name}.{index}")):
-                sources[index] = absolute(source, key)
+            key = f"data.{name}.{index}"
+            if isinstance(source, str):
+                sources[index] = data_path(source, key)
+            elif isinstance(source.path, str):
+                source.path = data_path(source.path, f"{key}.path")
+            else:
+                source.path = [data_path(path, f"{key}.path.{number}") for number, path in enumerate(source.path)]
+    config.data.curriculum = code_path(config.data.curriculum, "data.curriculum")
     for index, function in enumerate(config.reward.functions):
         function.name = code_path(function.name, f"reward.functions.{index}.name")
     for index, model in enumerate(config.reward.models):

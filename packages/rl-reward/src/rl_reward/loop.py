@@ -15,6 +15,7 @@ from rl_config.support.host import usable_cpus
 from rl_config.support.redaction import is_credential, remember
 from rl_reward.adapters import Trl
 from rl_reward.conventions import Convention, Occasion
+from rl_reward.coverage import Coverage
 from rl_reward.judges import Judge
 from rl_reward.passing import full_marks, pass_sources
 from rl_reward.pool import Pool
@@ -69,6 +70,9 @@ class RewardLoop:
                     self._judges[len(names)] = Judge(entry.judge)
                 names.append("judge" if entry.judge.prompt else kind)
                 weights.append(entry.weight)
+        lists = [entry.sources for entry in config.functions] + [[] for _ in given]
+        lists += [entry.sources for entry in config.models] + [entry.sources for entry in config.services]
+        self._coverage = coverage = Coverage(lists)
         if required and not names:
             raise ConfigError("There is no reward. Set reward.functions to a built-in or to `file.py:function`.")
         names = _distinct([*names, "episode"])
@@ -91,10 +95,10 @@ class RewardLoop:
             if config.models:
                 self._models = _reward_models(config)
                 started.callback(self._models.close)
-            graders = pass_sources(config, names, weights, self._sources, self._conventions, self._judges)
+            graders = pass_sources(config, names, weights, self._sources, self._conventions, self._judges, coverage)
             best = full_marks(len(names), range(self._first_model, self._first_service), self._judges)
-            self._combiner = Combiner(names, [float(weight) for weight in weights], graders, best, episodes=episodes)
-            self._requirements = Requirements(self.names, self._sources, self._conventions, self._judges)
+            self._combiner = Combiner(names, list(map(float, weights)), graders, best, coverage, episodes=episodes)
+            self._requirements = Requirements(self.names, self._sources, self._conventions, self._judges, coverage)
             self._close = weakref.finalize(self, started.pop_all().close)
 
     def __enter__(self) -> Self:
@@ -152,9 +156,10 @@ class RewardLoop:
 
         async def run(indices: Iterable[int], places: Iterable[int], occasion: Occasion) -> None:
             live = {place: sample for place in places if (sample := await arrivals[place]).error is None}
-            for index in indices if live else ():
-                for place, score in (await self._score(index, live, occasion, served)).items():
-                    scores[index][place] = score
+            for index in indices:
+                if covered := {p: sample for p, sample in live.items() if self._coverage.scores(index, sample.source)}:
+                    for place, score in (await self._score(index, covered, occasion, served)).items():
+                        scores[index][place] = score
 
         places, occasion = range(len(samples)), Occasion(step, total_steps, epoch)
         arrivals = [asyncio.create_task(_arrival(item)) for item in samples]

@@ -1,12 +1,14 @@
 """Chooses the sources whose full marks make a pass, so that a bonus for format or length makes none."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rl_config import ConfigError, RewardConfig
 from rl_reward.conventions import Convention
+from rl_reward.coverage import Coverage
 from rl_reward.graders import compares_answers
 from rl_reward.judges import Judge
+from rl_reward.records import Sample
 from rl_reward.sources import Source
 
 _BONUS = re.compile(r"(?i)(?<!in)format|length|bonus|penalty|style|(?<![a-z])(?:len(?![a-z])|tag(?!g)|xml)")
@@ -21,12 +23,11 @@ def pass_sources(
     sources: Sequence[Source],
     conventions: Mapping[int, Convention],
     judges: Mapping[int, Judge],
-) -> list[list[int]]:
-    """Their places in `names`, which ends with the episode: for a sample without a reward of its own, and with."""
-    if config.pass_source is not None:
-        if config.pass_source not in names:
-            raise ConfigError(f"reward.pass_source={config.pass_source} is none of the rewards: {', '.join(names)}.")
-        return [[names.index(config.pass_source)]] * 2
+    coverage: Coverage,
+) -> Callable[[Sample], list[int]]:
+    """Gives, for a sample, their places in `names`, which ends with the episode."""
+    if config.pass_source is not None and config.pass_source not in names:
+        raise ConfigError(f"reward.pass_source={config.pass_source} is none of the rewards: {', '.join(names)}.")
 
     def kind(index: int) -> int:
         if index < len(sources) and sources[index].is_built_in:
@@ -37,10 +38,18 @@ def pass_sources(
             return _READS_ANSWER if conventions[index].reads_answer() else _OTHER
         return _READS_ANSWER if index in judges and "answer" in judges[index].needs else _OTHER
 
-    ranks = [(kind(index), -weight) for index, weight in enumerate(weights)]
-    return [
-        [index for index, rank in enumerate(own) if rank == min(own)] for own in (ranks, [*ranks, (_EPISODE, -1.0)])
-    ]
+    ranks = [*((kind(index), -weight) for index, weight in enumerate(weights)), (_EPISODE, -1.0)]
+    episode, named = len(weights), None if config.pass_source is None else names.index(config.pass_source)
+
+    def graders(sample: Sample) -> list[int]:
+        asked = coverage.of(sample.source)
+        if named is not None and named in (*asked, episode):
+            return [named]
+        if sample.reward is not None:
+            asked.append(episode)
+        return [index for index in asked if ranks[index] == min(ranks[other] for other in asked)]
+
+    return graders
 
 
 def full_marks(count: int, models: range, judges: Mapping[int, Judge]) -> list[float | None]:

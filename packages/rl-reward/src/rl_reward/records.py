@@ -16,6 +16,8 @@ class Sample:
     """Only the policy's own text, never a tool's."""
     answer: Any = None
     row: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    """The name of its row's source. A reward that has `sources` scores only those."""
     completion_ids: Sequence[int] = ()
     group: int | None = None
     messages: Sequence[dict[str, Any]] = ()

@@ -11,6 +11,7 @@ from rl_config.checks import placeholders
 from rl_config.support.terminal import printable
 from rl_reward.adapters import Verl
 from rl_reward.conventions import Convention
+from rl_reward.coverage import Coverage
 from rl_reward.graders import compares_answers, has_one_reading
 from rl_reward.graders.code_tests import UnreadableTests, read_tests
 from rl_reward.graders.gym import GymGrader, task_of
@@ -36,23 +37,30 @@ class Requirements:
     sources: Sequence[Source]
     conventions: Mapping[int, Convention]
     judges: Mapping[int, Judge]
+    coverage: Coverage
 
     def check(self, samples: Iterable[tuple[str, Sample]]) -> set[str]:
         """Returns the data's columns."""
         of_each, of_some = self._needs()
         graders = [(index, source) for index, source in enumerate(self.sources) if source.is_built_in]
         gyms = {index: GymGrader(source.config) for index, source in graders if source.label == "data_source"}
-        columns, first, count = set[str](), None, 0
+        # By source: its columns, and where it begins.
+        columns_of, first_of, count = defaultdict[str | None, set[str]](set), dict[str | None, str](), 0
         unreadable: dict[int, list[str]] = defaultdict(list)
         for origin, sample in samples:
-            first, count = first or origin, count + 1
+            first_of.setdefault(sample.source, origin)
+            columns, count = columns_of[sample.source], count + 1
             columns.update(sample.row)
             if sample.answer is not None:
                 columns.add("answer")
             for index, name in of_each:
+                if not self.coverage.scores(index, sample.source):
+                    continue
                 if sample.answer is None if name == "answer" else name not in sample.row:
                     raise self._lacking(index, name, f"the row at {origin} has none", sample.row)
             for index, source in graders:
+                if not self.coverage.scores(index, sample.source):
+                    continue
                 if source.label == "code":
                     if problem := _problem_of_tests(source, sample):
                         unreadable[index].append(f"{origin}: {problem}")
@@ -60,11 +68,16 @@ class Requirements:
                     _check_gym_row(gyms[index], origin, sample)
                 elif not _reads_reference(source, origin, sample):
                     unreadable[index].append(f"{origin}: {reprlib.repr(sample.answer)}")
+
+        def columns_for(index: int) -> set[str]:
+            return {name for key, names in columns_of.items() if self.coverage.scores(index, key) for name in names}
+
         for index, name in of_some:
-            if first and name not in columns:
-                raise self._lacking(index, name, f"no row has one, from {first} on", columns)
+            firsts = [origin for key, origin in first_of.items() if self.coverage.scores(index, key)]
+            if firsts and name not in columns_for(index):
+                raise self._lacking(index, name, f"no row has one, from {firsts[0]} on", columns_for(index))
         for index, judge in self.judges.items():
-            if "reply" in columns and "completion" not in placeholders(judge.config):
+            if "reply" in columns_for(index) and "completion" not in placeholders(judge.config):
                 raise ConfigError(
                     f"Reward `{self.names[index]}` wouldn't see what it judges, because {{reply}} in judge.prompt is "
                     "the data's column of that name. Use {completion}, or rename the column."
@@ -72,7 +85,7 @@ class Requirements:
         for index, rows in unreadable.items():
             message = _UNUSABLE_TESTS if self.sources[index].label == "code" else _UNREADABLE_REFERENCES
             log.warning(message, self.names[index], len(rows), count, printable("\n  ".join(rows[:_ROWS_SHOWN])))
-        return columns
+        return set[str]().union(*columns_of.values())
 
     def _needs(self) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
         """What each row must have, and what some row must."""

@@ -5,11 +5,12 @@ import numbers
 import reprlib
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from rl_config.support.redaction import redacted
+from rl_reward.coverage import Coverage
 from rl_reward.protocol import failure
 from rl_reward.records import Sample, Score
 
@@ -66,15 +67,15 @@ class Combiner:
         self,
         names: Sequence[str],
         weights: Sequence[float],
-        graders: Sequence[Sequence[int]],
+        graders: Callable[[Sample], Sequence[int]],
         full_marks: Sequence[float | None],
+        coverage: Coverage,
         *,
         episodes: bool,
     ) -> None:
-        """The last name is that of a sample's own reward. `graders` are the sources that decide on a pass: for a
-        sample without a reward of its own, and for one with."""
+        """The last name is that of a sample's own reward. `graders` gives those that decide on a sample's pass."""
         self._graders, self._full_marks, self._episodes = graders, full_marks, episodes
-        self._names = names
+        self._names, self._coverage = names, coverage
         self._weights = [*weights, 1.0]
         self._reserved = set(names[:-1]) if len(weights) > 1 else set()
         self._labels: dict[tuple[str, str], str] = {}
@@ -110,15 +111,19 @@ class Combiner:
             return Score(None, metrics, redacted(sample.error or "The episode failed"), failed=not sample.outage)
         if self._episodes and not errors and not terms and sample.truncated:
             return Score(None, metrics, _CUT_OFF, failed=True)
-        if self._episodes and len(parts) == 1 and not errors and not terms:
-            errors = ["The agent or environment gave no reward, and reward.functions is empty."]
+        asked = [self._names[index] for index in self._coverage.of(sample.source)]
+        if self._episodes and not asked and not errors and not terms:
+            rest = "reward.functions is empty" if len(parts) == 1 else "no other reward scores its source"
+            errors = [f"The agent or environment gave no reward, and {rest}."]
+        if not errors and not terms and not asked and len(parts) > 1:
+            errors = [f"No reward scores the source {sample.source!r}."]
         if not errors and not terms:
-            errors = [f"Reward `{name}` returned None or NaN" for name in self._names[:-1]]
+            errors = [f"Reward `{name}` returned None or NaN" for name in asked]
         if not math.isfinite(sum(terms)):
             errors.append(f"The weighted sum of {', '.join(self._names[:-1])} is not finite")
         if errors:
             return Score(None, metrics, redacted("\n".join(errors)), failed=any(part.failed for part in parts))
-        return Score(sum(terms, 0.0), metrics, passed=self._passed(parts, self._graders[sample.reward is not None]))
+        return Score(sum(terms, 0.0), metrics, passed=self._passed(parts, self._graders(sample)))
 
     def _passed(self, parts: Sequence[Score], graders: Sequence[int]) -> bool | None:
         marks = [(mark, self._full_marks[index]) for index in graders if (mark := _mark(parts[index])) is not None]

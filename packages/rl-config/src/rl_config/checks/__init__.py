@@ -3,6 +3,7 @@
 from rl_config.checks.features import check_features
 from rl_config.checks.layout import check_layout, data_size
 from rl_config.checks.reward import PLACEHOLDER, check_reward, placeholders
+from rl_config.checks.sources import check_reward_sources
 from rl_config.sections.vllm import check_vllm_temperature, vllm_arguments
 from rl_config.serving import check_servers, check_serving
 
@@ -11,6 +12,7 @@ __all__ = [
     "check_features",
     "check_layout",
     "check_reward",
+    "check_reward_sources",
     "check_servers",
     "check_serving",
     "check_vllm_temperature",

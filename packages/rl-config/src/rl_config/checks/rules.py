@@ -5,6 +5,7 @@ from rl_config.checks.algorithm import check_algorithm
 from rl_config.checks.features import check_features, check_quantized_sampler
 from rl_config.checks.layout import check_layout
 from rl_config.checks.reward import check_reward
+from rl_config.checks.sources import check_sources
 from rl_config.critic import critic_settings, has_critic
 from rl_config.errors import ConfigError
 from rl_config.keys import lookup, walk
@@ -37,6 +38,7 @@ def check(config: Config) -> None:
         check_features(config.model, config.actor, "actor")
     check_quantized_sampler(config)
     check_algorithm(config)
+    check_sources(config)
     check_reward(config.reward)
     _check_rollout(config.rollout)
     check_servers(config.rollout, sampler_of(config))

@@ -11,6 +11,7 @@ from typing import Any
 from rl_config import Config, ConfigError, ModelConfig, RolloutConfig
 from rl_reward import Sample, Score, asked, text_of
 from rl_trainer.data import Example, read_rows, to_examples
+from rl_trainer.data.rows import with_source_names
 from rl_trainer.data.task import as_sample
 from rl_trainer.given import Given
 from rl_trainer.planning.requirements import check_requirements
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def score_file(config: Config, file: Path) -> list[Score]:
     """A score for each row of a data file that has a `completion` column."""
-    examples = to_examples(read_rows([file.absolute()], "FILE", config.data), config.data, prompt_required=False)
+    rows = with_source_names(read_rows([file.absolute()], "FILE", config.data), config)
+    examples = to_examples(rows, config.data, prompt_required=False)
     samples, model = _samples(config, examples), replace(config.model)
     # With no server to sample from and nothing to train, the only roles are the reward models.
     config.trainer.mode, config.algorithm.teacher = "rollout_only", None

@@ -45,10 +45,10 @@ def value_of(row: Row, column: Column | None) -> Any:
     return None if value is ABSENT else value
 
 
-def by_source(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    sources: dict[str, list[Row]] = {}
+def by_source(rows: Iterable[Row]) -> dict[tuple[str, str | None], list[Row]]:
+    sources: dict[tuple[str, str | None], list[Row]] = {}
     for row in rows:
-        sources.setdefault(row.source, []).append(row)
+        sources.setdefault(row.part, []).append(row)
     return sources
 
 

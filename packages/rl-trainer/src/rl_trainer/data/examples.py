@@ -31,19 +31,31 @@ class Example:
     pictures: Pictures | None = None
     shapes: tuple[Any, ...] = ()
     """Equal for two rows whose pictures take equally many tokens."""
+    source_name: str | None = None
+    """The name that the config gives to its source."""
+
+    @property
+    def data_source(self) -> str | None:
+        """The row's column of that name."""
+        source = self.row.get("data_source")
+        return None if source is None else str(source) or None
 
     @property
     def source(self) -> str | None:
-        """The row's `data_source`."""
-        source = self.row.get("data_source")
-        return None if source is None else str(source) or None
+        """What rewards, metrics and samples files know its source as."""
+        return self.source_name or self.data_source
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The row as users' code gets it: with its source's name as `source`, unless it has such a column."""
+        return {"source": self.source_name} | self.row if self.source_name else self.row
 
 
 def to_examples(rows: Iterable[Row], config: DataConfig, *, prompt_required: bool = True) -> list[Example]:
     """One example for each row. Without `prompt_required`, a source that has no prompt column gets "" as prompt."""
     rows = list(rows)
     columns = {source: _choose_columns(group, config, prompt_required) for source, group in by_source(rows).items()}
-    return examine_pictures([_example(row, config, *columns[row.source]) for row in rows])
+    return examine_pictures([_example(row, config, *columns[row.part]) for row in rows])
 
 
 def examine_pictures[E: Example](examples: list[E]) -> list[E]:
@@ -96,7 +108,9 @@ def _example(
     prompt, pictures = illustrated(parsed(prompt, row.origin, "the prompt"), row, media)
     if prompt_column and (fault := prompt_fault(prompt, config)):
         raise ConfigError(f"{row.origin}: the prompt in column {'.'.join(prompt_column)!r} {fault}.")
-    return Example(without_nulls(prompt), answer, columns.values(row), row.origin, pictures)
+    return Example(
+        without_nulls(prompt), answer, columns.values(row), row.origin, pictures, source_name=row.source_name
+    )
 
 
 def parsed(value: Any, origin: str, what: str) -> Any:

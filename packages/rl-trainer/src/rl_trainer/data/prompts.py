@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from rl_config import ConfigError, DataConfig
 from rl_trainer.data import cache
@@ -81,7 +81,7 @@ class _Renderer:
             raise ConfigError(f"{example.origin}: the model's processor fails on this row: {error}") from None
 
 
-class _Prompts(Sequence[Prompt]):
+class Prompts(Sequence[Prompt]):
     """The prompts that fit, made on demand. `numbers` holds each example's length, then the ids of those that fit.
 
     Pictures are processed each time that their prompt is made. They count in a length only if it is over the limit.
@@ -92,10 +92,20 @@ class _Prompts(Sequence[Prompt]):
         self._kept = array("I", (index for index in range(len(examples)) if numbers[index] <= limit))
         self._starts = array("Q", itertools.accumulate(map(numbers.__getitem__, self._kept), initial=len(examples)))
 
+    @property
+    def examples(self) -> list[Example]:
+        return [self._examples[index] for index in self._kept]
+
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Prompt]: ...
+
+    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         if isinstance(at := range(len(self))[index], range):
             return [self[each] for each in at]
         example, ids = self._examples[self._kept[at]], self._numbers[self._starts[at] : self._starts[at + 1]]
@@ -113,14 +123,14 @@ def tokenize(
     context_length: int | None = None,
     processor: Processor | None = None,
     vocab_size: int | None = None,
-) -> tuple[Sequence[Prompt], int]:
+) -> tuple[Prompts, int]:
     """The prompts that fit, in order, and the number that were dropped as overlong.
 
     `vocab_size` is the number of rows of the model's embedding, which a tokenizer with added tokens may exceed.
     """
-    if not examples:
-        return [], 0
     renderer = _Renderer(config, agent, why_no_template(config, tokenizer), processor)
+    if not examples:
+        return Prompts([], array("I"), 0, renderer), 0
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
     cached = len(examples) >= CACHED_FROM and not any(example.pictures for example in examples)
     name = _cache_key(examples, renderer, tokenizer, (limit, vocab_size)) if cached else None
@@ -128,7 +138,7 @@ def tokenize(
         numbers = _encode(examples, renderer, tokenizer, limit, vocab_size)
         if name:
             cache.store(name, numbers)
-    if not (kept := _Prompts(examples, numbers, limit, renderer)):
+    if not (kept := Prompts(examples, numbers, limit, renderer)):
         shortest = min(numbers)
         remedy = f"Raise data.max_prompt_tokens, which is {config.max_prompt_tokens}."
         if context_length is not None and shortest >= context_length:

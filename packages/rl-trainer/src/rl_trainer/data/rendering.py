@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rl_config import Config, ConfigError, sampler_of
-from rl_trainer.data import Example, Prompt, tokenize
+from rl_trainer.data import Example, tokenize
+from rl_trainer.data.prompts import Prompts
 from rl_trainer.data.task import read_examples, require_model
 from rl_trainer.data.vocabulary import Vocabulary
 
@@ -30,7 +31,7 @@ class PromptMaker:
             vocab_size=vocabulary.vocab_size,
         )
 
-    def prompts(self, examples: Sequence[Example], split: str, key: str | None = None) -> Sequence[Prompt]:
+    def prompts(self, examples: Sequence[Example], split: str, key: str | None = None) -> Prompts:
         """Those that fit. Validation would flatter the model without its long rows, so only the context limits them."""
         vocabulary, key = self.vocabulary, key or f"data.{split}"
         data, context = self.config.data, vocabulary.context_length
@@ -70,7 +71,7 @@ class PromptMaker:
         return None if sampler.capabilities.takes_media else f"rollout.backend={sampler.backend} takes only text"
 
 
-def load_prompts(config: Config, split: str = "train") -> Sequence[Prompt]:
+def load_prompts(config: Config, split: str = "train") -> Prompts:
     """The prompts of `data.train` or `data.val` as the model will see them, without the overlong ones."""
     require_model(config)
     examples = read_examples(config, split)

@@ -5,14 +5,16 @@ import re
 import reprlib
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rl_config import Config, ConfigError, DataConfig, hub_dataset, require
+from rl_config import Config, ConfigError, DataConfig, hub_dataset, named_sources, paths_of, require, source_names
+from rl_config.support.reasoning_gym import PREFIX as GYM_PREFIX
 from rl_trainer.data.formats.arrow import dataset_rows, is_dataset
 from rl_trainer.data.formats.files import MAX_ROW_DEPTH, TOO_DEEP, numbered, read_file
 from rl_trainer.data.formats.hub import read_hub
+from rl_trainer.data.formats.reasoning_gym import read_reasoning_gym
 
 MAX_ROW_BYTES = 256 << 20
 
@@ -25,7 +27,14 @@ class Row:
     origin: str
     """Its place, for messages: "/data/train.jsonl, line 3"."""
     source: str = field(default="", compare=False)
-    """Rows of one source use the same columns."""
+    """Its file or data set."""
+    source_name: str | None = field(default=None, compare=False)
+    """The name that the config gives to its source."""
+
+    @property
+    def part(self) -> tuple[str, str | None]:
+        """Equal for rows that use the same columns."""
+        return self.source, self.source_name
 
 
 def read_rows(
@@ -42,7 +51,10 @@ def read_rows(
         if not isinstance(source, str | os.PathLike):
             rows.append(_row(source, key, place))
             continue
-        if isinstance(source, str) and (dataset := hub_dataset(source, Path.cwd())):
+        if isinstance(source, str) and source.startswith(GYM_PREFIX):
+            name = source
+            found = [_row(record, source, where) for where, record in read_reasoning_gym(source, key)]
+        elif isinstance(source, str) and (dataset := hub_dataset(source, Path.cwd())):
             name = source
             found = [_row(record, source, where) for where, record in read_hub(dataset, source, key, config)]
         else:
@@ -59,14 +71,30 @@ def read_split(config: Config, split: str, rows: Iterable[Mapping[str, Any]] | N
     key = f"data.{split}"
     if rows is None:
         require(config, key)
-        return read_rows(getattr(config.data, split), key, config.data)
+        if not (sources := named_sources(config, split)):
+            return with_source_names(read_rows(getattr(config.data, split), key, config.data), config)
+        return [
+            Row(row.values, row.origin, row.source, name)
+            for name, source in sources.items()
+            for row in read_rows(paths_of(source), key, config.data)
+        ]
     rows = list(rows)
     if not all(isinstance(row, Mapping) for row in rows) or (split == "train" and not rows):
         raise ConfigError(
             f"{split}_rows must hold a mapping for each row, such as {{'prompt': '...'}}. "
             f"For a DataFrame, pass its to_dict('records'). Files are named in {key}."
         )
-    return read_rows(rows, key)
+    return with_source_names(read_rows(rows, key), config)
+
+
+def with_source_names(rows: list[Row], config: Config) -> list[Row]:
+    """Rows from no named source, each given to the one that its column `source` names, if the config knows that."""
+    if not (names := source_names(config)):
+        return rows
+    return [
+        replace(row, source_name=name) if isinstance(name := row.values.get("source"), str) and name in names else row
+        for row in rows
+    ]
 
 
 def _read_part(name: str, key: str, config: DataConfig) -> list[Row]:

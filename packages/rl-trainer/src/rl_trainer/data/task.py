@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rl_config import Config, ConfigError, DataConfig, require
 from rl_reward import RewardLoop, Sample
 from rl_trainer.data import Example, Prompt, read_rows, to_examples
-from rl_trainer.data.rows import read_split
+from rl_trainer.data.rows import read_split, with_source_names
 from rl_trainer.given import Rows
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def examples_of(config: Config, prompts: Sequence[Any], key: str) -> list[Exampl
         column = getattr(data, name)
         if column and not any(column in row or column.partition(".")[0] in row for row in rows):
             data = replace(data, **{name: getattr(DataConfig(), name)})
-    return to_examples(read_rows(rows, key), data, prompt_required=_needs_prompts(config))
+    return to_examples(with_source_names(read_rows(rows, key), config), data, prompt_required=_needs_prompts(config))
 
 
 def _needs_prompts(config: Config) -> bool:
@@ -55,7 +55,8 @@ def as_sample(
         prompt=example.prompt,
         completion=completion,
         answer=example.answer,
-        row=example.row,
+        row=example.columns,
+        source=example.source,
         completion_ids=ids,
         group=group,
         **more,

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from rl_config import Config, hub_dataset
+from rl_config import Config, hub_dataset, source_weights
 from rl_config.storage import stored_tree
 from rl_config.support.redaction import redacted
 from rl_trainer.run.best import by_code
@@ -24,12 +24,12 @@ _SEAL = "<!-- rl-stack replaces this card until you edit it. Checksum: {} -->\n"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _SETTINGS = {
     "model": "dtype lora quantization chat_template",
-    "data": "system_prompt max_prompt_tokens",
+    "data": "system_prompt max_prompt_tokens curriculum",
     "rollout": "samples_per_prompt max_new_tokens temperature top_p top_k min_p stop tools environment agent",
     "actor": "optimizer",
     "trainer": "steps prompts_per_step seed eval_temperature",
 }
-_PATHS = ("chat_template", "tools", "environment", "agent", "advantage", "loss", "teacher")
+_PATHS = ("chat_template", "curriculum", "tools", "environment", "agent", "advantage", "loss", "teacher")
 
 
 def write_card(config: Config, run: Path, step: int, folder: Path) -> None:
@@ -44,8 +44,8 @@ def write_card(config: Config, run: Path, step: int, folder: Path) -> None:
     contents = json.loads((run / "run.json").read_text())["contents"]
     facts = {
         "Base model": _code(base) + (f" at {_code(commit)}" if commit else ""),
-        "Training data": _data(settings["data"]["train"], contents.get("data.train")),
-        "Validation data": _data(settings["data"]["val"], contents.get("data.val")),
+        "Training data": _data(settings["data"]["train"], source_weights(config), contents.get("data.train")),
+        "Validation data": _data(settings["data"]["val"], {}, contents.get("data.val")),
         "Reward": _rewards(settings["reward"], contents.get("rewards")),
     }
     parts = [
@@ -82,8 +82,17 @@ def _metadata(file: Path) -> Mapping[str, Any]:
     return metadata if isinstance(metadata, dict) else {}
 
 
-def _data(sources: list[str], rows: str | None) -> str:
-    names = ", ".join(_code(own if hub_dataset(own, Path(os.sep)) else PurePath(own).name) for own in sources)
+def _data(entries: list[Any], weights: Mapping[str, float], rows: str | None) -> str:
+    parts = []
+    for entry in entries:
+        source: dict[str, Any] = entry if isinstance(entry, dict) else {"path": entry, "name": None}
+        paths = [source["path"]] if isinstance(source["path"], str) else source["path"]
+        files = " and ".join(_code(path if hub_dataset(path, Path(os.sep)) else PurePath(path).name) for path in paths)
+        parts.append(f"{files} as {_code(source['name'])}" if source["name"] else files)
+    if weights:
+        shares = (weight / sum(weights.values()) for weight in weights.values())
+        parts = [f"{part} at {share:.1%}" for part, share in zip(parts, shares, strict=True)]
+    names = ", ".join(parts)
     if not rows or rows.startswith("0 rows"):
         return names
     return f"{names} ({rows})" if names else rows
@@ -95,7 +104,10 @@ def _rewards(reward: Mapping[str, Any], callables: str | None) -> str:
         named.append((f"the {'judge' if own['judge']['prompt'] else 'model'} {_code(_file_name(own['path']))}", own))
     for own in reward["services"]:
         named.append((f"the judge {_code(own['model'])}" if own["model"] else "a service", own))
-    listed = [f"{name} x {own['weight']:g}" for name, own in named]
+    listed = []
+    for name, settings in named:
+        scope = f" for {' and '.join(map(_code, settings['sources']))}" if settings["sources"] else ""
+        listed.append(f"{name} x {settings['weight']:g}{scope}")
     return ", ".join(listed + ([callables] if callables and callables != "no callables" else []))
 
 

@@ -1,4 +1,4 @@
-"""Checksums of the user's code that a run calls: rewards, tools, environments, agents, advantages and losses."""
+"""Checksums of the user's code that a run calls, such as rewards, tools, agents, curricula and losses."""
 
 import ast
 import functools
@@ -36,6 +36,7 @@ def code_pieces(config: Config, given: Given) -> dict[str, Piece]:
     references = {f"reward.functions.{index}": own.name for index, own in enumerate(config.reward.functions)}
     references |= {f"rollout.tools.{index}": tool for index, tool in enumerate(config.rollout.tools)}
     references |= {"rollout.environment": config.rollout.environment or "", "rollout.agent": config.rollout.agent or ""}
+    references |= {"data.curriculum": config.data.curriculum or ""}
     if config.trainer.mode == "train_only":
         references = {}
     references |= {"algorithm.advantage": config.algorithm.advantage, "algorithm.loss": config.algorithm.loss}

@@ -1,14 +1,16 @@
 """What makes two runs the same run, so that one may resume the other."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from rl_config import Config, ConfigError, lookup, with_values
+from rl_config import Config, ConfigError, lookup, named_sources, source_weights, with_values
 from rl_config.storage import is_unresolved, stored_tree
 from rl_trainer.data import Example
 from rl_trainer.data.cache import checksum
+from rl_trainer.data.pools import ALL_ROWS, weighted_parts
 from rl_trainer.data.written import WrittenExample
 from rl_trainer.given import Given, name_of
 from rl_trainer.run.files import flatten
@@ -36,6 +38,7 @@ MAY_CHANGE = (
     "model.path",
     "model.revision",
     "model.trust_remote_code",
+    "reward.sandbox",
     "reward.timeout_seconds",
     "reward.workers",
     "rollout.api_key_env",
@@ -46,6 +49,7 @@ MAY_CHANGE = (
     "rollout.memory_fraction",
     "rollout.options",
     "rollout.parallel",
+    "rollout.sandbox",
     "rollout.timeout_seconds",
     "rollout.tool_timeout_seconds",
     "rollout.urls",
@@ -62,6 +66,7 @@ MAY_CHANGE = (
 )
 # A resume that doesn't name these has the run's own, since the defaults would delete checkpoints.
 RETENTION = ("trainer.keep_best", "trainer.keep_checkpoints")
+_POOL = "data.train's source "
 TOOLS = "tools in data.train"
 """The key of `contents` that a run has if its rows for SFT or DPO use tools. Its exported template must write them."""
 
@@ -83,6 +88,22 @@ def contents(
         except OSError as error:
             raise ConfigError(f"model.chat_template: can't read {template}: {error.strerror}.") from None
     return found
+
+
+def source_contents(config: Config, train: Sequence[Example], val: Sequence[Example]) -> dict[str, str]:
+    """What named sources add to `contents`: which rows each has, and for those with weights a checksum of their own."""
+    found = {_POOL + name: _digest(part) for name, part in weighted_parts(config, train).items()}
+    for split, examples in ("train", train), ("val", val):
+        if named_sources(config, split):
+            counts = Counter(example.source_name for example in examples)
+            found[f"the rows of each source in data.{split}"] = ", ".join(f"{n}: {rows}" for n, rows in counts.items())
+    return found
+
+
+def pool_checksums(contents: Mapping[str, str]) -> dict[str, str | None]:
+    """Those of the rows that have a place of their own in a checkpoint, by the name of that place."""
+    pools = {key.removeprefix(_POOL): value for key, value in contents.items() if key.startswith(_POOL)}
+    return {**pools} or {ALL_ROWS: contents.get("data.train")}
 
 
 def replay_contents(first_batch: Path) -> dict[str, str]:
@@ -150,9 +171,10 @@ def _settings(config: Config) -> dict[str, Any]:
     rollout, algorithm = tree["rollout"], tree["algorithm"]
     rollout["tools"] = [PurePath(tool).name for tool in rollout["tools"]]
     files = (rollout, "agent"), (rollout, "environment"), (algorithm, "advantage"), (algorithm, "loss")
-    for section, key in (*files, (tree["trainer"], "replay")):
+    for section, key in (*files, (tree["trainer"], "replay"), (tree["data"], "curriculum")):
         section[key] = section[key] and PurePath(section[key]).name
     algorithm["teacher"] = "set" if algorithm["teacher"] else None
-    for kind, kept in ("models", ("weight", "label", "judge")), ("services", ("weight", "judge", "model")):
-        tree["reward"][kind] = [{key: source[key] for key in kept} for source in tree["reward"][kind]]
-    return dict(flatten(tree, without=MAY_CHANGE))
+    for kind, kept in ("models", ("label", "judge")), ("services", ("judge", "model")):
+        tree["reward"][kind] = [{key: one[key] for key in ("weight", "sources", *kept)} for one in tree["reward"][kind]]
+    weights = {f"the weight of the source {name}": weight for name, weight in source_weights(config).items()}
+    return dict(flatten(tree, without=MAY_CHANGE)) | weights

@@ -8,7 +8,7 @@ from typing import Any, Self
 import rich.progress
 from rich.console import Console
 
-from rl_config import Config, has_sampler, is_offline
+from rl_config import Config, has_sampler, is_offline, source_weights
 from rl_trainer.callbacks import Observer
 from rl_trainer.run.best import validation_interval
 from rl_trainer.run.display import is_news, number, say
@@ -36,6 +36,9 @@ def announce(config: Config, hardware: str, sizes: tuple[int, int], folder: RunF
     else:
         kind = "Rows" if is_offline(config) else "Prompts"
         say(f"{kind}: {sizes[0]} for training, {sizes[1]} for validation. Steps: {trainer.steps}.")
+    if weights := source_weights(config):
+        shares = (f"{name} {weight / sum(weights.values()):.1%}" for name, weight in weights.items())
+        say(f"Shares of the sources: {', '.join(shares)}.")
     if has_sampler(config):
         say(
             f"Sampling: temperature {rollout.temperature}, top_p {rollout.top_p}, "

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, load_stored
+from rl_trainer.data.pools import ALL_ROWS
 from rl_trainer.run import origin
 from rl_trainer.run.checkpoints import Checkpoints, run_of
 from rl_trainer.run.divergence import diverged_after
+from rl_trainer.run.identity import pool_checksums
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ def at_checkpoint(run: Path, step: int) -> StartingPoint:
         cursor = json.loads((checkpoint / CURSOR_FILE).read_text())
     else:
         # The file is optional in format 1: without it, each step has taken equally many rows.
-        cursor = {"position": step * load_stored(run / "config.yaml").trainer.prompts_per_step}
+        cursor = {ALL_ROWS: {"position": step * load_stored(run / "config.yaml").trainer.prompts_per_step}}
     return StartingPoint(step, checkpoint, json.loads((checkpoint / STATE_FILE).read_text()), cursor)
 
 
@@ -110,8 +112,7 @@ class Parent:
     def _adapted(self, start: StartingPoint, contents: Mapping[str, str]) -> StartingPoint:
         """Without what belongs to settings that the new run has changed."""
         saved_contents = json.loads((self.run / "run.json").read_text())["contents"]
-        if saved_contents.get("data.train") != contents.get("data.train"):
-            start = replace(start, cursor={})
+        start = replace(start, cursor=_places_kept(start.cursor, saved_contents, contents))
         if self._saved.algorithm.kl_coef != self._config.algorithm.kl_coef:
             start = replace(start, state={name: value for name, value in start.state.items() if name != "kl_coef"})
         return start
@@ -123,6 +124,16 @@ class Parent:
                     f"{_KEY}: the weights of {self.run} were trained with {key}.lora.{name}={was}, not {now}. "
                     f"Set that, or write the model with `rl export {self.run}` and name it as model.path."
                 )
+
+
+def _places_kept(cursor: Mapping[str, Any], saved: Mapping[str, str], contents: Mapping[str, str]) -> dict[str, Any]:
+    """The place in each of the new run's pools whose rows the parent had too, under whichever name."""
+    before, places = pool_checksums(saved), {}
+    for name, checksum in pool_checksums(contents).items():
+        same = [old for old in (name, *before) if old in cursor and before.get(old) == checksum]
+        if same:
+            places[name] = cursor[same[0]]
+    return places
 
 
 def _misfit(saved: Path, model: ModelConfig) -> str | None:

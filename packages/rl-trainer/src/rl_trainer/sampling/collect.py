@@ -38,7 +38,7 @@ class Collector:
         self._reward_models = reward_models
         self._algorithm, self._tokenizer = algorithm_parts(config.algorithm), vocabulary.tokenizer
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
-        self._ahead: dict[int, asyncio.Task[list[Episode]]] = {}
+        self._ahead: dict[int, asyncio.Task[tuple[list[int], list[Episode]]]] = {}
         self._first_errors, self._is_multimodal = FirstErrors(), vocabulary.processor is not None
 
     async def for_training(self, prompts: Sequence[Prompt], cursor: Cursor, step: int) -> list[Episode]:
@@ -48,10 +48,18 @@ class Collector:
         """
         for skipped in [earlier for earlier in self._ahead if earlier < step]:
             self._ahead.pop(skipped).cancel()
-        for later in range(step, min(step + self._algorithm.max_staleness, self._config.trainer.steps) + 1):
-            if later not in self._ahead:
-                self._ahead[later] = asyncio.create_task(self._step(prompts, cursor, cursor.take(later), later))
-        return await self._ahead.pop(step)
+        for later in range(step, step + self._algorithm.max_staleness + 1):
+            # Also beyond the last step, so that a run that is made longer draws what a longer run would have.
+            indices = cursor.take(later)
+            if later not in self._ahead and later <= self._config.trainer.steps:
+                self._ahead[later] = asyncio.create_task(self._step(prompts, cursor, indices, later))
+        indices, episodes = await self._ahead.pop(step)
+        rewards = defaultdict(list)
+        for episode in episodes:
+            if episode.score.reward is not None:
+                rewards[episode.group].append(episode.score.reward)
+        cursor.record(step, [(indices[group], members) for group, members in rewards.items()])
+        return episodes
 
     async def for_prompts(
         self, prompts: Sequence[Prompt], samples: int, step: int, name: str, score: bool
@@ -94,12 +102,15 @@ class Collector:
         await asyncio.gather(*self._ahead.values(), return_exceptions=True)
         await self._agent.aclose()
 
-    async def _step(self, prompts: Sequence[Prompt], cursor: Cursor, indices: list[int], step: int) -> list[Episode]:
+    async def _step(
+        self, prompts: Sequence[Prompt], cursor: Cursor, indices: list[int], step: int
+    ) -> tuple[list[int], list[Episode]]:
+        """The index of each group's prompt, replacements included, and the episodes."""
         chosen, size = [prompts[index] for index in indices], len(indices)
         occasion = _Occasion(f"step {step}", step - 1, cursor.epoch(step))
         episodes = self._settled(await self._groups(chosen, occasion, 0), step)
         if not (rounds := int(self._algorithm.resample_rounds)):
-            return episodes
+            return indices, episodes
         drawn = size
         while len(useful := _with_signal(episodes)) < size:
             if not rounds:
@@ -112,11 +123,12 @@ class Collector:
                 raise self._unusable(cause, "samples", step, episodes)
             # Half as many again as the share so far suggests, so that one more round is mostly enough.
             count = min(math.ceil(1.5 * (size - len(useful)) * drawn / max(len(useful), 0.1)), size)
-            spares = [prompts[index] for index in cursor.spares(step, drawn, count)]
+            indices = indices + cursor.spares(step, drawn, count)
+            spares = [prompts[index] for index in indices[drawn:]]
             episodes = self._settled(episodes + await self._groups(spares, occasion, drawn), step)
             drawn, rounds = drawn + count, rounds - 1
         kept = set(useful[:size])
-        return [replace(episode, kept=episode.kept and episode.group in kept) for episode in episodes]
+        return indices, [replace(episode, kept=episode.kept and episode.group in kept) for episode in episodes]
 
     async def _groups(self, prompts: list[Prompt], occasion: _Occasion, first: int) -> list[Episode]:
         sampled = self._collect(prompts, self._config.rollout.samples_per_prompt, self._params, occasion, first)

@@ -50,6 +50,7 @@ class Episode:
         rollout = self.rollout
         record = {
             "group": self.group,
+            "source": self.prompt.example.source,
             "prompt": self.prompt.prompt if rollout.opening is None else rollout.opening,
             "completion": rollout.completion,
             "answer": self.prompt.example.answer,

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_config import Config, ConfigError, load_config, renaming
+from rl_config.checks import check_reward_sources
 from rl_reward import RewardLoop
 from rl_trainer.data import Prompt
 from rl_trainer.data.rendering import PromptMaker
@@ -84,6 +85,8 @@ def evaluate(
         examples = read_examples(config, "val", val_rows)
         if not examples:
             raise ConfigError("val_rows is empty, so there is nothing to score.")
+        if not config.data.train:
+            check_reward_sources(config, {example.source for example in examples if example.source})
         scorer = stack.enter_context(reward_loop(config, Given(rewards=listed(rewards)), examples))
         warn_of_groups(scorer, samples)
         prepared = []

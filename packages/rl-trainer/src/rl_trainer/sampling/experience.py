@@ -19,7 +19,7 @@ from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.metrics import Metrics, training_metrics
 
 FORMAT_VERSION = 1
-DRIVER_COLUMNS = frozenset({"row", "completion"})
+DRIVER_COLUMNS = frozenset({"row", "source", "completion"})
 """These may be large, and need not be fit to leave the driver's process, so no engine gets them."""
 _LENGTHS = "/lengths"
 
@@ -105,7 +105,8 @@ def model_inputs(batch: Batch) -> Batch:
 
 def _batch_of(rows: Sequence[tuple[Episode, Trajectory]]) -> Batch:
     texts: dict[str, list[Any]] = {
-        "row": [episode.prompt.example.row for episode, _ in rows],
+        "row": [episode.prompt.example.columns for episode, _ in rows],
+        "source": [episode.prompt.example.source for episode, _ in rows],
         "completion": [episode.rollout.completion for episode, _ in rows],
     }
     batch = Batch.from_trajectories([trajectory for _, trajectory in rows])

@@ -10,8 +10,9 @@ from rl_controller import Batch
 from rl_reward import RewardLoop
 from rl_trainer.data import Example
 from rl_trainer.data.order import Cursor
+from rl_trainer.data.pools import pools_of
 from rl_trainer.data.rendering import PromptMaker
-from rl_trainer.data.task import check_rewards, examples_of
+from rl_trainer.data.task import examples_of
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.data.written import tokenize_written, written_batch
 from rl_trainer.errors import LoopError
@@ -20,7 +21,7 @@ from rl_trainer.run.replay import replay_files
 from rl_trainer.runtime.roles import Roles
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.experience import Experience, check_file
-from rl_trainer.sampling.rewards import collecting, has_rewards
+from rl_trainer.sampling.rewards import check_examples, collecting, has_rewards
 from rl_trainer.sampling.validation import warn_of_groups, with_room_for
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,15 @@ class Feed:
 
     Attributes:
         sizes: The number of rows for training, and for validation.
+        pools: The parts of the training rows that have a share each.
     """
 
-    def __init__(self, config: Config, sizes: tuple[int, int], no_sampler: str = "") -> None:
-        self._config, self.sizes, self._no_sampler = config, sizes, no_sampler
+    def __init__(self, config: Config, train: Sequence[Example], val_size: int, no_sampler: str = "") -> None:
+        """`train` are the examples that weren't dropped."""
+        self._config, self.sizes, self._no_sampler = config, (len(train), val_size), no_sampler
+        self.pools = pools_of(config, train)
+        # A curriculum that can't be made is refused before a model loads.
+        self.cursor = Cursor(config, self.pools, {})
 
     @property
     def has_validation(self) -> bool:
@@ -49,7 +55,7 @@ class Feed:
     @contextlib.contextmanager
     def opened(self, roles: Roles, cursor: Mapping[str, Any]) -> Iterator[None]:
         """Inside, it gives batches from these workers, beginning at this place in the data."""
-        self._roles, self.cursor = roles, Cursor(self._config, self.sizes[0], cursor)
+        self._roles, self.cursor = roles, Cursor(self._config, self.pools, cursor)
         yield
 
     def sample(self, step: int) -> Experience:
@@ -65,9 +71,6 @@ class Feed:
     def validation_rows(self) -> Iterator[Batch]:
         raise LoopError(_NO_ROWS)
 
-    def finish(self, step: int) -> None:
-        self.cursor.finish(step)
-
     def _require_data(self) -> None:
         if not self.sizes[0]:
             raise LoopError("There is no data to train on. Set data.train, or give `train` its `train_rows`.")
@@ -77,11 +80,11 @@ class SampledFeed(Feed):
     def __init__(
         self, vocabulary: Vocabulary, given: Given, train: Sequence[Example], val: Sequence[Example], scorer: RewardLoop
     ) -> None:
-        self._maker, self._scorer = PromptMaker(vocabulary), scorer
+        self._maker, self._scorer, self._given = PromptMaker(vocabulary), scorer, given
         self._train, self._val = self._maker.prompts(train, "train"), self._maker.prompts(val, "val")
         self._has_rewards = has_rewards(vocabulary.config, given)
         self.dropped_from_validation = len(val) - len(self._val)
-        super().__init__(vocabulary.config, (len(self._train), len(self._val)))
+        super().__init__(vocabulary.config, self._train.examples, len(self._val))
         if self._val:
             warn_of_groups(scorer, 1)
 
@@ -112,7 +115,7 @@ class SampledFeed(Feed):
         examples = examples_of(self._config, prompts, key)
         if score:
             self._require_rewards()
-            check_rewards(self._scorer, examples)
+            check_examples(self._config, self._given, self._scorer, examples)
         made, count = self._maker.prompts(examples, "train", key), samples or self._config.rollout.samples_per_prompt
         episodes = self._roles.wait(self._collector.for_prompts(made, count, step, name, score))
         return Experience.of(episodes) if score else Experience.unscored(episodes)
@@ -130,7 +133,7 @@ class SampledFeed(Feed):
 
 class ReplayFeed(Feed):
     def __init__(self, vocabulary: Vocabulary, start: int) -> None:
-        super().__init__(vocabulary.config, (0, 0), "trainer.mode=train_only has no sampler for prompts of your own.")
+        super().__init__(vocabulary.config, [], 0, "trainer.mode=train_only has no sampler for prompts of your own.")
         self._files = replay_files(vocabulary.config)
         for file in self._files[start:]:
             check_file(file, vocabulary.checksum)
@@ -142,13 +145,13 @@ class ReplayFeed(Feed):
 class WrittenFeed(Feed):
     def __init__(self, vocabulary: Vocabulary, train: Sequence[Any], val: Sequence[Any]) -> None:
         """`train` and `val` are what `read_written` gave."""
-        self._train = tokenize_written(vocabulary, train, "train") if train else []
+        self._train = tokenize_written(vocabulary, train, "train")
         self._val = tokenize_written(vocabulary, val, "val") if val else []
         no_sampler = (
             f"algorithm.name={vocabulary.config.algorithm.name} starts no sampler. Train on session.rows(step), or "
             "leave algorithm.name out to sample."
         )
-        super().__init__(vocabulary.config, (len(self._train), len(self._val)), no_sampler)
+        super().__init__(vocabulary.config, self._train.examples, len(self._val), no_sampler)
 
     def rows(self, step: int) -> Batch:
         self._require_data()

@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from rl_trainer.data import Example
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.rounding import differ
 
 Metrics = dict[str, float]
 
 _TRAINING_NAMES = ("mean", "std", "failed", "unscored")
+_SOURCE_NAMES = ("reward", "prompts", "signal", "failed", "unscored", "response_length")
 VALIDATION_NAMES = ("reward", "scored", "failed", "unscored", "response_length", "dropped", "problems")
 
 
@@ -32,16 +34,44 @@ def training_metrics(episodes: Sequence[Episode]) -> Metrics:
         metrics["rollout/tool_errors"] = round(sum(counts))
     if left_out := {episode.group for episode in episodes if not episode.kept}:
         metrics["rollout/replaced_groups"] = len(left_out)
+    for source, members in _grouped(episodes, lambda example: example.source).items():
+        metrics |= _source_metrics(f"train/{source}", members)
     return metrics
 
 
-def by_source(episodes: Sequence[Episode], prefix: str = "val") -> dict[str, list[Episode]]:
-    """All as `val`, and as `val/SOURCE` those of each `data_source`."""
-    members = defaultdict(list, {prefix: list(episodes)})
+def _source_metrics(prefix: str, episodes: Sequence[Episode]) -> Metrics:
+    """Those of one source's episodes in a training step."""
+    groups = defaultdict(list)
     for episode in episodes:
-        if source := episode.prompt.example.source:
-            members[f"{prefix}/{source}"].append(episode)
-    return members
+        # Each of a step's calls of `sample` numbers its groups from 0.
+        groups[episode.group, id(episode.prompt.example)].append(episode)
+    return {
+        f"{prefix}/reward": fmean(_rewards(episodes) or [math.nan]),
+        f"{prefix}/prompts": len(groups),
+        f"{prefix}/signal": fmean(differ(_rewards(group)) for group in groups.values()),
+        f"{prefix}/failed": sum(episode.score.failed for episode in episodes),
+        f"{prefix}/unscored": sum(episode.unscored for episode in episodes),
+        f"{prefix}/response_length": fmean(episode.tokens for episode in episodes),
+        **_means(prefix, further_values(episodes, _SOURCE_NAMES)),
+    }
+
+
+def by_source(episodes: Sequence[Episode], prefix: str = "val") -> dict[str, list[Episode]]:
+    """All as `val`, and each source's as `val/SOURCE`. So are a `data_source`'s, unless they are a whole source."""
+    sources = _grouped(episodes, lambda example: example.source)
+    for name, members in _grouped(episodes, lambda example: example.data_source).items():
+        first, *others = {episode.prompt.example.source for episode in members}
+        if others or len(members) < len(sources[str(first)]):
+            sources.setdefault(name, members)
+    return {prefix: list(episodes)} | {f"{prefix}/{name}": members for name, members in sources.items()}
+
+
+def _grouped(episodes: Sequence[Episode], name_of: Callable[[Example], str | None]) -> dict[str, list[Episode]]:
+    groups: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        if name := name_of(episode.prompt.example):
+            groups.setdefault(name, []).append(episode)
+    return groups
 
 
 def validation_metrics(episodes: Sequence[Episode], dropped: int = 0, prefix: str = "val") -> Metrics:

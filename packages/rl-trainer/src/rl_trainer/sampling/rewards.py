@@ -8,6 +8,7 @@ from rl_config import Config, RewardFunctionConfig, with_values
 from rl_reward import RewardLoop, Score
 from rl_trainer.data import Example, Prompt
 from rl_trainer.data.rendering import PromptMaker
+from rl_trainer.data.sources import check_scored
 from rl_trainer.data.task import check_rewards, episode_sample
 from rl_trainer.given import Given
 
@@ -28,7 +29,7 @@ def has_rewards(config: Config, given: Given) -> bool:
 
 def with_default_rewards(config: Config, given: Given, examples: Sequence[Example]) -> Config:
     """Rows that all name a `data_source` bring their graders, as they do in verl."""
-    if has_rewards(config, given) or not examples or not all(example.source for example in examples):
+    if has_rewards(config, given) or not examples or not all(example.data_source for example in examples):
         return config
     return with_values(config, {"reward.functions": [RewardFunctionConfig(name="data_source")]})
 
@@ -40,8 +41,15 @@ def reward_loop(config: Config, given: Given, examples: Sequence[Example]) -> It
     episodes = bool(config.rollout.agent or config.rollout.environment) and not config.algorithm.teacher
     required = not (config.algorithm.teacher or episodes or (given.loop and not examples))
     with RewardLoop(config.reward, given.rewards, required=required, episodes=episodes) as loop:
-        check_rewards(loop, examples)
+        check_examples(config, given, loop, examples)
         yield loop
+
+
+def check_examples(config: Config, given: Given, rewards: RewardLoop, examples: Sequence[Example]) -> None:
+    """Refuses rows that no reward scores, or that lack what their rewards need."""
+    others = given.rewards or config.algorithm.teacher or config.rollout.agent or config.rollout.environment
+    check_scored(config, examples, has_other_reward=bool(others))
+    check_rewards(rewards, examples)
 
 
 async def score_episodes(
@@ -58,7 +66,7 @@ async def score_episodes(
 
 @contextlib.contextmanager
 def collecting(maker: PromptMaker, roles: "Roles", scorer: RewardLoop) -> Iterator["Collector"]:
-    from rl_rollout.routed import RoutedSampler
+    from rl_rollout import RoutedSampler
     from rl_trainer.sampling.collect import Collector
 
     assert roles.sampler

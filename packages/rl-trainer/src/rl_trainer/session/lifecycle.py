@@ -173,8 +173,7 @@ class Lifecycle:
         """Returns whether an observer ends the run."""
         step = self.current_step("the end of a step")
         self.publish()
-        self.feed.finish(step.number)
-        metrics = step.metrics()
+        metrics = self.feed.cursor.metrics() | step.metrics()
         with phase("saving"):
             if step.records:
                 self._folder.write_samples("samples", step.number, step.records)
@@ -267,7 +266,7 @@ class Lifecycle:
         if lacks_memory(error):
             traceback.clear_frames(error.__traceback__)
         workers_are_whole = not isinstance(error, WorkerError) or all(g.recover() for g in self.roles.engines.values())
-        if self._can_save and workers_are_whole and not self.saver.weights_changed:
+        if self._can_save and workers_are_whole and self.saver.can_save:
             self._save()
         elif self.saver.step > self._folder.saved_step and not isinstance(error, TrainingError | WorkerError):
             log.warning(

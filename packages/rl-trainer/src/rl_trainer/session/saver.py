@@ -9,11 +9,12 @@ from rl_trainer.errors import LoopError
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.phases import phase
 from rl_trainer.run.starting_point import CURSOR_FILE, STATE_FILE
+from rl_trainer.run.state import state_fault
 from rl_trainer.runtime.roles import Roles
 
 
 class Saver:
-    """The loop's state and the place in the data are noted at each step's end, since a failed step may change them.
+    """The loop's state is noted at each step's end, since a failed step may change it.
 
     Attributes:
         step: The last finished step.
@@ -25,6 +26,11 @@ class Saver:
         self.state: dict[str, Any] = json.loads(json.dumps(folder.start.state))
         self.note_end_of(folder.start.step)
 
+    @property
+    def can_save(self) -> bool:
+        """Whether the weights and the place in the data are still those of the last finished step."""
+        return not self.weights_changed and self._cursor.is_whole
+
     def load(self) -> None:
         """Gives the models the weights of the checkpoint that the run starts from, if there is one."""
         start = self._folder.start
@@ -32,37 +38,20 @@ class Saver:
             self._roles.load(start.checkpoint, start.step)
 
     def note_end_of(self, step: int) -> None:
-        _check_state(self.state, "session.state")
-        self._files = {STATE_FILE: json.dumps(self.state), CURSOR_FILE: json.dumps(self._cursor.state())}
+        if fault := state_fault(self.state, "session.state"):
+            raise LoopError(fault)
+        self._noted_state = json.dumps(self.state)
         self.step, self.weights_changed = step, False
+        self._cursor.finish(step)
 
     def save(self, *, prune: bool) -> None:
         """Saves the last finished step, unless it is saved already."""
-        assert not self.weights_changed
+        assert self.can_save
 
         def write(checkpoint: Path) -> None:
+            (checkpoint / STATE_FILE).write_text(self._noted_state)
+            (checkpoint / CURSOR_FILE).write_text(json.dumps(self._cursor.state()))
             self._roles.save(checkpoint)
-            for name, text in self._files.items():
-                (checkpoint / name).write_text(text)
 
         with phase("saving"):
             self._folder.save_checkpoint(self.step, write, prune=prune)
-
-
-def _check_state(value: object, place: str) -> None:
-    """Refuses what would come back from JSON as something else, and so make a resumed run differ."""
-    if type(value) is dict:
-        for key, item in value.items():
-            if not isinstance(key, str):
-                raise LoopError(
-                    f"{place} has the key {key!r}, but a checkpoint holds only text keys. Use str({key!r})."
-                )
-            _check_state(item, f"{place}[{key!r}]")
-    elif type(value) is list:
-        for index, item in enumerate(value):
-            _check_state(item, f"{place}[{index}]")
-    elif not (value is None or isinstance(value, str | int | float)):
-        raise LoopError(
-            f"{place} is a {type(value).__name__}, but a checkpoint holds only plain dicts, lists, texts, numbers and "
-            "None. Convert it, as with `list(...)` or `.tolist()`."
-        )

@@ -4,8 +4,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from rl_config import Config, ConfigError, has_sampler, is_offline, with_values
+from rl_config import Config, ConfigError, has_sampler, is_offline, source_weights, with_values
+from rl_config.checks import check_reward_sources
 from rl_trainer.data import Example
+from rl_trainer.data.curriculum import curriculum_class
 from rl_trainer.data.task import read_examples
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.data.written import read_written
@@ -32,6 +34,9 @@ def run_training(config: Config, given: Given) -> list[dict[str, Any]]:
             contents = identity.replay_contents(replay_files(config)[0])
         else:
             contents = identity.contents(train, val, given, config.model.chat_template)
+            contents |= identity.source_contents(config, train, val)
+        if train:
+            check_reward_sources(config, {example.source for example in train + val if example.source})
         scorer = None
         if has_sampler(config):
             config = with_default_rewards(config, given, train + val)
@@ -63,6 +68,10 @@ def _check_given(config: Config, given: Given) -> None:
             raise ConfigError("trainer.mode=train_only trains on trainer.replay, so it takes no rows or rewards.")
     elif is_offline(config) and given.rewards:
         raise ConfigError(f"algorithm.name={config.algorithm.name} samples nothing, so it takes no rewards.")
+    elif config.data.curriculum:
+        curriculum_class(config)
+    if given.train_rows is not None and source_weights(config):
+        raise ConfigError("train_rows take the place of data.train, so its weights would be ignored. Remove them.")
     if config.algorithm.reference and not given.loop:
         raise ConfigError("algorithm.reference is for a loop of your own. For a KL term, set algorithm.kl_coef.")
 
@@ -78,6 +87,8 @@ def _read_data(config: Config, given: Given) -> tuple[list[Example], list[Exampl
         train += read(config, "train", given.train_rows)
     if config.data.val or given.val_rows is not None:
         val += read(config, "val", given.val_rows)
+    if config.data.curriculum and not train:
+        raise ConfigError("data.curriculum chooses among the rows of data.train, and there are none.")
     if config.trainer.keep_best and not val and not given.loop:
         raise ConfigError(f"trainer.keep_best={config.trainer.keep_best} needs data.val.")
     return train, val

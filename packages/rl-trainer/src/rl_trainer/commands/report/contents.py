@@ -4,8 +4,8 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import batched, groupby, islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import batched, chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from rl_trainer.run.logs import WARNINGS
 from rl_trainer.run.origin import read_origin
 
 _POINTS, _CURVES, _WARNINGS = 250, 100, 50
+_SOURCES, _OF_A_SOURCE = 12, ("reward", "loss", "signal")
 _FILES = {"samples": 8, "validation": 4}
 _GROUPS, _SAMPLES, _TURNS, _CHARACTERS = 12, 16, 24, 4000
 _BYTES_OF_A_FILE = 80_000
@@ -71,14 +72,29 @@ def _curves(run: Path) -> Json:
             last = step
             for name in filter(lambda name: _is_number(line[name]), line):
                 found[name].append((step, line[name]))
-    # Those of single data sources, which may be thousands, are the first to go.
-    kept = sorted(found, key=lambda name: (name.count("/"), name))[:_CURVES]
+    sources = _sources(found)
+    main = {f"{split}/{name}/{curve}" for name in sources for split in ("train", "val") for curve in _OF_A_SOURCE}
+    # Those of single sources, which may be thousands, are the first to go.
+    kept = sorted(found, key=lambda name: (1 if name in main else name.count("/"), name in main, name))[:_CURVES]
     return {
         "step": last,
+        "sources": [{"name": name, "share": share} for name, share in sources.items()],
         "curves": {name: _thinned(found[name]) for name in kept},
         "curves_left_out": len(found) - len(kept),
         "seconds": {name: sum(value for _, value in found[name]) for name in kept if name.startswith("time/")},
     }
+
+
+def _sources(curves: Mapping[str, list[tuple[int, float]]]) -> dict[str, float]:
+    """The sources that were trained on most, and then those that were only validated, with their shares of prompts."""
+    prompts: dict[str, float] = {}
+    for name, points in curves.items():
+        if found := re.fullmatch(r"train/(.+)/prompts", name):
+            prompts[found[1]] = sum(count for _, count in points)
+        elif found := re.fullmatch(r"val/(.+)/(scored|loss)", name):
+            prompts.setdefault(found[1], 0)
+    total = sum(prompts.values()) or 1
+    return {name: prompts[name] / total for name in sorted(prompts, key=lambda name: -prompts[name])[:_SOURCES]}
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[Sequence[float]]:
@@ -103,7 +119,7 @@ def _batches(run: Path, kind: str) -> Iterator[Json]:
     files = {int(file.stem[5:]): file for file in (run / kind).glob("step-*.jsonl") if file.stem[5:].isdecimal()}
     for step in _spread(sorted(files), _FILES[kind]):
         groups, size = [], 0
-        for _, records in islice(groupby(read_objects(files[step]), lambda record: record.get("group")), _GROUPS):
+        for records in _first_groups(files[step]):
             groups.append(_group(safe_records(records)))
             if (size := size + len(json.dumps(groups[-1]))) > _BYTES_OF_A_FILE:
                 break
@@ -111,10 +127,24 @@ def _batches(run: Path, kind: str) -> Iterator[Json]:
             yield {"kind": kind, "step": step, "groups": groups}
 
 
+def _first_groups(file: Path) -> list[list[Json]]:
+    """The sources take turns, since a validation has one after the other."""
+    by_source: dict[str, list[list[Json]]] = {}
+    for _, records in groupby(read_objects(file), lambda record: record.get("group")):
+        group = list(records)
+        members = by_source.setdefault(str(group[0].get("source")), [])
+        if len(members) < _GROUPS:
+            members.append(group)
+        if len(by_source) == _GROUPS or (len(members) == _GROUPS and not group[0].get("source")):
+            break
+    return list(islice(filter(None, chain(*zip_longest(*by_source.values()))), _GROUPS))
+
+
 def _group(records: list[Json]) -> Json:
     first = records[0]
     records = sorted(records, key=lambda record: -record["reward"] if _is_number(record.get("reward")) else math.inf)
     return {
+        "source": _text(first.get("source"), 80),
         "prompt": _turns(first.get("prompt"), "user"),
         "answer": _text(first.get("answer"), _CHARACTERS // 4),
         "size": len(records),

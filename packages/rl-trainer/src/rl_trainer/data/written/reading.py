@@ -54,7 +54,7 @@ def read_written(config: Config, split: str, rows: Iterable[Mapping[str, Any]] |
     found = read_split(config, split, rows)
     kind = _PairReader if config.algorithm.name == "dpo" else _ChatReader
     readers = {source: kind(Columns(group), config.data) for source, group in by_source(found).items()}
-    return examine_pictures([readers[row.source].example(row) for row in found])
+    return examine_pictures([readers[row.part].example(row) for row in found])
 
 
 def is_trained(message: dict[str, Any]) -> bool:
@@ -98,7 +98,15 @@ class _Reader:
         prompt, pictures = illustrated(prompt, row, self._media)
         values, tools = self._columns.values(row), self._schemas(row)
         return WrittenExample(
-            prompt, None, values, row.origin, pictures, responses=(*responses,), tools=tools, plain=plain
+            prompt,
+            None,
+            values,
+            row.origin,
+            pictures,
+            source_name=row.source_name,
+            responses=(*responses,),
+            tools=tools,
+            plain=plain,
         )
 
     def _check_prompt(self, row: Row, prompt: Text, responses: list[Text]) -> None:

@@ -85,7 +85,8 @@ def written_batch(rows: Iterable[WrittenRow]) -> Batch:
     tensors |= {"group_id": torch.tensor([group for group, _, _ in numbered]), "episode_id": torch.tensor(responses)}
     if any(sequence.side for sequence in sequences):
         tensors["chosen"] = torch.tensor([sequence.side == 0 for sequence in sequences])
-    objects: dict[str, list[Any]] = {"row": [row.example.row for _, row, _ in numbered]}
+    objects: dict[str, list[Any]] = {"row": [row.example.columns for _, row, _ in numbered]}
+    objects["source"] = [row.example.source for _, row, _ in numbered]
     if any(sequence.media for sequence in sequences):
         objects["media"] = [sequence.media for sequence in sequences]
     return Batch.from_dict(tensors, objects)
@@ -194,6 +195,10 @@ class WrittenRows(Sequence[WrittenRow]):
         """The tokens of each row's longest sequence."""
         self._kept = array("I", (index for index, size in enumerate(sizes) if size))
         self._starts = array("Q", itertools.accumulate(filter(None, sizes), initial=2 * count))
+
+    @property
+    def examples(self) -> list[WrittenExample]:
+        return [self._tokenizer.examples[index] for index in self._kept]
 
     def __len__(self) -> int:
         return len(self._kept)
