@@ -36,8 +36,9 @@ def assert_starts_as_and_follows(path, expected):
 
 def test_an_adapter_for_a_wrapper_in_fp8_whose_keys_differ_from_the_trained_names(tmp_path):
     """One engine for all three, since each start takes long."""
-    plain = published.save_wrapper(tmp_path / "plain", "qwen3_5", layer_types=["full_attention"] * 2)
+    plain = published.save_wrapper(tmp_path / "plain", "mistral3")
     base = published.save_fp8(plain, tmp_path / "base")
-    expected = published.save_adapter(plain, tmp_path / "adapter", AutoModelForImageTextToText)
+    targets = r".*language_model.*q_proj"
+    expected = published.save_adapter(plain, tmp_path / "adapter", AutoModelForImageTextToText, target_modules=targets)
     published.change_config(tmp_path / "adapter", "adapter_config.json", base_model_name_or_path=base)
     assert_starts_as_and_follows(tmp_path / "adapter", expected)
