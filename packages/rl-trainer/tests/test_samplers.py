@@ -1,16 +1,22 @@
 """Runs and plans go by what a sampler declares, and workers by their part of the plan."""
 
+import ast
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 
 import plain_sampler
+import rl_config
+import rl_trainer
 import tiny
-from rl_config import ConfigError, load_config
+from projects import reward_model
+from rl_config import SAMPLERS, ConfigError, load_config
 from rl_trainer.planning import plan as planning
 from rl_trainer.planning.plan import Plan
 from rl_trainer.planning.requirements import check_requirements
+from rl_trainer.planning.wanted import REWARDS_ONLY
 from rl_trainer.runtime.launch import start_roles
 
 
@@ -33,6 +39,27 @@ def test_the_plan_goes_by_what_a_sampler_declares(project, installed):
     with pytest.raises(ConfigError, match=r"rollout\.backend=sleepless can't sleep.*cluster\.colocate=false"):
         placed("rollout.backend=sleepless")
     assert placed("rollout.backend=sleepless", "cluster.colocate=false").total_devices == 2
+
+
+def test_no_code_but_the_table_compares_a_backends_name():
+    found = []
+    for package in (rl_config, rl_trainer):
+        for file in Path(package.__file__).parent.rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.Compare) and "backend" in ast.unparse(node):
+                    constants = [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)]
+                    found += [f"{file.name}:{node.lineno}" for value in constants if value in SAMPLERS]
+    assert found == []
+
+
+def test_reward_models_alone_need_no_policy_and_no_sampler(project):
+    reward_model(project / "critic")
+    overrides = ["model.path=null", "rollout.backend=external", f"reward.models={project / 'critic'}"]
+    config = load_config(project / "config.yaml", overrides)
+    check_requirements(config, REWARDS_ONLY)
+    with start_roles(Plan.of(config, REWARDS_ONLY)) as roles:
+        assert (roles.engines, roles.sampler) == ({}, None)
+        assert len(roles.wait(roles.reward_model(0).classify([5, 6]))) == 1
 
 
 def test_starting_changes_no_config_and_no_worker_plans_again(project, monkeypatch):
