@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl_config import Config, ConfigError, ModelConfig, RolloutConfig
+from rl_config import Config, ConfigError, ModelConfig, with_values
 from rl_reward import Sample, Score, asked, text_of
 from rl_trainer.data import Example, read_rows, to_examples
 from rl_trainer.data.rows import with_source_names
 from rl_trainer.data.task import as_sample
 from rl_trainer.given import Given
 from rl_trainer.planning.requirements import check_requirements
+from rl_trainer.planning.wanted import REWARDS_ONLY
 from rl_trainer.sampling.rewards import reward_loop
 
 log = logging.getLogger(__name__)
@@ -24,21 +25,19 @@ def score_file(config: Config, file: Path) -> list[Score]:
     """A score for each row of a data file that has a `completion` column."""
     rows = with_source_names(read_rows([file.absolute()], "FILE", config.data), config)
     examples = to_examples(rows, config.data, prompt_required=False)
-    samples, model = _samples(config, examples), replace(config.model)
-    # With no server to sample from and nothing to train, the only roles are the reward models.
-    config.trainer.mode, config.algorithm.teacher = "rollout_only", None
-    config.model.path = None
-    config.rollout = RolloutConfig(backend="external", timeout_seconds=config.rollout.timeout_seconds)
+    samples = _samples(config, examples)
+    # No episode runs and no teacher scores here, so neither can stand in for a reward.
+    config = with_values(config, dict.fromkeys(("algorithm.teacher", "rollout.agent", "rollout.environment")))
     with reward_loop(config, Given(), examples) as rewards:
-        samples = _with_ids(samples, model, rewards.id_readers)
+        samples = _with_ids(samples, config.model, rewards.id_readers)
         if not config.reward.models:
             return asyncio.run(rewards.score(samples))
-        check_requirements(config)
+        check_requirements(config, REWARDS_ONLY)
 
         from rl_trainer.planning.plan import Plan
         from rl_trainer.runtime.launch import start_roles
 
-        with start_roles(Plan.of(config)) as roles:
+        with start_roles(Plan.of(config, REWARDS_ONLY)) as roles:
             return roles.wait(rewards.score(samples, replicas=roles.reward_model))
 
 

@@ -101,9 +101,7 @@ class Plan:
         wanted = wanted or Wanted.of(config)
         placement = place(config, wanted)
         # Where only reward models run, there is no policy.
-        policy = cast(
-            ModelInfo, load_info(config.model) if config.model.path and (wanted.engines or wanted.sampler) else None
-        )
+        policy = cast(ModelInfo, load_info(config.model) if wanted.engines or wanted.sampler else None)
         models = trained_models(config) if wanted.engines else []
         engines = []
         for model in models:

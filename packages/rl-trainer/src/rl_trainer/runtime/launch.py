@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rl_config import Config, ConfigError, Serving
+from rl_config import Config, ConfigError, Serving, require
 from rl_config.support.threads import sharing_cores
 from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup, create_colocated_worker_cls
 from rl_controller.models import Device, load_tokenizer
@@ -52,7 +52,7 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     config, placement = plan.config, plan.placement
     for serving in placement.servings:
         SamplerRegistry.check(serving)
-    servers = _join_servers(plan, placement.external) if placement.external and config.rollout.urls else None
+    servers = _join_servers(plan, placement.external) if placement.external else None
     if placement.inline:
         plan.check(kind := Device.select(config.cluster).kind)
         if kind == "cpu":
@@ -95,6 +95,7 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
 
 def _join_servers(plan: Plan, sampler: Serving) -> ReplicaSet[Replica]:
     config, rollout = plan.config, plan.config.rollout
+    require(config, "rollout.urls")
     backend = SamplerRegistry.get_sampler_cls(sampler.backend)
     assert issubclass(backend, SamplerServer)
     join = partial(
