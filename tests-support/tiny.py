@@ -31,12 +31,16 @@ FAST = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5}),
     "logit-scale": ("granite", {**_LLAMA, "logits_scaling": 2.0}),
     "head-bias": ("phi", _LLAMA),
-}
-PLAIN = {
     "sliding-window": ("mistral", {**_LLAMA, "sliding_window": 16}),
     "softcap": (
         "gemma2",
         {**_LLAMA, "sliding_window": 16, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 0.5},
+    ),
+}
+PLAIN = {
+    "own-attention": (
+        "gpt_neo",
+        {"hidden_size": 32, "num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 16},
     ),
     "alibi": ("bloom", {"hidden_size": 32, "n_head": 4}),
     "recurrent": ("falcon_mamba", {"hidden_size": 32, "state_size": 4}),

@@ -23,7 +23,7 @@ RECOMPUTED, PADDED = {"gradient_checkpointing": True}, {"input_format": "bshd"}
 MORE = {
     "four-layers": ("qwen3-moe", {"num_hidden_layers": 4}),
     "windowed": ("mixtral", {"num_local_experts": 4, "sliding_window": 16}),
-    "plain-path": ("mixtral", {"num_local_experts": 4, "attention_chunk_size": 4096}),
+    "plain-path": ("minimax", {"num_local_experts": 4}),
     "300-experts": ("qwen3-moe", {"num_experts": 300, "moe_intermediate_size": 4, "num_hidden_layers": 1}),
 }
 

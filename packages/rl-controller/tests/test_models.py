@@ -20,10 +20,8 @@ def load(path):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("sliding-window", {}, "sliding_window"),
-        ("softcap", {}, "sliding_attention"),
-        ("softcap", {"layer_types": ["full_attention"] * 2}, "softcap"),
-        ("gpt_oss", {"layer_types": ["full_attention"] * 2, "num_local_experts": 4}, "s_aux"),
+        ("recurrent", {}, "FalconMambaMixer is neither a gated delta net"),
+        ("minimax", {"num_local_experts": 4}, "layers of type linear_attention"),
         ("alibi", {}, "can't be replaced"),
     ],
 )

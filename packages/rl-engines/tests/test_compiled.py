@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from rl_config import EngineConfig, LoraConfig, ModelConfig
-from rl_controller.models.fast_path import compiling
+from rl_controller.models.fast_path import FULL, Span, compiling
 from rl_engines import FsdpEngine, flex, inputs
 from rl_engines.micro_batches import Sequence
 
@@ -88,6 +88,9 @@ def warnings(caplog):
         ("qwen3", {}, {}, {"whole": 1}),
         ("qwen2", MIXED, {"gradient_checkpointing": True}, {"whole": ANY}),
         ("qwen3-moe", {}, {"gradient_checkpointing": True}, {"before": 1, "attention": 1}),
+        ("softcap", {"sliding_window": 40, "final_logit_softcapping": None}, {}, {"whole": ANY}),
+        ("gpt-oss", {"sliding_window": 40}, {}, {"attention": 2}),
+        ("qwen3.5", {}, {"gradient_checkpointing": True}, {"attention": 1}),
     ],
 )
 def test_one_graph_gives_transformers_gradients_for_every_cut(
@@ -104,7 +107,7 @@ def test_one_graph_gives_transformers_gradients_for_every_cut(
 
 
 def test_a_wrong_mask_gives_way_to_the_trees_own_attention(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(flex.FlexTree, "mask", lambda tree, window: None)
+    monkeypatch.setattr(flex.FlexTree, "mask", lambda tree, span: None)
     monkeypatch.setattr(compiling, "BACKEND", "eager")
     engine = engine_for(path := tiny.save_model(tmp_path, **SIZES))
     assert_equal(engine, path, budgets=[10_000])
@@ -112,6 +115,20 @@ def test_a_wrong_mask_gives_way_to_the_trees_own_attention(tmp_path, caplog, mon
         "Running the training layer",
         "Running the training attention",
     ]
+
+
+def test_the_trial_crosses_a_window_that_is_longer_than_its_tokens(tmp_path, caplog, monkeypatch):
+    mask = flex.FlexTree.mask
+
+    def without_window(tree, span):
+        tree._firsts[span] = torch.zeros_like(tree._depths)
+        return mask(tree, span)
+
+    monkeypatch.setattr(flex.FlexTree, "mask", without_window)
+    monkeypatch.setattr(compiling, "BACKEND", "eager")
+    engine_for(tiny.save_model(tmp_path, "sliding-window", **SIZES, sliding_window=1000, num_hidden_layers=1))
+    (line,) = warnings(caplog)
+    assert line.endswith("its results differ from the model's own.")
 
 
 def test_a_missing_compiler_takes_one_line(tmp_path, caplog, monkeypatch):
@@ -128,17 +145,20 @@ def test_a_tiny_model_is_not_compiled():
     assert not FsdpEngine(ModelConfig(path=tiny.model_path()), device=tiny.device())._kernels.enabled
 
 
-@pytest.mark.parametrize("window", [None, 1, 100, 300])
+@pytest.mark.parametrize("span", [FULL, Span(1), Span(100), Span(300), Span(200, chunked=True)])
 @pytest.mark.parametrize("seed", range(5))
-def test_the_mask_and_its_block_lists_equal_a_dense_mask(seed, window):
+def test_the_mask_and_its_block_lists_equal_a_dense_mask(seed, span):
     own = inputs.packed([Sequence.of(*row) for row in random_rows(seed, 400)], flex.BLOCK, flex.SHORTEST)
     count, real = own.ids.shape[1], max(int(path.max()) for path in own.places.values()) + 1
     dense = torch.zeros(count, count, dtype=torch.bool)
     for path in [*own.places.values(), torch.arange(real, count)]:
-        dense[path[:, None], path] |= torch.ones(len(path), len(path)).tril().triu(1 - (window or count)).bool()
+        sees = torch.ones(len(path), len(path)).tril().triu(1 - (span.size or count)).bool()
+        if span.chunked:
+            sees &= (chunks := torch.arange(len(path)) // span.size)[:, None] == chunks
+        dense[path[:, None], path] |= sees
 
     mask, index = (
-        flex.FlexTree(own.keywords["attention"], [window], torch.device("cpu")).mask(window),
+        flex.FlexTree(own.keywords["attention"], [span], torch.device("cpu")).mask(span),
         torch.arange(count),
     )
     assert torch.equal(mask.mask_mod(0, 0, index[:, None], index), dense)
@@ -155,10 +175,10 @@ def test_the_mask_and_its_block_lists_equal_a_dense_mask(seed, window):
     assert not (partial & full).any()
     # A window is judged by a block's least and greatest depth, so a few blocks are listed that it hides.
     assert ((partial | full) >= blocks.any((1, 3))).all()
-    assert window or torch.equal(partial | full, blocks.any((1, 3)))
+    assert span.size or torch.equal(partial | full, blocks.any((1, 3)))
 
 
-@pytest.mark.parametrize(("family", "lora"), [("llama", 0), ("llama", 2), ("sliding-window", 0)])
+@pytest.mark.parametrize(("family", "lora"), [("llama", 0), ("llama", 2), ("sliding-window", 0), ("qwen3.5", 0)])
 def test_the_host_neither_reads_nor_waits_between_micro_batches(family, lora):
     """On the meta device any read raises. The first is that of the metrics, after the last backward pass.
 
@@ -169,7 +189,7 @@ def test_the_host_neither_reads_nor_waits_between_micro_batches(family, lora):
     engine._device = engine.model.device = replace(engine._device, place=meta)
     engine.model.module.to(meta)
     engine._kernels._place, engine._kernels.attention.active = meta, True
-    engine._kernels._attend = lambda tree, layer, query, key, value, scale, **_: query * key.sum() * value.sum()
+    engine._kernels._attend = lambda tree, layer, query, key, value, *_: query * key.sum() * value.sum()
     finished, waits = [], []
 
     class Copies(TorchDispatchMode):

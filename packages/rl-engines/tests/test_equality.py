@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tiny
+from families import KINDS, MAIN
 from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
 from rl_engines import FsdpEngine
@@ -48,13 +49,13 @@ def assert_equal(engine, batch, reference):
     engine.optimizer_step(lr=0.0)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logprobs_entropy_and_gradients_are_equal_for_each_cut(family):
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *KINDS])
+def test_logprobs_entropy_and_gradients_are_equal_for_each_cut(monkeypatch, family):
+    monkeypatch.setattr("rl_controller.models.fast_path.runs.CHUNK", 8)
     batch = tiny.uneven_batch(0)
     reference = expected(tiny.model_path(family), batch)
     engine = engine_for(family, head_chunk_tokens=40)
-    assert (engine.model.declined is None) == (family in tiny.FAST)
-    assert engine.model.packs == (family in [*tiny.FAST, "sliding-window"])
+    assert (engine.model.declined is None) == (family not in tiny.PLAIN)
     for budget in (1, 30, 45, 60, 90, 130, 10_000):
         engine.max_tokens_per_micro_batch = budget
         assert_equal(engine, batch, reference)
@@ -67,13 +68,13 @@ def test_random_batches_budgets_and_chunks(seed):
     assert_equal(engine, batch, expected(tiny.model_path("llama"), batch))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "gpt2", "softcap", "logit-scale", "recurrent"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "gpt2", "softcap", "logit-scale", "recurrent", *MAIN])
 def test_gradient_checkpointing_changes_nothing(family):
     batch = tiny.uneven_batch(0)
     assert_equal(engine_for(family, gradient_checkpointing=True), batch, expected(tiny.model_path(family), batch))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "softcap"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe", "softcap", "qwen3.5", "nemotron-h", "lfm2"])
 def test_bfloat16_is_close(family):
     batch = tiny.uneven_batch(0)
     logprobs, _, _, gradients = expected(tiny.model_path(family), batch)
@@ -98,11 +99,6 @@ def test_a_long_prompts_keys_are_not_kept_once_for_each_response(checkpointing):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: (sizes.append(x.numel()), x)[1], lambda x: x):
         assert_equal(engine, batch, reference)
     assert max(sizes) < 24 * 120 * engine.model.info.key_size
-
-
-def test_a_window_that_a_model_leaves_to_its_mask_takes_the_plain_path(monkeypatch):
-    monkeypatch.setattr("rl_controller.models.info._windows", lambda config, layers: (4096,) * layers)
-    assert not engine_for("llama").model.packs
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])

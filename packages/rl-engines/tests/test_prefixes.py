@@ -8,7 +8,7 @@ import torch
 import tiny
 from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
-from rl_controller.models.fast_path import products
+from rl_controller.models.fast_path import FULL, Span, Variant, products
 from rl_controller.models.fast_path.attention import attend_by_kernel
 from rl_controller.models.fast_path.lean import LeanLayer
 from rl_engines import FsdpEngine, tiles
@@ -16,15 +16,15 @@ from rl_engines.inputs import packed
 from rl_engines.micro_batches import Sequence
 
 
-def engine_and_passes(budget=None):
+def engine_and_passes(budget=None, family="llama"):
     config = EngineConfig(max_tokens_per_micro_batch=budget)
-    engine, passes = FsdpEngine(ModelConfig(path=tiny.model_path(), dtype="float32"), config, tiny.device()), []
+    engine, passes = FsdpEngine(ModelConfig(path=tiny.model_path(family), dtype="float32"), config, tiny.device()), []
     engine.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, x: passes.append(x[0].numel()))
     return engine, passes
 
 
-def assert_equal(engine, rows):
-    model = tiny.reference(tiny.model_path())
+def assert_equal(engine, rows, family="llama"):
+    model = tiny.reference(tiny.model_path(family))
     pairs = ((tiny.distributions(model, prompt, response, 1.0), response) for prompt, response in rows)
     wanted = torch.cat([full[range(len(response)), response] for full, response in pairs])
     weights = torch.linspace(-1, 2, len(wanted))
@@ -42,14 +42,15 @@ def assert_equal(engine, rows):
         assert (gradient.cpu() - expected).abs().max() <= 1e-4 * expected.abs().max(), name
 
 
-def test_a_system_prompt_and_earlier_turns_are_computed_once():
+@pytest.mark.parametrize("family", ["llama", "qwen3.5", "nemotron-h", "gpt-oss"])
+def test_a_system_prompt_and_earlier_turns_are_computed_once(family):
     rng = random.Random(0)
     system, turn = tiny.random_ids(rng, 60, 60), tiny.random_ids(rng, 20, 20)
     rows = [([*system, question], [answer, 5, 6]) for question in (7, 8) for answer in (9, 10)]
     # An agent's next call has the first as its prompt, and two of its episodes go on alike for a while.
     rows += [([*system, 7, 9, 5, 11], [*turn, last, 5]) for last in (12, 13)]
-    engine, passes = engine_and_passes()
-    assert_equal(engine, rows)
+    engine, passes = engine_and_passes(family=family)
+    assert_equal(engine, rows, family)
     assert passes == [60 + 2 * (1 + 2 * 2) + 1 + 20 + 2]
 
 
@@ -60,11 +61,11 @@ def random_tree(rng):
     return [(text[: (cut := rng.randint(1, len(text) - 1))], text[cut:]) for text in rng.choices(texts[1:], k=16)]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_trees_equal_transformers_within_the_budget(seed):
+@pytest.mark.parametrize(("seed", "family"), [*enumerate(["llama"] * 8 + ["qwen3.5", "bamba", "lfm2", "llama4"])])
+def test_random_trees_equal_transformers_within_the_budget(seed, family):
     rows = random_tree(rng := random.Random(seed))
-    engine, passes = engine_and_passes(budget := rng.randint(90, 300))
-    assert_equal(engine, rows)
+    engine, passes = engine_and_passes(budget := rng.randint(90, 300), family)
+    assert_equal(engine, rows, family)
     assert max(passes) <= budget
 
 
@@ -85,25 +86,44 @@ def test_both_attentions_equal_a_dense_one(monkeypatch, attend, queries, keys):
         torch.testing.assert_close(*(torch.autograd.grad(output, inputs, gradient) for output in (actual, wanted)))
 
 
-@pytest.mark.parametrize("window", [None, 1, 20])
+@pytest.mark.parametrize(
+    ("span", "cap", "sinks"),
+    [
+        (FULL, None, False),
+        (Span(1), None, False),
+        (Span(20), None, False),
+        (Span(20, chunked=True), None, False),
+        (FULL, 0.7, False),
+        (Span(20), None, True),
+        (Span(9, chunked=True), 0.7, True),
+    ],
+)
 @pytest.mark.parametrize("seed", range(4))
-def test_tiles_and_gathered_blocks_equal_a_dense_attention_for_each_sequence(monkeypatch, seed, window):
+def test_tiles_and_gathered_blocks_equal_a_dense_attention_for_each_sequence(monkeypatch, seed, span, cap, sinks):
+    monkeypatch.setattr(products, "_QUERIES", 12)
     for name, size in {"_NARROW_QUERIES": 16, "_KEY_STEP": 8, "_KEPT": 4}.items():
         monkeypatch.setattr(tiles, name, size)
     own = packed([Sequence.of(*row) for row in random_tree(random.Random(seed))])
     tree, count = own.keywords["attention"], own.ids.shape[1]
     torch.manual_seed(seed)
     inputs = [torch.randn(count, *shape, requires_grad=True) for shape in [(6, 8), (2, 8), (2, 16)]]
+    variant = Variant(span, cap, torch.randn(6, requires_grad=True) if sinks else None)
     wanted, gradient = torch.zeros(count, 6, 16), torch.randn(count, 6, 16)
     for path in own.places.values():
         query, key, value = (x[path].repeat_interleave(6 // x.shape[1], dim=1) for x in inputs)
-        sees = torch.ones(len(path), len(path)).tril().triu(1 - (window or count)).bool()
-        scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~sees, -torch.inf)
-        wanted[path] = torch.einsum("hqk,khd->qhd", (0.3 * scores).softmax(-1), value)
-    expected = torch.autograd.grad(wanted, inputs, gradient)
-    for actual in (tree(None, *inputs, 0.3, window), tree.by_blocks(*inputs, 0.3, window)):
+        sees = torch.ones(len(path), len(path)).tril().triu(1 - (span.size or count)).bool()
+        if span.chunked:
+            sees &= (chunks := torch.arange(len(path)) // span.size)[:, None] == chunks
+        scores = 0.3 * torch.einsum("qhd,khd->hqk", query, key)
+        scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~sees, -torch.inf)
+        if sinks:
+            scores = torch.cat([scores, variant.sinks[:, None, None].expand(-1, len(path), 1)], -1)
+        wanted[path] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(path)], value)
+    leaves = [*inputs, variant.sinks] if sinks else inputs
+    expected = torch.autograd.grad(wanted, leaves, gradient)
+    for actual in (tree(None, *inputs, 0.3, variant), tree.by_blocks(*inputs, 0.3, variant)):
         torch.testing.assert_close(actual, wanted)
-        torch.testing.assert_close(torch.autograd.grad(actual, inputs, gradient), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.autograd.grad(actual, leaves, gradient), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "lean"), [("llama", True), ("qwen2", True), ("qwen3-moe", True), ("gpt2", False)])

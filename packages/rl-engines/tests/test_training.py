@@ -146,7 +146,7 @@ def test_a_prompt_and_a_repeated_response_are_computed_once():
     assert passes == [(1, len(PROMPT) + 2 + 1 + 3)]
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding-window"])
+@pytest.mark.parametrize("family", ["llama", "own-attention"])
 def test_passes_keep_to_the_budget(family):
     engine = build(family, max_tokens_per_micro_batch=8)
     passes = record(engine.model.module.get_input_embeddings())

@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 
 import tiny
 import tiny_vision
+from families import MAIN
 from rl_config import ModelConfig
 from rl_controller.models import load_model
 from rl_rollout import LocalSampler, Request, SamplingParams
@@ -28,6 +29,8 @@ from sampling import (
 )
 
 ON_GPU = torch.cuda.is_available()
+# Between them they take every branch of the kernels.
+KERNEL_KINDS = ["softcap", "gpt-oss", "qwen3.5", "bamba"]
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +91,25 @@ def test_long_prompts_and_histories_are_cut_into_shares_and_a_large_group_into_r
     assert_matches_transformers(path, requests, sample(local, requests))
     assert_on_kernels(local)
     assert local._runner.run_tokens == 8
-    assert local._runner.steps[8][0].shares.tolist() == [2, 2]
+    assert local._runner.steps[8][0].shares.tolist() == [[2, 2]]
+
+
+@pytest.mark.parametrize("family", [*MAIN, "softcap", "llama4", "mamba2"] if ON_GPU else KERNEL_KINDS)
+def test_windows_caps_sinks_and_states(monkeypatch, unchecked, family):
+    """A later turn follows one that stops inside a burst, past which the device runs on."""
+    monkeypatch.setattr(work, "_SHORTEST_SHARE", 4)
+    monkeypatch.setattr(graphed, "bucket_of", lambda rows: rows + 1)
+    path, rng = tiny.model_path(family), random.Random(0)
+    local, prompt, history = sampler_for(path), tiny.random_ids(rng, 18, 18), tiny.random_ids(rng, 18, 18)
+    stopping = SamplingParams(max_new_tokens=3, stop_ids=tuple(range(tiny.VOCAB)))
+    requests = [
+        Request(prompt, SamplingParams(max_new_tokens=4)),
+        Request(prompt, stopping, 1, history, continues=True),
+    ]
+    generations = sample(local, requests)
+    requests.append(Request(prompt, SamplingParams(max_new_tokens=2), 2, [*history, *generations[1].ids, 5]))
+    assert_matches_transformers(path, requests, generations + sample(local, requests[2:]))
+    assert isinstance(local._runner, graphed.GraphRunner)
 
 
 def test_pictures(unchecked):
@@ -156,10 +177,10 @@ def test_the_draw_at_its_ends_and_with_logits_that_are_not_finite():
 def test_the_trial_at_load_keeps_right_kernels_and_gives_way_with_one_line(monkeypatch, caplog, fault):
     attend = attention.attend
 
-    def broken(cache, query, key, value, scale, **layout):
+    def broken(cache, query, key, value, scale, variant, **layout):
         if fault == "no compiler":
             raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
-        return attend(cache, query, key, value, scale * (1.2 if fault == "wrong attention" else 1), **layout)
+        return attend(cache, query, key, value, scale * (1.2 if fault == "wrong attention" else 1), variant, **layout)
 
     monkeypatch.setattr(trial, "runs_triton", lambda model: True)
     monkeypatch.setattr(attention, "attend", broken)

@@ -83,7 +83,7 @@ def test_every_stop_id_ends_a_sample_and_the_generation_config_does_nothing_else
     assert_matches_transformers(path, requests, generations)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "sliding-window"])
+@pytest.mark.parametrize("family", ["gpt2", "own-attention"])
 def test_a_sample_ends_with_the_context(tmp_path, family):
     local = sampler_for(tiny.save_model(tmp_path, family, max_position_embeddings=24, eos_token_id=None))
     generations = sample(local, [Request([5] * 20, PARAMS), Request([6] * 8, PARAMS)])
@@ -93,7 +93,7 @@ def test_a_sample_ends_with_the_context(tmp_path, family):
             sample(local, [Request(prompt, PARAMS)])
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding-window"])
+@pytest.mark.parametrize("family", ["llama", "own-attention"])
 def test_a_sample_ends_with_the_token_that_completes_a_stop_string(tmp_path, family):
     local, tokenizer = sampler_for(tiny.save_model(tmp_path, family, eos_token_id=None)), tiny.tokenizer()
     free = sample(local, [Request([5, 6], PARAMS, seed) for seed in range(12)])

@@ -19,13 +19,13 @@ from triton.compiler import ASTSource
 import tiny
 from rl_config import ModelConfig
 from rl_controller.models import load_model
-from rl_controller.models.fast_path import compiling
+from rl_controller.models.fast_path import CAUSAL, ScanInputs, Variant, compiling
 from rl_rollout import SamplingParams
 from rl_rollout.local.decoders import graphed
 from rl_rollout.local.decoders.layers import CompiledLayers
 from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.endings import Endings
-from rl_rollout.local.kernels import attention, draw
+from rl_rollout.local.kernels import attention, draw, recurrence
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Seats
 from sampling import assert_matches_transformers, mixed_requests, sample, sampler_for
@@ -70,7 +70,7 @@ def compiled_for(capability, kernel, arguments):
     return triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), options)
 
 
-def launch_attention(dtype, heads, key_heads, key_size, value_size):
+def launch_attention(dtype, heads, key_heads, key_size, value_size, variant=CAUSAL):
     with torch.device("meta"):
         sizes = (heads, key_size), (key_heads, key_size), (key_heads, value_size)
         query, key, value = (torch.empty(64, *size, dtype=dtype) for size in sizes)
@@ -79,22 +79,35 @@ def launch_attention(dtype, heads, key_heads, key_size, value_size):
             SimpleNamespace(addresses=torch.empty(2, dtype=torch.int64)),
         )
     run_tokens = attention.run_tokens(heads // key_heads, key_size, dtype.itemsize)
-    works = [attention.Work(numbers, numbers, numbers, numbers, 4, tokens) for tokens in (run_tokens, 1)]
-    attention.attend(cache, query, key, value, 0.1, numbers, *works)
+    works = [attention.Work(*[numbers] * 5, 4, tokens) for tokens in (run_tokens, 1)]
+    attention.attend(cache, query, key, value, 0.1, variant, numbers, *works)
+
+
+def launch_recurrence(delta, key_heads, heads, key_size, value_size):
+    with torch.device("meta"):
+        address, places = torch.empty(1, dtype=torch.int64), torch.empty(64, dtype=torch.int32)
+        x, weight = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(64, 8192), (8192, 4)])
+        key, value = torch.empty(64, key_heads, key_size), torch.empty(64, heads, value_size, dtype=torch.bfloat16)
+        gates = torch.empty(2, 64, heads)
+    recurrence.convolve(address, places, x, weight, None if delta else weight[:, 0])
+    recurrence.scan(address, places, ScanInputs(key, key, value, *gates, delta))
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_kernels_compile_within_shared_memory(launches, capability):
     launch_attention(torch.bfloat16, 12, 2, 128, 128)
+    launch_recurrence(True, 16, 32, 128, 128)
     settings = torch.empty(64, 4, dtype=torch.float64, device="meta")
     draw.draw(torch.empty(64, 151_936, dtype=torch.bfloat16, device="meta"), settings, settings[:, 0])
     # The card with the least memory also gets the widest heads, and float32.
     if capability == 89:
         launch_attention(torch.bfloat16, 16, 1, 256, 256)
         launch_attention(torch.bfloat16, 16, 16, 192, 128)
+        launch_attention(torch.bfloat16, 8, 1, 512, 512, Variant(cap=50.0, sinks=torch.empty(8, device="meta")))
+        launch_recurrence(False, 8, 128, 128, 64)
         launch_attention(torch.float32, 9, 3, 64, 64)
         draw.draw(torch.empty(64, 49_152, device="meta"), settings, settings[:, 0])
-    assert len({kernel for kernel, _, _ in launches}) == 5
+    assert len({kernel for kernel, _, _ in launches}) == 7
     for kernel, _, arguments in launches:
         built = compiled_for(capability, kernel, arguments)
         assert built.metadata.shared <= SHARED_MEMORY[capability] * 1024
@@ -133,8 +146,20 @@ class Trace(TorchDispatchMode):
         return self.calls + kernels
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "gpt2"])
-def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch, launches, family):
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("qwen3", 8),
+        ("qwen3-moe", 8),
+        ("gpt2", 8),
+        ("gemma4", 16),
+        ("gpt-oss", 8),
+        ("qwen3.5", 6),
+        ("nemotron-h", 8),
+        ("mamba2", 4),
+    ],
+)
+def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch, launches, family, kernels):
     """A read by the host raises on meta tensors. Equal traces mean that one step's graph can stand for all."""
     model = load_model(ModelConfig(path=tiny.model_path(family), dtype="bfloat16"), tiny.device())
     model.module.to("meta")
@@ -153,7 +178,7 @@ def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch
     monkeypatch.setattr("rl_rollout.local.decoders.runner.Drawn", drawn)
     runner = graphed.GraphRunner(model, max_rows=8, compiles=False)
     for shapes in ([(3, 9), (3, 2)], [(40, 3), (1, 10), (150, 2), (150, 1)]):
-        waiting, decoder = Waiting(), PagedDecoder(runner, Seats(Endings(tiny.VOCAB, frozenset(), None)), 100)
+        waiting, decoder = Waiting(), PagedDecoder(runner, Seats(Endings(tiny.VOCAB, frozenset(), None)), 2**20)
         for length, limit in shapes:
             waiting.add(Row((7,) * length, (), SamplingParams(top_k=length), limit))
         with torch.inference_mode():
@@ -162,7 +187,7 @@ def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch
             runner.release()
     assert len(traces) == 9 + 10
     assert all(trace == traces[0] for trace in traces)
-    assert sum(isinstance(call[0], triton.JITFunction) for call in traces[0]) == 2 * 4 + 2
+    assert sum(isinstance(call[0], triton.JITFunction) for call in traces[0]) == kernels + 2
 
 
 def test_buckets_are_few_and_waste_little():

@@ -9,15 +9,24 @@ import torch
 import torch.nn.functional as F
 
 import tiny
+from rl_controller.models.fast_path import FULL
 from rl_rollout import Request, SamplingParams
 from rl_rollout.local.decoders import trial
 from rl_rollout.local.decoders.gathered import GatheringRunner
+from rl_rollout.local.layout import Layout
 from rl_rollout.local.native import library
 from rl_rollout.local.native.runner import NativeRunner
 from rl_rollout.local.pages import PAGE
 from sampling import assert_drawn_by_seed, assert_matches_transformers, coming_and_going, crowd, sample, sampler_for
 
 SIZES = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32, "num_attention_heads": 6, "initializer_range": 0.1}
+KINDS = {
+    "softcap": {},
+    "gpt-oss": {},
+    "gemma4": {"global_head_dim": 64, "initializer_range": 0.05},
+    "qwen3.5": {"linear_key_head_dim": 24, "linear_value_head_dim": 64, "initializer_range": 0.05},
+    "nemotron-h": {"mamba_head_dim": 32},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +49,16 @@ def test_rows_that_leave_enter_continue_and_run_out_of_pages(tmp_path, monkeypat
     assert set_aside
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", KINDS)
+def test_windows_caps_sinks_and_states(tmp_path, family):
+    path = tiny.save_model(tmp_path, family, **SIZES | KINDS[family])
+    requests, generations = coming_and_going(native_sampler(path), seed=0, episodes=8, longest=40)
+    assert_matches_transformers(path, requests, generations)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3.5"])
 def test_bfloat16_is_close(tmp_path, family):
-    path = tiny.save_model(tmp_path, family, **SIZES)
+    path = tiny.save_model(tmp_path, family, **SIZES | KINDS.get(family, {}))
     requests, generations = coming_and_going(native_sampler(path, "bfloat16"), seed=0, episodes=40, longest=30)
     model = tiny.reference(path)
     for request, generation in zip(requests, generations, strict=True):
@@ -81,6 +97,13 @@ def test_the_kernels_compile_for_other_processors(monkeypatch, processor, bfloat
     monkeypatch.setattr(library.ctypes, "CDLL", lambda path: Path(path).read_bytes())  # This one may not run them.
     built = library.library.__wrapped__(PAGE=PAGE, KEY_HEADS=2, GROUP=6, KEY_SIZE=128, VALUE_SIZE=96, BFLOAT16=bfloat16)
     assert b"attend" in built
+
+
+def test_the_trial_at_load_crosses_a_window_that_is_longer_than_its_samples(tmp_path, monkeypatch):
+    path, in_pool = tiny.save_model(tmp_path, "sliding-window", **SIZES, sliding_window=200), Layout.in_pool
+    native_sampler(path)
+    monkeypatch.setattr(Layout, "in_pool", lambda layout, places, span: in_pool(layout, places, FULL))
+    assert type(sampler_for(path, on_cpu=True)._runner) is GatheringRunner
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "failed compilation", "odd sizes", "wrong result"])

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import masking_utils
 
 import tiny
 from rl_rollout import Request, SamplingParams
@@ -13,6 +14,7 @@ from rl_rollout.local import sampler
 from rl_rollout.local.decoders import gathered
 from rl_rollout.local.layout import Layout
 from rl_rollout.local.pages import PAGE
+from rl_rollout.local.pools import Pool
 from sampling import (
     PARAMS,
     assert_drawn_by_seed,
@@ -38,7 +40,9 @@ class RunningAhead(gathered.GatheringRunner):
             prompt, own = layout.prompt.seen[step], np.maximum(layout.own.seen[step], 1)
             readers = layout.prompt._replace(seen=prompt), layout.own._replace(seen=own)
             single = Layout(layout.positions[step], layout.slots[step], *readers)
-            drawn.append(super()._decode(replace(burst, layout=single, draws=burst.draws[step]), ids))
+            drawn.append(
+                super()._decode(replace(burst, layout=single, states=burst.states[step], draws=burst.draws[step]), ids)
+            )
             ids = drawn[-1][0][0]
         return [torch.cat(parts) for parts in zip(*drawn, strict=True)]
 
@@ -51,13 +55,90 @@ def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, seed):
     path = tiny.model_path(rng.choice(["llama", "qwen3", "gpt2", "stored-buffer"]))
     monkeypatch.setattr(gathered, "_GATHERED_TOKENS", rng.choice([1, 300, 2**17]))
     local = sampler_for(path, cache_tokens=(pages := rng.randint(13, 16)) * PAGE, max_sequences=rng.randint(8, 12))
-    cache, sizes = local._runner.cache, []
-    monkeypatch.setattr(cache, "reserve", lambda *x, reserve=cache.reserve: (reserve(*x), sizes.append(cache.pages)))
+    sizes = record_cache_bytes(local)
     requests, generations = coming_and_going(local, seed, episodes=24, longest=40)
     assert_matches_transformers(path, requests, generations)
     assert_drawn_by_seed(path, requests, generations)
     assert set_aside
-    assert max(sizes) == pages
+    assert max(sizes) == pages * PAGE * local.model.cache_values * 4
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize(
+    ("seed", "family", "pages"),
+    [
+        (0, "gemma4", 15),
+        (1, "gpt-oss", 13),
+        (2, "llama4", 15),
+        (3, "qwen3.5", 24),
+        (4, "nemotron-h", 30),
+        (5, "both", 17),
+    ],
+)
+def test_windows_and_states_in_a_crowded_cache(monkeypatch, seed, family, pages, ahead):
+    if ahead:
+        monkeypatch.setattr("rl_rollout.local.decoders.trial.GatheringRunner", RunningAhead)
+    set_aside, path = crowd(monkeypatch), window_and_state(monkeypatch) if family == "both" else tiny.model_path(family)
+    local = sampler_for(path, cache_tokens=pages * PAGE, max_sequences=12)
+    sizes = record_cache_bytes(local)
+    requests, generations = coming_and_going(local, seed, episodes=16, longest=40)
+    assert_matches_transformers(path, requests, generations)
+    assert_drawn_by_seed(path, requests, generations)
+    assert set_aside
+    assert max(sizes) <= local._max_bytes
+
+
+def window_and_state(monkeypatch):
+    """A model that has both: Qwen3.5 with a window in its mask."""
+
+    def mask(**arguments):
+        return masking_utils.create_causal_mask(**arguments, and_mask_function=masking_utils.sliding_window_overlay(9))
+
+    monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.create_causal_mask", mask)
+    return tiny.model_path("qwen3.5")
+
+
+def record_cache_bytes(local):
+    """What the cache's tensors take after each of its changes from now on."""
+    cache, sizes, reserve = local._runner.cache, [], local._runner.cache.reserve
+
+    def noting():
+        reserve()
+        sizes.append(sum(x.nbytes for store in {*cache.layers, *cache.states} for x in store.tensors))
+
+    cache.reserve = noting
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("kinds", "pages"), [(["sliding_attention"] * 2, 20), (["sliding_attention", "full_attention"], 80)]
+)
+def test_pages_behind_a_window_are_let_go(tmp_path, monkeypatch, kinds, pages):
+    """Eight samples fill 104 pages of each layer. The window's memory goes to the full layer as that grows."""
+    path, set_aside = tiny.save_model(tmp_path, "olmo3", layer_types=kinds, eos_token_id=None), crowd(monkeypatch)
+    local = sampler_for(path, cache_tokens=pages * PAGE, on_cpu=True)
+    counts, sizes = record_inputs(local), record_cache_bytes(local)
+    requests = [Request([5], SamplingParams(max_new_tokens=200), seed) for seed in range(8)]
+    assert_matches_transformers(path, requests, sample(local, requests))
+    assert (counts, set_aside) == ([8] * 200, [])
+    assert max(sizes) <= local._max_bytes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_pool_keeps_each_units_content_when_it_closes_its_gaps(seed):
+    rng, pool, content, held = random.Random(seed), Pool(1), np.zeros(400, int), set()
+    for _ in range(30):
+        pool.assign(new := rng.sample(sorted(set(range(1, 400)) - held), rng.randint(0, 12)))
+        content[pool.places[new]] = new
+        held |= set(new)
+        pool.release(gone := rng.sample(sorted(held), rng.randint(0, len(held) // 2)))
+        held -= set(gone)
+        if rng.random() < 0.3:
+            old, places = pool.compact()
+            content[places] = content[old]
+            assert pool.extent == pool.used
+        assert pool.used == 1 + len(held)
+        assert content[: pool.extent][pool.places[sorted(held)]].tolist() == sorted(held)
 
 
 def test_a_sample_takes_pages_as_it_grows_and_an_idle_sampler_has_none():
@@ -66,7 +147,7 @@ def test_a_sample_takes_pages_as_it_grows_and_an_idle_sampler_has_none():
     sample(local, [Request([5] * 50, params, seed) for seed in range(8)])
     # With room kept for their longest, only two would fit.
     assert counts[:2] == [49, 8]
-    assert local._runner.cache.pages == 0
+    assert not any(local._runner.cache.sizes)
 
 
 def test_the_number_of_rows_follows_from_memory():
@@ -92,7 +173,9 @@ def test_a_prefix_is_not_read_again_while_a_prompt_that_has_it_is_in_progress(ma
     assert sum(counts) - sum(len(generation.ids) for generation in generations) == read
 
 
-@pytest.mark.parametrize(("family", "max_sequences"), [("llama", 256), ("llama", 3), ("sliding-window", 256)])
+@pytest.mark.parametrize(
+    ("family", "max_sequences"), [("llama", 256), ("llama", 3), ("qwen3.5", 3), ("own-attention", 256)]
+)
 def test_a_prompt_is_read_once_and_a_finished_row_never_again(family, max_sequences):
     local = sampler_for(tiny.model_path(family), max_sequences=max_sequences, on_cpu=True)
     counts = record_inputs(local)
@@ -136,7 +219,15 @@ def in_turns(local):
 
 @pytest.mark.parametrize(
     ("family", "limits"),
-    [("qwen3", {}), ("llama", {"max_sequences": 3}), ("gpt2", {"cache_tokens": 400}), ("sliding-window", {})],
+    [
+        ("qwen3", {}),
+        ("llama", {"max_sequences": 3}),
+        ("gpt2", {"cache_tokens": 400}),
+        ("own-attention", {}),
+        ("gemma3", {}),
+        ("qwen3.5", {}),
+        ("mamba2", {}),
+    ],
 )
 def test_later_turns_equal_transformers_and_read_only_what_is_new(family, limits):
     local = sampler_for(tiny.model_path(family), on_cpu=True, **limits)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tiny
+from families import KINDS
 from rl_controller.models.fast_path.products import scores_of
 from rl_rollout import Request, SamplingParams, single_turn
 from rl_rollout.local import sampler
@@ -16,7 +17,7 @@ from sampling import (
 )
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *KINDS])
 def test_logprobs_equal_transformers_and_batching_changes_no_sample(family):
     path, requests = tiny.model_path(family), mixed_requests()
     generations = sample(sampler_for(path), requests)
@@ -30,11 +31,11 @@ def test_logprobs_equal_transformers_and_batching_changes_no_sample(family):
 @pytest.mark.parametrize("mode", ["padded", "unpadded", "uncached"])
 def test_each_plain_mode_is_equal(monkeypatch, mode):
     monkeypatch.setattr(sampler, "fastest_correct_mode", lambda _: mode)
-    path, requests = tiny.model_path("sliding-window"), mixed_requests()
+    path, requests = tiny.model_path("own-attention"), mixed_requests()
     assert_matches_transformers(path, requests, sample(sampler_for(path), requests))
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding-window"])
+@pytest.mark.parametrize("family", ["llama", "own-attention", "softcap", "qwen3.5", "nemotron-h"])
 def test_bfloat16_is_close(family):
     path, requests = tiny.model_path(family), mixed_requests()
     model = tiny.reference(path)

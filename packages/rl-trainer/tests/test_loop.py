@@ -165,7 +165,7 @@ def test_the_seed_decides_the_run(run):
 
 
 def test_ids_beyond_the_tokenizer_and_a_declined_model_work(run, project, spy, caplog):
-    history = run(f"model.path={tiny.save_model(project / 'padded', 'sliding-window', vocab_size=128)}")
+    history = run(f"model.path={tiny.save_model(project / 'padded', 'own-attention', vocab_size=128)}")
     assert max(max(episode.trajectories[0].response_ids) for episode in spy["episodes"][0]) >= tiny.VOCAB
     assert 0 < history[1]["rollout/logprob_gap"] < 1e-4
     assert "plain path" in caplog.text

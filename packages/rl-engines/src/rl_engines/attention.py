@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rl_controller.models.fast_path import fused_attention
+from rl_controller.models.fast_path import CAUSAL, Span, Variant, fused_attention
 from rl_engines.tiles import Tile, attend_by_tiles, tiles_of
 from rl_engines.transfer import send
 
@@ -35,7 +35,7 @@ class TreeAttention:
         self.depths = np.repeat(shifts, [len(own) for _, own in self._branches])
         self.depths += np.arange(len(self.depths))
         self._blocks: _Blocks | None = None
-        self._tiles: dict[int | None, list[Tile]] = {}
+        self._tiles: dict[Span, list[Tile]] = {}
 
     @functools.cached_property
     def ends(self) -> NDArray[np.int32]:
@@ -45,23 +45,32 @@ class TreeAttention:
             ends[stem] = ends[own.start : own.stop] = own.stop
         return ends
 
+    @property
+    def previous(self) -> NDArray[np.int64]:
+        """For each token, the place of the one before it in its sequences, or -1."""
+        previous = np.arange(len(self.depths)) - 1
+        for stem, own in self._branches:
+            previous[own.start] = stem[-1] if len(stem) else -1
+        return previous
+
     def __call__(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant = CAUSAL
     ) -> Tensor:
         if not query.is_cpu:
-            return self.by_blocks(query, key, value, scale, window)
-        if window not in self._tiles:
-            self._tiles[window] = tiles_of(self.ends, self.depths, window, query)
-        return attend_by_tiles(self._tiles[window], query, key, value, scale)
+            return self.by_blocks(query, key, value, scale, variant)
+        if variant.span not in self._tiles:
+            self._tiles[variant.span] = tiles_of(self.ends, self.depths, variant.span, query)
+        return attend_by_tiles(self._tiles[variant.span], query, key, value, scale, variant)
 
-    def by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant) -> Tensor:
         blocks = self._blocks = self._blocks or _Blocks(self._branches, query.device)
         # Each branch gets a copy of its stem's keys and values. Where those would dwarf the layer's other
-        # activations (long prompts, many short responses), the backward pass gathers them again.
-        if torch.is_grad_enabled() and len(blocks.keys) > 8 * len(key):
-            output: Tensor = checkpoint(blocks.attend, query, key, value, scale, window, use_reentrant=False)
+        # activations (long prompts, many short responses), the backward pass gathers them again. Without a fused
+        # kernel the same goes for the probabilities.
+        if torch.is_grad_enabled() and (len(blocks.keys) > 8 * len(key) or variant.changes_softmax):
+            output: Tensor = checkpoint(blocks.attend, query, key, value, scale, variant, use_reentrant=False)
             return output
-        return blocks.attend(query, key, value, scale, window)
+        return blocks.attend(query, key, value, scale, variant)
 
 
 class _Blocks:
@@ -87,7 +96,7 @@ class _Blocks:
         indices = np.concatenate(queries), np.concatenate(keys), results
         self._queries, self.keys, self._results = (send(torch.from_numpy(index), place) for index in indices)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant) -> Tensor:
         query_sizes = [rows * width for rows, width, _ in self._shapes]
         key_sizes = [rows * length for rows, _, length in self._shapes]
         queries = query.index_select(0, self._queries).split(query_sizes)
@@ -95,7 +104,7 @@ class _Blocks:
         outputs = []
         for (rows, _, _), *block in zip(self._shapes, queries, keys, values, strict=True):
             q, k, v = (x.unflatten(0, (rows, -1)) for x in block)
-            outputs.append(fused_attention(q, k, v, scale, window).flatten(0, 1))
+            outputs.append(fused_attention(q, k, v, scale, variant).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._results)
 
 

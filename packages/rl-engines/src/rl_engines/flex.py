@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from rl_controller.models.fast_path import varying
+from rl_controller.models.fast_path import CAUSAL, Span, Variant, varying
 from rl_engines.attention import TreeAttention
 from rl_engines.transfer import send
 
@@ -24,45 +24,63 @@ class FlexTree:
     The row must be padded to whole blocks.
     """
 
-    def __init__(self, tree: TreeAttention, windows: Iterable[int | None], place: torch.device) -> None:
+    def __init__(self, tree: TreeAttention, spans: Iterable[Span], place: torch.device, shrunken: bool = False) -> None:
+        """With `shrunken`, windows and chunks are so small that a trial crosses them. The graph is the same."""
         self._tree = tree
         self._ends, self._depths = (varying(send(torch.from_numpy(x).int(), place)) for x in (tree.ends, tree.depths))
-        self._lists = {window: block_lists(self._ends, self._depths, window) for window in set(windows)}
+        self._spans = {span: span.shrunken() if shrunken else span for span in spans}
+        self._firsts = {span: varying(used.first(self._depths)) for span, used in self._spans.items()}
+        self._lists = {span: block_lists(self._ends, self._depths, firsts) for span, firsts in self._firsts.items()}
         self._shared_bytes = _shared_bytes(place)
 
     def __call__(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant = CAUSAL
     ) -> Tensor:
         if not torch.compiler.is_dynamo_compiling():
-            return self._tree(layer, query, key, value, scale, window)
-        mask, options = self.mask(window), kernel_options(self._shared_bytes, query.shape[-1], query.dtype)
+            return self._tree(layer, query, key, value, scale, variant._replace(span=self._spans[variant.span]))
+        mask, options = self.mask(variant.span), kernel_options(self._shared_bytes, query.shape[-1], query.dtype)
         query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-        output: Any = flex_attention(query, key, value, None, mask, scale, enable_gqa=True, kernel_options=options)
+        cap, sinks = variant.cap, variant.sinks
+
+        def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            assert cap is not None
+            return cap * (score / cap).tanh()
+
+        arguments: list[Any] = [query, key, value, None if cap is None else capped, mask, scale]
+        output: Any
+        if sinks is None:
+            output = flex_attention(*arguments, enable_gqa=True, kernel_options=options)
+        else:
+            wanted = AuxRequest(lse=True)
+            output, totals = flex_attention(*arguments, enable_gqa=True, kernel_options=options, return_aux=wanted)
+            output = (output * (totals.lse - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
         result: Tensor = output[0].transpose(0, 1)
         return result
 
-    def mask(self, window: int | None) -> BlockMask:
-        ends, depths = self._ends, self._depths
+    def mask(self, span: Span) -> BlockMask:
+        ends, depths, firsts = self._ends, self._depths, self._firsts[span]
+        limited = span.size > 0
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             seen = (key <= query) & (query < ends[key])
-            return seen if window is None else seen & (depths[query] - depths[key] < window)
+            return seen & (depths[key] >= firsts[query]) if limited else seen
 
-        arguments: list[Any] = [(ends.shape[0], ends.shape[0]), *self._lists[window], (BLOCK, BLOCK), sees]
+        arguments: list[Any] = [(ends.shape[0], ends.shape[0]), *self._lists[span], (BLOCK, BLOCK), sees]
         return BlockMask(*arguments)
 
 
-def block_lists(ends: Tensor, depths: Tensor, window: int | None) -> list[Tensor]:
-    """`BlockMask`'s eight tensors, from a few numbers for each block and with no mask over all pairs of tokens."""
-    ends, depths = ends.view(-1, BLOCK), depths.view(-1, BLOCK)
+def block_lists(ends: Tensor, depths: Tensor, firsts: Tensor) -> list[Tensor]:
+    """`BlockMask`'s eight tensors, from a few numbers for each block and with no mask over all pairs of tokens.
+
+    `firsts` is the least depth that each query sees.
+    """
+    ends, depths, firsts = (x.view(-1, BLOCK) for x in (ends, depths, firsts))
     key = torch.arange(len(ends), device=ends.device)
     query = key[:, None]
     seen = (key <= query) & (ends.amax(1) > query * BLOCK)
     full = (key < query) & (ends.amin(1) >= (query + 1) * BLOCK)
-    if window is not None:
-        lowest, highest = depths.aminmax(dim=1)
-        seen &= lowest[:, None] - highest < window
-        full &= highest[:, None] - lowest < window
+    seen &= depths.amax(1) >= firsts.amin(1)[:, None]
+    full &= depths.amin(1) >= firsts.amax(1)[:, None]
     partial, lists = seen & ~full, []
     for blocks in (partial, full, partial.T, full.T):
         chosen = blocks.int().contiguous()[None, None]

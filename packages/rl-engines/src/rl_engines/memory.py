@@ -130,7 +130,8 @@ class Footprint:
         """One token's activations in one layer, whose two norms each keep their input in float32."""
         info = self.info
         values = 4 * info.hidden_size + 3 * info.query_size + 4 * info.key_size + 4 * info.mlp_size
-        return self.dtype.itemsize * values + 8 * info.hidden_size
+        recurrent = max((layer.activation_values for layer in info.recurrent), default=0)
+        return self.dtype.itemsize * values + 8 * info.hidden_size + 4 * recurrent
 
     def _token_bytes(self, recomputed: bool) -> int:
         if recomputed:

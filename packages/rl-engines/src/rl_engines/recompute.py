@@ -1,6 +1,7 @@
 """Gradient checkpointing. transformers' own needs train mode, and so dropout."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,4 +31,10 @@ def wrapping(layers: Iterable[nn.Module], wrapped: Callable[[nn.Module], Callabl
 def recomputing(module: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
     """The forward passes inside keep only each layer's input, and the backward pass computes the layer again."""
     layers = repeated_blocks(module)
-    return wrapping(layers, lambda layer: functools.partial(checkpoint, layer.forward, use_reentrant=False))
+    return wrapping(layers, lambda layer: functools.partial(_checkpointed, layer.forward))
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    # Recurrent layers find the row's layout in the context, which has ended by the backward pass.
+    in_context = functools.partial(contextvars.copy_context().run, forward)
+    return checkpoint(in_context, *arguments, use_reentrant=False, **keywords)

@@ -1,4 +1,4 @@
-"""Ulysses sequence parallelism: each rank holds a slice of the packed row, and in attention a slice of the heads."""
+"""Ulysses sequence parallelism: each rank holds a slice of the packed row, and where tokens meet, of the heads."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_controller.models.fast_path import CAUSAL, Recurrence, ScanInputs, Variant
 from rl_engines.inputs import Inputs
 
 
@@ -43,10 +44,12 @@ def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor
     sources, labels = whole.sources[filled], whole.labels[filled]
     holders = (sources // width).view(size, each)
     own = slice(rank * width, (rank + 1) * width)
-    keywords = {
+    keywords: dict[str, Any] = {
         "position_ids": whole.keywords["position_ids"][..., own if positions else slice(None)],
         "attention": functools.partial(attend, whole.keywords["attention"], group),
     }
+    if recurrence := whole.keywords.get("recurrence"):
+        keywords["recurrence"] = RecurrenceAcrossRanks(recurrence, group)
     if shown := whole.keywords.get("shown"):
         # Their masks then mark this slice's tokens, and a rank encodes only the pictures that those are of.
         keywords["shown"] = [(start - own.start, media) for start, media in shown]
@@ -71,22 +74,73 @@ def attend_across_ranks(
     key: Tensor,
     value: Tensor,
     scale: float,
-    **window: int,
+    variant: Variant = CAUSAL,
 ) -> Tensor:
     """From this rank's tokens to its heads, through `attention` over the whole row, and back."""
-    size, heads = group.size(), query.shape[1]
-    each, sharing = -(-heads // size), heads // key.shape[1]
-    if key.shape[1] % size:
-        # Idle query heads fill the last ranks, and a key head is repeated for as few runs of query heads as possible.
-        query = F.pad(query, (0, 0, 0, each * size - heads))
-        runs = torch.arange(0, each * size, math.gcd(each, sharing), device=key.device).clamp_(max=heads - 1)
-        key, value = (x.index_select(1, runs // sharing) for x in (key, value))
-    parts = [x.unflatten(1, (size, -1)).transpose(0, 1) for x in (query, key, value)]
+    heads = query.shape[1]
+    (query,), (key, value) = _to_heads(group, [query], [key, value])
+    if variant.sinks is not None:
+        variant = variant._replace(sinks=_heads_of_rank(group, variant.sinks))
+    return _to_tokens(group, attention(layer, query, key, value, scale, variant), heads)
+
+
+@dataclass(frozen=True)
+class RecurrenceAcrossRanks:
+    """Each rank runs `whole`, the recurrence over the whole row, for some of the channels or heads."""
+
+    whole: Recurrence
+    group: dist.ProcessGroup
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        (part,), _ = _to_heads(self.group, [x], [])
+        if bias is not None:
+            bias = _heads_of_rank(self.group, bias)
+        return _to_tokens(self.group, self.whole.convolve(part, _heads_of_rank(self.group, weight), bias), x.shape[1])
+
+    def scan(self, inputs: ScanInputs) -> Tensor:
+        query, key, *others = inputs.tensors
+        others, shared = _to_heads(self.group, others, [query, key])
+        return _to_tokens(self.group, self.whole.scan(inputs.with_tensors([*shared, *others])), inputs.value.shape[1])
+
+
+def _to_heads(
+    group: dist.ProcessGroup, by_head: list[Tensor], shared: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """From [this rank's tokens, heads, ...] to [all tokens, this rank's heads, ...], in one exchange.
+
+    The `shared` tensors have fewer heads, each of which serves some neighbouring heads of the others.
+    """
+    size, heads = group.size(), by_head[0].shape[1]
+    each = -(-heads // size)
+    # Idle heads fill the last ranks, and a shared head is repeated for as few runs of heads as possible.
+    by_head = [_padded(x, 1, each * size) for x in by_head]
+    if shared and shared[0].shape[1] % size:
+        sharing = heads // shared[0].shape[1]
+        runs = torch.arange(0, each * size, math.gcd(each, sharing), device=shared[0].device).clamp_(max=heads - 1)
+        shared = [x.index_select(1, runs // sharing) for x in shared]
+    parts = [x.unflatten(1, (size, -1)).transpose(0, 1) for x in (*by_head, *shared)]
     outgoing = torch.cat([part.flatten(2) for part in parts], dim=2).flatten(0, 1)
     arrived = _Exchange.apply(outgoing, None, None, group).split([part.shape[2:].numel() for part in parts], dim=1)
-    query, key, value = (x.unflatten(1, part.shape[2:]) for x, part in zip(arrived, parts, strict=True))
-    output: Tensor = _Exchange.apply(attention(layer, query, key, value, scale, **window), None, None, group)
-    return output.view(size, -1, *output.shape[1:]).transpose(0, 1).flatten(1, 2)[:, :heads]
+    whole = [x.unflatten(1, part.shape[2:]).to(part.dtype) for x, part in zip(arrived, parts, strict=True)]
+    return whole[: len(by_head)], whole[len(by_head) :]
+
+
+def _to_tokens(group: dist.ProcessGroup, x: Tensor, heads: int) -> Tensor:
+    """The way back from `_to_heads`."""
+    arrived: Tensor = _Exchange.apply(x, None, None, group)
+    return arrived.view(group.size(), -1, *arrived.shape[1:]).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+
+def _heads_of_rank(group: dist.ProcessGroup, weight: Tensor) -> Tensor:
+    """This rank's part of a weight whose first axis is the heads."""
+    each = -(-len(weight) // group.size())
+    return _padded(weight, 0, each * group.size()).narrow(0, each * group.rank(), each)
+
+
+def _padded(x: Tensor, axis: int, size: int) -> Tensor:
+    if x.shape[axis] == size:
+        return x
+    return F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, size - x.shape[axis]])
 
 
 class _Exchange(torch.autograd.Function):

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,19 +15,15 @@ from transformers import PreTrainedModel
 from rl_config import ConfigError
 from rl_controller.models import compat
 from rl_controller.models.device import Device
-from rl_controller.models.fast_path.attention import IMPLEMENTATION, KEYWORD, Attention, Declined, causal_attention
-from rl_controller.models.fast_path.lean import make_lean
+from rl_controller.models.families import family_of
+from rl_controller.models.fast_path.attention import KEYWORD, POSITIONS, Attention, causal_attention
+from rl_controller.models.fast_path.recurrence import Recurrence, recurring
+from rl_controller.models.fast_path.trial import agree as agree
+from rl_controller.models.fast_path.trial import take_fast_path, without_advice_on_kernels
 from rl_controller.models.info import ModelInfo
 from rl_controller.models.vision.tower import language_model, showing
 
 log = logging.getLogger(__name__)
-
-
-def agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two results of a model that computes in `dtype` differ by no more than rounding, in every row."""
-    tolerance = 1e-3 if dtype == torch.float32 else 0.1
-    error = (actual.float() - expected.float()).norm(dim=-1)
-    return bool((error <= tolerance * expected.float().norm(dim=-1)).all())
 
 
 class CausalLM:
@@ -35,26 +32,31 @@ class CausalLM:
     Attributes:
         module: The transformers model.
         declined: Why the model takes the plain path, or None if it takes the fast path, with packed tokens.
-        packs: Whether it takes packed tokens inside `packing`. A model with sliding windows does so only there.
         linear_head: The output layer, if the logits are its result unchanged (no soft cap or scale follows).
-        cache_values: On the fast path, the numbers in one token's keys and values over all layers.
+        scales_queries: Whether its family `scales_queries_by_index`.
     """
 
     def __init__(self, module: PreTrainedModel, device: Device) -> None:
         self.module, self.device = module.eval(), device
         self.info = ModelInfo.of(module)
         self.arguments = frozenset(inspect.signature(module.forward).parameters)
-        self.cache_values = 2 * self.info.layers * self.info.key_size
+        self.scales_queries = family_of(module.config.get_text_config()).scales_queries_by_index
         self.declined: str | None = "it has not been checked"
-        self.packs = False
         self.linear_head: nn.Linear | None = None
         self._head = module.get_output_embeddings()
         capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
         if capped and compat.attention_implementation(module.config) == "sdpa":
             # Some versions of transformers choose sdpa for such a model, and then leave the cap out.
             module.set_attn_implementation("eager")
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.nullcontext() if self.info.unpackable else without_advice_on_kernels():
             self._check()
+
+    @property
+    def cache_values(self) -> int:
+        """The numbers in one token's keys and values over all layers. On the plain path it is an estimate."""
+        if self.declined or not self.info.attention:
+            return 2 * self.info.layers * self.info.key_size
+        return sum(layer.cache_values for layer in self.info.attention)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,30 +79,21 @@ class CausalLM:
     ) -> Any:
         """The model's own forward pass, in which the output layer gets `head_input(hidden states)`.
 
-        On the fast path `ids` is a single row, and `attention` says how its tokens relate (default: one sequence).
+        On the fast path `ids` is a single row. `attention` says how its tokens relate, and so does `recurrence` if the
+        model has recurrent layers. By default they are one sequence.
         A vision-language model takes the row's pictures as `shown`.
         """
         pictures = showing(self.module, inputs.pop("shown", ())) if self.info.sees else contextlib.nullcontext()
-        if self.declined is None:
-            inputs[KEYWORD] = attention or (lambda _, *arguments, **window: causal_attention(*arguments, **window))
-        with pictures, self._head.register_forward_pre_hook(lambda _, arguments: (head_input(arguments[0]),)):
+        recurrence: Recurrence | None = inputs.pop("recurrence", None)
+        if attention is not None and recurrence is None and self.info.recurrent:
+            raise ValueError("Packed tokens need a recurrence for this model's recurrent layers.")
+        if attention is not None or self.declined is None:
+            inputs[KEYWORD] = attention or (lambda _, *arguments: causal_attention(*arguments))
+            if self.scales_queries:
+                inputs[POSITIONS] = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
+        hook = self._head.register_forward_pre_hook(lambda _, arguments: (head_input(arguments[0]),))
+        with hook, pictures, recurring(recurrence):
             return self.module(input_ids=ids, **{"use_cache": False, **inputs})
-
-    @contextlib.contextmanager
-    def packing(self) -> Iterator[None]:
-        """Inside, a model that `packs` is on the fast path. Outside, a sampler that shares it needs the plain one."""
-        if self.declined is None or not self.packs:
-            yield
-            return
-        config = language_model(self.module).config
-        declined, implementation = self.declined, compat.attention_implementation(config)
-        self.declined = None
-        compat.switch_attention(config, IMPLEMENTATION)
-        try:
-            yield
-        finally:
-            self.declined = declined
-            compat.switch_attention(config, implementation)
 
     def hidden(self, ids: Tensor, attention: Attention | None = None, **inputs: Any) -> Tensor:
         """What the output layer would get, as [tokens, size]. No logits are computed."""
@@ -141,16 +134,13 @@ class CausalLM:
         if not agree(plain[0][:5], plain[1][:5], self.dtype):
             raise ConfigError(f"model.path: this {name} is not causal: its tokens see the tokens after them.")
 
-        unpackable = self.info.unpackable or self._try_fast_path(ids, torch.cat([plain[0], plain[1][5:]]))
-        self.declined, self.packs = self.info.special_layers or unpackable, not unpackable
+        self.declined = self.info.unpackable or self._try_fast_path()
         if self.declined and self.info.sees:
             raise ConfigError(
                 f"model.path: pictures need packed tokens, which this {name} can't take: {self.declined}."
             )
         if self.declined:
-            where = "In the local sampler, " if self.packs else ""
-            message = "%s%s takes the plain path, which is slower and doesn't share prompts: %s."
-            log.warning(message, where, name, self.declined)
+            log.warning("%s takes the plain path, which is slower and doesn't share prompts: %s.", name, self.declined)
 
         self._body = self._find_body()
         if type(self._head) is nn.Linear:
@@ -170,42 +160,10 @@ class CausalLM:
             self.hidden(self.tensor([[0]]))
         return calls[-1]
 
-    def _try_fast_path(self, ids: Tensor, expected: Tensor) -> str | None:
-        """Switches to the fast path if one prompt packed with two responses gives `expected`; else says why not."""
-        rows = self.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8], [0, 1, 2, 3, 4, 9, 10, 11, 12]])
-        places, values = self.tensor([[*range(9), *range(5, 9)]]), dict[nn.Module, int]()
-
-        def attention(
-            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
-        ) -> Tensor:
-            if layer in values:
-                raise Declined("it runs an attention layer more than once")
-            # These few tokens would not show a window that a model leaves to its mask.
-            if len(values) < len(self.info.windows) and window != self.info.windows[len(values)]:
-                raise Declined("it doesn't tell its attention the sliding window that its configuration has")
-            values[layer] = key[0].numel() + value[0].numel()
-            first, second = (causal_attention(query[row], key[row], value[row], scale, window) for row in rows)
-            return torch.cat([first, second[5:]])
-
-        def agrees() -> bool:
-            values.clear()
-            return agree(self.hidden(ids[None], attention, position_ids=places), expected, self.dtype)
-
-        text = language_model(self.module)
-        plain_implementation, self.declined = compat.attention_implementation(text.config), None
-        text.set_attn_implementation(IMPLEMENTATION)
+    def _try_fast_path(self) -> str | None:
+        """Switches to the fast path, or says why not."""
         try:
-            agreed = agrees()
-            if len(values) != self.info.layers:
-                raise Declined("some of its layers don't use attention")
-            if not agreed:
-                raise Declined("packed tokens give other results than its own forward pass")
+            self.info = replace(self.info, attention=take_fast_path(self, language_model(self.module)))
         except Exception as error:  # Whatever stops the trial, the model's own forward pass is known to work.
-            text.set_attn_implementation(plain_implementation)
-            return str(error)
-        if self.info.special_layers:
-            text.set_attn_implementation(plain_implementation)
-            return None
-        self.cache_values = sum(values.values())
-        make_lean(text, agrees)
+            return str(error).strip().partition("\n")[0] or type(error).__name__
         return None

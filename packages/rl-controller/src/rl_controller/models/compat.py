@@ -34,13 +34,13 @@ def attention_implementation(config: Any) -> str:
     return name
 
 
-def switch_attention(config: Any, name: str) -> None:
-    """Sets the attention of a model's config, without the checks of `set_attn_implementation`."""
-    config._attn_implementation = name
-
-
 def takes_custom_attention(module: PreTrainedModel) -> bool:
     return module._supports_attention_backend
+
+
+def can_switch_attention(module: PreTrainedModel) -> bool:
+    """Whether its attention goes through `AttentionInterface`, whatever its class declares."""
+    return module._can_set_attn_implementation()
 
 
 def layer_class_names(module: PreTrainedModel) -> Collection[str]:

@@ -1,6 +1,5 @@
 """What a model's configuration says about it, read without loading weights."""
 
-import inspect
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,8 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from rl_controller.models import compat
 from rl_controller.models.adapter import Adapter
 from rl_controller.models.context import context_length
+from rl_controller.models.fast_path import kinds
+from rl_controller.models.fast_path.kinds import AttentionLayer, RecurrentLayer
 from rl_controller.models.vision.tower import language_model, sees
 
 
@@ -35,11 +36,11 @@ class ModelInfo:
     context_length: int | None
     stop_ids: frozenset[int]
     special_layers: str | None
-    """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
+    """How its layers differ from causal attention over the whole sequence, for backends that implement only that."""
     unpackable: str | None
-    """The same for training alone, which also implements sliding windows."""
-    windows: tuple[int | None, ...]
-    """Each layer's sliding window: the keys that a query sees, its own included."""
+    """A feature that the fast path doesn't implement. Without one, a trial at load decides."""
+    attention: tuple[AttentionLayer, ...]
+    recurrent: tuple[RecurrentLayer, ...]
     config: Any = field(compare=False, repr=False)
     """The transformers configuration, for what is particular to a family."""
     adapter: Adapter | None = field(default=None, hash=False)
@@ -54,6 +55,16 @@ class ModelInfo:
         """Whether it is a vision-language model."""
         return sees(self.config)
 
+    def cache_bytes(self, tokens: int, itemsize: int, spans: bool = False) -> int:
+        """What a sampler keeps for a sequence of this length. With `spans`, it lets go what lies behind a window."""
+        if self.unpackable:
+            return 2 * self.layers * self.key_size * tokens * itemsize
+        values = sum(
+            layer.cache_values * (min(tokens, layer.span.size) if spans and layer.span.size else tokens)
+            for layer in self.attention
+        )
+        return values * itemsize + 4 * sum(layer.state_values for layer in self.recurrent)
+
     @classmethod
     def of(cls, module: PreTrainedModel) -> "ModelInfo":
         """`module` may be on the meta device."""
@@ -61,7 +72,7 @@ class ModelInfo:
         text: Any = config.get_text_config()
 
         def size(*names: str, default: int) -> int:
-            values = (value for name in names for value in _settings(text, name))
+            values = (value for name in names for value in kinds.settings(text, name))
             return next((value for value in values if isinstance(value, int) and value > 0), default)
 
         hidden, heads = size("hidden_size", "d_model", default=1), size("num_attention_heads", default=1)
@@ -70,9 +81,12 @@ class ModelInfo:
         key_heads = size("num_key_value_heads", default=heads)
         positions = size("max_position_embeddings", default=0)
         layers, head = repeated_blocks(language_model(module)), module.get_output_embeddings()
+        layer_count = size("num_hidden_layers", "num_layers", default=1)
+        attention = kinds.attention_layers(text, layer_count, key_heads, head_size)
+        recurrent = kinds.recurrent_modules(layers)
         return cls(
             vocab_size=text.vocab_size,
-            layers=size("num_hidden_layers", "num_layers", default=1),
+            layers=layer_count,
             hidden_size=hidden,
             heads=heads,
             key_heads=key_heads,
@@ -83,11 +97,12 @@ class ModelInfo:
             layer_parameters=max(map(_count, layers), default=0),
             outer_parameters=_count(module) - _count(nn.ModuleList(layers)),
             tied=any(getattr(head, "weight", None) is weight for weight in module.get_input_embeddings().parameters()),
-            context_length=context_length(positions, _settings(text, "rope_parameters")[0]),
+            context_length=context_length(positions, kinds.settings(text, "rope_parameters")[0]),
             stop_ids=frozenset(id for source in (config, text, generation_config) for id in _eos_ids(source)),
-            special_layers=_unshareable(text) or _irreplaceable(module),
-            unpackable=_unshareable(text, windows=True) or _irreplaceable(module),
-            windows=_windows(text, size("num_hidden_layers", "num_layers", default=1)),
+            special_layers=kinds.special_layers(text),
+            unpackable=kinds.unpackable(module, recurrent, attends=bool(attention)),
+            attention=attention,
+            recurrent=tuple(filter(None, map(kinds.recurrent_layer, recurrent))),
             config=config,
             routers={name: part for name, part in module.named_modules() if type(part).__name__.endswith("Router")},
         )
@@ -110,35 +125,6 @@ def _count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _settings(config: Any, name: str) -> list[Any]:
-    """The setting's value; or each layer's, where they differ and transformers refuses to give one for all."""
-    try:
-        return [getattr(config, name, None)]
-    except RuntimeError:
-        return [getattr(layer, name) for layer in config.per_layer_config]
-
-
 def _eos_ids(source: Any) -> list[int]:
     ids = getattr(source, "eos_token_id", None)
     return [ids] if isinstance(ids, int) else list(ids or [])
-
-
-def _windows(config: Any, layers: int) -> tuple[int | None, ...]:
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
-    window = next(filter(None, _settings(config, "sliding_window")), None)
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def _unshareable(config: Any, windows: bool = False) -> str | None:
-    layer_types = getattr(config, "layer_types", None) or ()
-    if others := sorted(set(layer_types) - {"full_attention", *(["sliding_attention"] if windows else [])}):
-        return f"it has layers of type {', '.join(others)}"
-    limits = [*([] if windows else ["sliding_window"]), "attention_chunk_size"]
-    names = [*([] if layer_types else limits), "attn_logit_softcapping"]
-    used = [name for name in names if any(_settings(config, name))]
-    return f"its attention uses {used[0]}" if used else None
-
-
-def _irreplaceable(module: PreTrainedModel) -> str | None:
-    takes_positions = "position_ids" in inspect.signature(module.forward).parameters
-    return None if compat.takes_custom_attention(module) and takes_positions else "its attention can't be replaced"

@@ -87,7 +87,7 @@ class FsdpEngine(PassEngine):
         self._optimizer = self._new_optimizer() if trainable else None
 
         sequence = config.parallel.sequence
-        _check_sequence(None if self._weights.model.packs else self._weights.model.declined, config, self._key)
+        _check_sequence(self._weights.model.declined, config, self._key)
         self.data_parallel = DataParallel(world.rank // sequence, data_size(config), world.rank % sequence == 0)
 
         options = parse_options(FsdpOptions, config.options, f"{self._key}.options")
@@ -299,7 +299,7 @@ class FsdpEngine(PassEngine):
     def _run(self, call: Call) -> None:
         passes = self._cut(call.sequences)
         self._layers.check(self._probe, backward=torch.is_grad_enabled())
-        with self._weights.passes(), self._weights.model.packing():
+        with self._weights.passes():
             for count, rows in enumerate(passes, 1):
                 own = self._lay_out(call.sequences_at(rows))
                 # A layer that the backward pass computes again must take the same experts.
@@ -310,8 +310,8 @@ class FsdpEngine(PassEngine):
 
     def _probe(self, own: inputs.Inputs) -> None:
         model, own = self._weights.model, own.to(self._device.place)
-        if model.packs:
-            with self._weights.passes(), model.packing():
+        if not model.declined:
+            with self._weights.passes():
                 self._weights.run(lambda: model.hidden(own.ids, **own.keywords))
 
     @contextlib.contextmanager
@@ -331,13 +331,13 @@ class FsdpEngine(PassEngine):
         )
         if size := self._config.micro_batch_size:
             return cut_equally(lambda limit: cut_rows(sequences, limit), size // self.data_parallel.size, self._world)
-        if not self._weights.model.packs:
+        if self._weights.model.declined:
             return cut_equally(lambda limit: cut_padded(sequences, limit), min(budget, 2 * enough), self._world)
         return cut_equally(lambda limit: cut_packed(sequences, limit, enough), budget, self._world)
 
     def _lay_out(self, sequences: list[Sequence]) -> inputs.Inputs:
         place, footprint = self._device.place, self._footprint
-        if not self._weights.model.packs:
+        if self._weights.model.declined:
             return inputs.padded(sequences).to(place)
         whole = self._kernels.packed(sequences, footprint.sequence, traced=self._layers.whole.active)
         group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"

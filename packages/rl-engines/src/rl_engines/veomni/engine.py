@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rl_config import EngineConfig, FsdpOptions, ModelConfig, parse_options, require_library
 from rl_controller.models import Device, ModelInfo
-from rl_controller.models.fast_path import Attention
+from rl_controller.models.fast_path import CAUSAL, Attention, Variant
 from rl_engines.fsdp.engine import FsdpEngine
 from rl_engines.fsdp.weights import Weights
 from rl_engines.memory import Footprint
@@ -77,13 +77,13 @@ class VeOmniEngine(FsdpEngine):
         key: Tensor,
         value: Tensor,
         scale: float,
-        **window: int,
+        variant: Variant = CAUSAL,
     ) -> Tensor:
         from veomni.ops.kernels.attention.ulysses import prepare_ulysses_qkv, restore_ulysses_output
 
         *whole, _ = prepare_ulysses_qkv(query[None], key[None], value[None], group=group, ulysses_size=group.size())
         query, key, value = (x[0] for x in whole)
-        output: Tensor = restore_ulysses_output(attention(layer, query, key, value, scale, **window)[None], group=group)
+        output: Tensor = restore_ulysses_output(attention(layer, query, key, value, scale, variant)[None], group=group)
         return output[0]
 
 

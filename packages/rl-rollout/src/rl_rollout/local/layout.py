@@ -1,6 +1,7 @@
 """What the scheduler hands to the code that runs the model: which tokens attend to which pages.
 
 Every token sees the start of its prompt's pages and the start of its row's own, and is itself the last that it sees.
+A window or a chunk hides the first of those.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_controller.media import shift_of
-from rl_rollout.local.pages import PAGE, SCRATCH, Prompt
+from rl_controller.models.fast_path import Span
+from rl_rollout.local.pages import PAGE, Prompt
+from rl_rollout.local.pools import SCRATCH
 from rl_rollout.local.seats import Integers
 
 
@@ -24,6 +27,12 @@ class Readers(NamedTuple):
     """[runs, width]: the pages of each."""
     seen: Integers
     """[steps, tokens]: how many tokens of those pages each one sees."""
+    skipped: Integers
+    """[steps, tokens]: how many of those lie behind its span after all."""
+
+    @classmethod
+    def of(cls, counts: Integers, tables: Integers, seen: Integers) -> Self:
+        return cls(counts, tables, seen, np.zeros_like(seen))
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,19 @@ class Layout:
         return cls(
             positions=(np.where(is_own, lengths, 0) + shifts + places)[None],
             slots=(written[run, places // PAGE] * PAGE + places % PAGE)[None],
-            prompt=Readers(counts, prompt_tables, np.where(is_own, lengths, places + 1)[None]),
-            own=Readers(counts, own_tables, np.where(is_own, places + 1, 0)[None]),
+            prompt=Readers.of(counts, prompt_tables, np.where(is_own, lengths, places + 1)[None]),
+            own=Readers.of(counts, own_tables, np.where(is_own, places + 1, 0)[None]),
+        )
+
+    def in_pool(self, places: Integers, span: Span) -> "Layout":
+        """The same for the layers of one span, with the pages' places in its pool instead of their numbers."""
+        first = np.maximum(span.first(self.prompt.seen + self.own.seen - 1), 0)
+        in_prompt = np.minimum(first, self.prompt.seen)
+        return Layout(
+            positions=self.positions,
+            slots=places[self.slots // PAGE] * PAGE + self.slots % PAGE,
+            prompt=self.prompt._replace(tables=places[self.prompt.tables], skipped=in_prompt),
+            own=self.own._replace(tables=places[self.own.tables], skipped=first - in_prompt),
         )
 
 
@@ -63,6 +83,8 @@ class Segment(NamedTuple):
     start: int
     """The place of the first in those pages."""
     prompt: Prompt
+    state: int
+    """The recurrent state that they advance."""
     own_pages: Sequence[int] = ()
 
 
@@ -72,6 +94,8 @@ class Burst:
 
     layout: Layout
     seats: Integers
+    states: Integers
+    """[steps, rows]: the recurrent state that each step advances."""
     inputs: Integers
     """Each row's first input, or -1 where that is the token last drawn in its seat, which the host may not know yet."""
     settings: NDArray[np.float64]

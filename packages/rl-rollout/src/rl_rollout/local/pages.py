@@ -1,17 +1,16 @@
-"""Who holds which pages of the cache. Only numbers are here; `cache.py` has the keys and values."""
+"""Who holds which pages and states of the cache. Only numbers are here; `cache.py` has the tensors."""
 
 import itertools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_controller.media import media_of
+from rl_rollout.local.pools import SCRATCH, Memory
 from rl_rollout.local.rows import Ids
 
 PAGE = 16
 """Tokens in a page."""
-SCRATCH = 0
-"""The page that nobody holds, to which idle rows write and with which tables are padded."""
 
 
 def pages_for[T: Any](tokens: T) -> T:
@@ -19,31 +18,9 @@ def pages_for[T: Any](tokens: T) -> T:
     return pages
 
 
-class Pages:
-    """Hands out pages. `count` of them exist so far, which is more than `limit` only if one row alone needed that."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit, self.count = limit, SCRATCH + 1
-        self._free: list[int] = []
-
-    @property
-    def available(self) -> int:
-        return self.limit - self.count + len(self._free)
-
-    def take(self, wanted: int) -> list[int]:
-        staying = max(len(self._free) - wanted, 0)
-        reused, first = self._free[staying:], self.count
-        del self._free[staying:]
-        self.count += wanted - len(reused)
-        return [*reused, *range(first, self.count)]
-
-    def give_back(self, pages: list[int]) -> None:
-        self._free += pages
-
-
 @dataclass(eq=False)
 class Prompt:
-    """The pages that a prompt's samples share.
+    """The pages that a prompt's samples share, and the recurrent state from which each of them starts.
 
     They hold all but its last token. Each sample reads that one in its first decoding step, which gives its first
     logits, so that a sample can enter at any time with nothing but pages kept for it.
@@ -52,6 +29,7 @@ class Prompt:
     key: Ids
     number: int
     pages: list[int]
+    state: int
     users: int = 0
 
     @property
@@ -60,10 +38,13 @@ class Prompt:
 
 
 class Prompts:
-    """The prompts in the cache. Those that start alike, as with one system prompt, share their first pages."""
+    """The prompts in the cache. Those that start alike, as with one system prompt, share their first pages.
 
-    def __init__(self, pages: Pages) -> None:
-        self._pages, self._numbers = pages, itertools.count()
+    With recurrent layers they don't, since no state is kept from the middle of a prompt.
+    """
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._numbers = memory, itertools.count()
         self._open: dict[Ids, Prompt] = {}
         self._idle: dict[Prompt, None] = {}
         self._holders: Counter[int] = Counter()
@@ -96,64 +77,74 @@ class Prompts:
             del self._idle[prompt], self._open[prompt.key]
             self._holders.subtract(prompt.pages)
             unheld = [page for page in prompt.pages if not self._holders[page]]
-            self._pages.give_back(unheld)
+            self._memory.give_back(unheld)
+            self._memory.give_back_state(prompt.state)
             for page in self._content_of.keys() & unheld:
                 del self._page_of[self._content_of.pop(page)]
 
     def _add(self, key: Ids) -> tuple[Prompt, int]:
         length, pages, known = len(key) - 1, [SCRATCH], 0
         # The tokens that stand for pictures are alike, whatever those show.
-        for start in range(0, 0 if media_of(key) else length - PAGE + 1, PAGE):
+        shares = not media_of(key) and not self._memory.state_bytes
+        for start in range(0, length - PAGE + 1 if shares else 0, PAGE):
             content = (pages[-1], key[start : start + PAGE])
             if content in self._page_of:
                 known += PAGE
             else:
-                (self._page_of[content],) = self._pages.take(1)
+                (self._page_of[content],) = self._memory.take(1)
                 self._content_of[self._page_of[content]] = content
             pages.append(self._page_of[content])
         del pages[0]
-        pages += self._pages.take(pages_for(length) - len(pages))
+        pages += self._memory.take(pages_for(length) - len(pages))
         self._holders.update(pages)
-        prompt = self._open[key] = Prompt(key, next(self._numbers), pages)
+        prompt = self._open[key] = Prompt(key, next(self._numbers), pages, self._memory.take_state())
         return prompt, known
 
 
-class KeptTurns:
-    """The pages of finished rows that a later turn may extend. Each is a user of its prompt."""
+class Turn(NamedTuple):
+    """What the cache has of a row: the tokens read from its prompt's last on, their pages, and the state after them."""
 
-    def __init__(self, pages: Pages, prompts: Prompts) -> None:
-        self.page_count = 0
-        self._pages, self._prompts = pages, prompts
-        self._turns: dict[Prompt, list[tuple[Ids, list[int]]]] = {}
+    read: Ids
+    pages: list[int]
+    state: int
+
+
+class KeptTurns:
+    """The finished rows that a later turn may extend. Each is a user of its prompt."""
+
+    def __init__(self, memory: Memory, prompts: Prompts) -> None:
+        self.bytes = 0
+        self._memory, self._prompts = memory, prompts
+        self._turns: dict[Prompt, list[Turn]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._turns)
 
-    def put(self, prompt: Prompt, read: Ids, pages: list[int]) -> None:
-        """`read` are the tokens after the prompt that the model has read."""
-        self._turns[prompt] = [*self._turns.pop(prompt, []), (read, pages)]
-        self.page_count += len(pages)
+    def put(self, prompt: Prompt, turn: Turn) -> None:
+        self._turns[prompt] = [*self._turns.pop(prompt, []), turn]
+        self.bytes += self._memory.bytes_of(turn.pages, turn.state)
 
-    def take(self, prompt: Prompt, history: Ids) -> tuple[int, list[int]]:
-        """The pages of the longest turn that `history` extends, and how many tokens they hold."""
+    def take(self, prompt: Prompt, history: Ids) -> Turn:
+        """The longest turn that `history` extends, or else an empty one."""
+        to_read = (prompt.key[-1], *history)[:-1]
         fitting = [
-            (len(read), index)
-            for index, (read, _) in enumerate(self._turns.get(prompt, ()))
-            if len(read) < len(history) and read == history[: len(read)]
+            (len(turn.read), index)
+            for index, turn in enumerate(self._turns.get(prompt, ()))
+            if turn.read == to_read[: len(turn.read)]
         ]
         if not fitting:
-            return 0, []
-        length, index = max(fitting)
-        # The prompt's last token comes first.
-        return 1 + length, self._pop(prompt, index)
+            return Turn((), [], SCRATCH)
+        return self._pop(prompt, max(fitting)[1])
 
     def forget_oldest(self) -> None:
-        self._pages.give_back(self._pop(next(iter(self._turns)), 0))
+        turn = self._pop(next(iter(self._turns)), 0)
+        self._memory.give_back(turn.pages)
+        self._memory.give_back_state(turn.state)
 
-    def _pop(self, prompt: Prompt, index: int) -> list[int]:
-        _, pages = self._turns[prompt].pop(index)
+    def _pop(self, prompt: Prompt, index: int) -> Turn:
+        turn = self._turns[prompt].pop(index)
         if not self._turns[prompt]:
             del self._turns[prompt]
-        self.page_count -= len(pages)
+        self.bytes -= self._memory.bytes_of(turn.pages, turn.state)
         self._prompts.release(prompt)
-        return pages
+        return turn

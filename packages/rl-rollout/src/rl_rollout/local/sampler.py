@@ -21,7 +21,6 @@ from rl_rollout.local.decoders.plain import PlainDecoder, fastest_correct_mode
 from rl_rollout.local.decoders.runner import Runner
 from rl_rollout.local.decoders.trial import fastest_correct_runner
 from rl_rollout.local.endings import Endings
-from rl_rollout.local.pages import PAGE
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Sample, Seats
 
@@ -68,7 +67,7 @@ class LocalSampler:
         max_bytes = int(model.device.memory_bytes * fraction) if fraction else model.working_bytes
         self.model, self.version, self.progress = model, 0, 0
         self._tokenizer = tokenizer
-        self._max_tokens = max_bytes // (model.cache_values * model.dtype.itemsize)
+        self._max_bytes = max_bytes
         self._max_rows = options.max_sequences or rows_that_fit(max_bytes, model.info.vocab_size)
         self._runner: Runner | None = None
         if model.declined:
@@ -216,8 +215,9 @@ class LocalSampler:
     def _new_decoder(self) -> Decoder:
         seats = Seats(Endings(self.model.info.vocab_size, self.model.info.stop_ids, self._tokenizer))
         if self._runner is None:
-            return PlainDecoder(self.model, seats, self._max_tokens, self._max_rows, self._plain_mode)
-        return PagedDecoder(self._runner, seats, self._max_tokens // PAGE)
+            max_tokens = self._max_bytes // (self.model.cache_values * self.model.dtype.itemsize)
+            return PlainDecoder(self.model, seats, max_tokens, self._max_rows, self._plain_mode)
+        return PagedDecoder(self._runner, seats, self._max_bytes)
 
     @torch.inference_mode()
     def _step(self, decoder: Decoder) -> None:

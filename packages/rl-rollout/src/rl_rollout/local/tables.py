@@ -3,8 +3,10 @@
 import numpy as np
 
 from rl_controller.media import shift_of
+from rl_controller.models.fast_path import Span, ranges
 from rl_rollout.local.layout import Layout, Readers
-from rl_rollout.local.pages import PAGE, SCRATCH, Prompt, pages_for
+from rl_rollout.local.pages import PAGE, Prompt, pages_for
+from rl_rollout.local.pools import SCRATCH
 from rl_rollout.local.seats import Integers, grown
 
 
@@ -15,30 +17,33 @@ class Tables:
         lengths: How many of those are in the cache, once the steps that were started have ended.
         remaining: How many more steps may be started.
         inputs: The token to read next, or -1 if the device has it.
+        states: The row's recurrent state.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pools: int) -> None:
         self.prompts: dict[int, Prompt] = {}
-        self.lengths, self.remaining, self.inputs = (np.zeros(0, np.int64) for _ in range(3))
+        self.lengths, self.remaining, self.inputs, self.states = (np.zeros(0, np.int64) for _ in range(4))
+        # For each pool, how many of a row's first pages have been let go.
+        self._let_go = np.zeros((0, pools), np.int64)
         self._held, self._offsets, self._prompt_lengths, self._prompt_numbers = (
             np.zeros(0, np.int64) for _ in range(4)
         )
         self._own, self._shared = np.zeros((0, 1), np.int32), np.zeros((0, 1), np.int32)
 
-    def add(self, seat: int, prompt: Prompt, pages: list[int], own_ids: Integers, remaining: int) -> None:
+    def add(self, seat: int, prompt: Prompt, pages: list[int], state: int, own_ids: Integers, remaining: int) -> None:
         """Adds a row whose `pages` hold, or are about to, all of `own_ids` but the last."""
         self._grow(seat + 1, len(pages), len(prompt.pages))
-        self.prompts[seat] = prompt
+        self.prompts[seat], self.states[seat], self._let_go[seat] = prompt, state, 0
         self.lengths[seat], self.remaining[seat], self.inputs[seat] = len(own_ids) - 1, remaining, own_ids[-1]
         self._held[seat], self._offsets[seat] = len(pages), prompt.length + shift_of(prompt.key)
         self._prompt_lengths[seat], self._prompt_numbers[seat] = prompt.length, prompt.number
         self._own[seat, : len(pages)], self._shared[seat, : len(prompt.pages)] = pages, prompt.pages
 
-    def remove(self, seat: int) -> tuple[Prompt, list[int]]:
-        """Returns the row's prompt and its own pages."""
+    def remove(self, seat: int) -> tuple[Prompt, list[int], int]:
+        """Returns the row's prompt, its own pages and its state."""
         pages = self._own[seat, : self._held[seat]].tolist()
         self._own[seat], self._shared[seat], self.remaining[seat] = SCRATCH, SCRATCH, 0
-        return self.prompts.pop(seat), pages
+        return self.prompts.pop(seat), pages, int(self.states[seat])
 
     def unfinished(self) -> Integers:
         """The seats that have steps to go, with those of a prompt side by side."""
@@ -55,9 +60,16 @@ class Tables:
         """Deals out `pages`, so many to each row."""
         if pages:
             self._grow(0, int((self._held[seats] + counts).max()), 0)
-            columns = np.arange(len(pages)) + np.repeat(self._held[seats] - (counts.cumsum() - counts), counts)
+            columns = ranges(self._held[seats], counts)
             self._own[np.repeat(seats, counts), columns] = pages
             self._held[seats] += counts
+
+    def newly_behind(self, seats: Integers, lengths: Integers, pool: int, span: Span) -> Integers:
+        """These rows' own pages that no token after the first `lengths` sees. Each is returned once for a pool."""
+        prompt_lengths, before = self._prompt_lengths[seats], self._let_go[seats, pool]
+        counts = np.maximum((span.first(prompt_lengths + lengths) - prompt_lengths) // PAGE - before, 0)
+        self._let_go[seats, pool] += counts
+        return self._own[np.repeat(seats, counts), ranges(before, counts)]
 
     def advance(self, seats: Integers, steps: Integers) -> Layout:
         """Moves each row on by its number of steps, and returns their layout. A row with fewer idles in the last."""
@@ -74,8 +86,8 @@ class Tables:
         return Layout(
             positions=self._offsets[seats] + places,
             slots=np.where(active, self._own[seats, places // PAGE] * PAGE + places % PAGE, SCRATCH * PAGE),
-            prompt=Readers(counts, prompt_tables, np.where(active, prompt_lengths, 0)),
-            own=Readers(np.ones_like(seats), own_tables, np.where(active, places + 1, 0)),
+            prompt=Readers.of(counts, prompt_tables, np.where(active, prompt_lengths, 0)),
+            own=Readers.of(np.ones_like(seats), own_tables, np.where(active, places + 1, 0)),
         )
 
     def _grow(self, seats: int, own_pages: int, prompt_pages: int) -> None:
@@ -83,5 +95,6 @@ class Tables:
             self.lengths, self.remaining = grown(self.lengths, seats), grown(self.remaining, seats)
             self.inputs, self._held = grown(self.inputs, seats), grown(self._held, seats)
             self._offsets, self._prompt_lengths = grown(self._offsets, seats), grown(self._prompt_lengths, seats)
-            self._prompt_numbers = grown(self._prompt_numbers, seats)
+            self._prompt_numbers, self.states = grown(self._prompt_numbers, seats), grown(self.states, seats)
+            self._let_go = grown(self._let_go, seats)
         self._own, self._shared = grown(self._own, seats, own_pages), grown(self._shared, seats, prompt_pages)

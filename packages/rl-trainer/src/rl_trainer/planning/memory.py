@@ -85,12 +85,13 @@ class Estimator:
         prompts *= 1 + self.config.algorithm.max_staleness
         rows = min(prompts * rollout.samples_per_prompt, at_once)
         prompt, response = self._lengths(self.policy)
-        each = 2 * self.policy.layers * self.policy.key_size * self._dtype.itemsize
-        wanted = (min(prompts, rows) * prompt + rows * response) * each
+        held, size = self.policy.cache_bytes, self._dtype.itemsize
+        # Only the local sampler is known to let go of what lies behind a window, and only of a sample's own tokens.
+        wanted = min(prompts, rows) * held(prompt, size) + rows * held(response, size, spans=serving.backend == "local")
         if self.device.kind == "cpu":
             plain = self.policy.parameters - self.policy.quantized_parameters
             wanted += plain * self._dtype.itemsize  # Prepacked for the matrix kernel.
-        return max(min(wanted, limit), (prompt + response) * each)
+        return max(min(wanted, limit), held(prompt, size) + held(response, size))
 
     def _served_weights(self, serving: Serving, trains: bool) -> Parts:
         if serving.name == "rollout" and trains and self.shares_weights:

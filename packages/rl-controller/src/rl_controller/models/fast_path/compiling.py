@@ -7,14 +7,16 @@ import time
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rl_controller.models import compat
 from rl_controller.models.device import Device
-from rl_controller.models.info import ModelInfo
+
+if TYPE_CHECKING:
+    from rl_controller.models.info import ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ _GRAPHS = 64
 _INDUCTOR = {"triton.mix_order_reduction": False}
 
 
-def worth_compiling(info: ModelInfo, device: Device) -> bool:
+def worth_compiling(info: "ModelInfo", device: Device) -> bool:
     """Whether a run is likely to win back the time that compiling takes."""
     return device.kind == "cuda" and info.parameters >= _WORTHWHILE_PARAMETERS
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rl_controller.models.families import FAMILIES
 from rl_controller.models.fast_path.attention import KEYWORD
+from rl_controller.models.fast_path.products import Variant
 
 log = logging.getLogger(__name__)
 _FAMILIES = [family.llama_layer for family in FAMILIES.values() if family.llama_layer]
@@ -47,13 +48,14 @@ class Projections:
 
 
 class LeanLayer:
-    """Comes before a decoder layer's own class."""
+    """A decoder layer's forward pass in fewer operations. It is mixed in before the layer's class."""
 
     projections: Projections
 
     def forward(self: Any, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **arguments: Any) -> Tensor:
         attention, parts = self.projections.attention, before_attention(self, hidden, position_embeddings)
-        return after_attention(self, hidden, arguments[KEYWORD](attention, *parts, attention.scaling))
+        attended = arguments[KEYWORD](attention, *parts, attention.scaling, Variant(attention.rl_span))
+        return after_attention(self, hidden, attended)
 
 
 def before_attention(layer: Any, hidden: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:

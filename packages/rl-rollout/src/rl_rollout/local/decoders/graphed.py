@@ -5,7 +5,7 @@ import itertools
 import logging
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from rl_rollout.local.decoders.layers import CompiledLayers
 from rl_rollout.local.decoders.runner import PagedAttention, Runner
 from rl_rollout.local.kernels import attention, draw
 from rl_rollout.local.kernels.attention import Work
+from rl_rollout.local.kernels.recurrence import KernelStepping
 from rl_rollout.local.kernels.work import Spread
 from rl_rollout.local.layout import Burst, Layout
 from rl_rollout.local.seats import Integers
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _BURST_STEPS = 8
 _TABLE_ENTRIES = 2**22
 _PROGRAMS_PER_PROCESSOR = 4
+_TOKEN_ARRAYS = 5
 
 
 def bucket_of(rows: int) -> int:
@@ -43,28 +45,30 @@ class Step:
         # No cycle, so that a graph is freed when it is dropped and never by a collection during another's capture.
         self._runner: GraphRunner = weakref.proxy(runner)
         self._spreads = runner.spread(rows, rows, runner.run_tokens), runner.spread(rows, rows, 1)
+        pools = len(runner.cache.spans)
         with runner.model.device.place:
             self.ids, self.counter = torch.zeros(rows, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-            # Positions, slots, and how much is seen of the prompt's pages and of the row's own.
-            self.schedule = torch.zeros(_BURST_STEPS, 4, rows, dtype=torch.int32)
-            self.runs = torch.zeros(sum(spread.programs for spread in self._spreads), 3, dtype=torch.int32)
-            self.shares = torch.zeros(2, dtype=torch.int32)
+            # Positions, the places of the states, and each pool's `_token_arrays`.
+            self.schedule = torch.zeros(_BURST_STEPS, 2 + _TOKEN_ARRAYS * pools, rows, dtype=torch.int32)
+            self.runs = torch.zeros(pools, sum(spread.programs for spread in self._spreads), 3, dtype=torch.int32)
+            self.shares = torch.zeros(pools, 2, dtype=torch.int32)
             self.settings = torch.zeros(rows, 4, dtype=torch.float64)
             self.draws = torch.zeros(_BURST_STEPS, rows, dtype=torch.float64)
             self.tokens = torch.zeros(_BURST_STEPS, rows, dtype=torch.int64)
             self.logprobs = torch.zeros(_BURST_STEPS, rows, dtype=torch.float32)
 
     def load(self, burst: Burst, ids: Tensor) -> None:
-        layout, (steps, rows), upload = burst.layout, burst.draws.shape, self._runner.upload
+        (steps, rows), cache, upload = burst.draws.shape, self._runner.cache, self._runner.upload
         schedule, draws = np.zeros(self.schedule.shape, np.int32), np.zeros(self.draws.shape)
-        settings = np.zeros(self.settings.shape)
-        schedule[:steps, :, :rows] = np.stack([layout.positions, layout.slots, layout.prompt.seen, layout.own.seen], 1)
+        settings, lines = np.zeros(self.settings.shape), [burst.layout.positions, cache.state_places(burst.states)]
+        for pool, layout in enumerate(cache.in_pools(burst.layout)):
+            lines += _token_arrays(layout)
+            runs, shares, tables = _work_arrays(layout, *self._spreads)
+            self._runner.tables[pool, : len(tables)] = upload(tables)
+            self.runs[pool], self.shares[pool] = upload(runs), upload(shares)
+        schedule[:steps, :, :rows] = np.stack(lines, 1)
         draws[:steps, :rows], settings[:rows] = burst.draws, burst.settings
-        runs, shares, tables = _work_arrays(layout, *self._spreads)
-        self._runner.tables[: len(tables)] = upload(tables)
         self.schedule.copy_(upload(schedule))
-        self.runs.copy_(upload(runs))
-        self.shares.copy_(upload(shares))
         self.settings.copy_(upload(settings))
         self.draws.copy_(upload(draws))
         self.ids[:rows] = ids
@@ -72,11 +76,12 @@ class Step:
 
     def run(self) -> None:
         runner = self._runner
-        positions, slots, *seen = self.schedule.index_select(0, self.counter)[0]
-        attend = _attention(slots, seen, self.runs, self.shares, runner.tables, self._spreads)
+        positions, places, *lines = self.schedule.index_select(0, self.counter)[0]
+        pools = zip(itertools.batched(lines, _TOKEN_ARRAYS), self.runs, self.shares, runner.tables, strict=True)
+        attend = runner.in_layers([_attention(*pool, self._spreads) for pool in pools])
         with runner.layers.active():
-            inputs = {"position_ids": positions[None].long()}
-            output = runner.model.run(self.ids[None], lambda hidden: hidden, runner.in_layers(attend), **inputs)
+            inputs = {"position_ids": positions[None].long(), "recurrence": KernelStepping(runner.cache, places)}
+            output = runner.model.run(self.ids[None], lambda hidden: hidden, attend, **inputs)
         tokens, logprobs = draw.draw(output.logits[0], self.settings, self.draws.index_select(0, self.counter)[0])
         self.ids.copy_(tokens)
         self.tokens.index_copy_(0, self.counter, tokens[None])
@@ -95,14 +100,15 @@ class GraphRunner(Runner):
         self.layers = CompiledLayers(model, compiles)
         self.captures = model.device.kind == "cuda"
         self._has_captured = False
-        self.tables = torch.zeros(_TABLE_ENTRIES, dtype=torch.int32, device=model.device.place)
+        self.tables = torch.zeros(len(self.cache.spans), _TABLE_ENTRIES, dtype=torch.int32, device=model.device.place)
         self.steps: dict[int, tuple[Step, Callable[[], None]]] = {}
         self._weights: list[int] = []
-        group = max(heads // key_heads for heads, key_heads in self.cache.query_heads)
-        key_size = max(layer.keys.shape[-1] for layer in self.cache.layers)
+        shapes = self.cache.head_shapes or {(1, 1, 1, 1)}  # A model may have no attention at all.
+        group = max(heads // key_heads for heads, key_heads, _, _ in shapes)
+        key_size = max(key_size for _, _, key_size, _ in shapes)
         self.run_tokens = attention.run_tokens(group, key_size, model.dtype.itemsize)
         processors = torch.cuda.get_device_properties(model.device.place).multi_processor_count if self.captures else 4
-        self._busy_programs = processors * _PROGRAMS_PER_PROCESSOR // self.cache.layers[0].keys.shape[1]
+        self._busy_programs = processors * _PROGRAMS_PER_PROCESSOR // min(key_heads for _, key_heads, _, _ in shapes)
 
     def prepare(self, rows: int, new_tokens: int) -> None:
         module = self.model.module
@@ -129,14 +135,14 @@ class GraphRunner(Runner):
     def _reading(self, layout: Layout) -> PagedAttention:
         spread = self.spread(layout.slots.shape[1], len(layout.own.counts), self.run_tokens)
         runs, shares, tables = map(self.upload, _work_arrays(layout, spread, spread))
-        slots, *seen = self.upload(np.concatenate([layout.slots, layout.prompt.seen, layout.own.seen], dtype=np.int32))
-        return _attention(slots, seen, runs, shares, tables, (spread, spread))
+        arrays = self.upload(np.concatenate(_token_arrays(layout), dtype=np.int32))
+        return _attention(arrays.unbind(), runs, shares, tables, (spread, spread))
 
     def _decode(self, burst: Burst, ids: Tensor) -> tuple[Tensor, Tensor]:
         steps, rows = burst.draws.shape
-        if (entries := burst.layout.prompt.tables.size + burst.layout.own.tables.size) > len(self.tables):
+        if (entries := burst.layout.prompt.tables.size + burst.layout.own.tables.size) > self.tables.shape[1]:
             self.forget_graphs()
-            self.tables = self.tables.new_zeros(2 * entries)
+            self.tables = self.tables.new_zeros(len(self.tables), 2 * entries)
         if (bucket := bucket_of(rows)) not in self.steps:
             step = Step(self, bucket)
             run = self._captured(step) if self.captures else step.run
@@ -181,6 +187,10 @@ def _refuse_reads(run: Callable[[], None]) -> None:
         torch.cuda.set_sync_debug_mode(before)
 
 
+def _token_arrays(layout: Layout) -> list[Integers]:
+    return [layout.slots, layout.prompt.seen, layout.own.seen, layout.prompt.skipped, layout.own.skipped]
+
+
 def _work_arrays(layout: Layout, prompt: Spread, own: Spread) -> tuple[Integers, Integers, Integers]:
     """The runs, shares and tables of both launches, each with the prompt's first."""
     prompt_runs, prompt_shares = prompt.runs(layout.prompt, 0)
@@ -190,11 +200,12 @@ def _work_arrays(layout: Layout, prompt: Spread, own: Spread) -> tuple[Integers,
 
 
 def _attention(
-    slots: Tensor, seen: list[Tensor], runs: Tensor, shares: Tensor, tables: Tensor, spreads: tuple[Spread, Spread]
+    token_arrays: Sequence[Tensor], runs: Tensor, shares: Tensor, tables: Tensor, spreads: tuple[Spread, Spread]
 ) -> PagedAttention:
-    parts = zip(runs.split([spread.programs for spread in spreads]), seen, shares, spreads, strict=True)
+    slots, seen, skipped = token_arrays[0], token_arrays[1:3], token_arrays[3:]
+    runs_of = runs.split([spread.programs for spread in spreads])
     prompt, own = (
-        Work(own_runs, tables, own_seen, own_shares, spread.most_shares, spread.run_tokens)
-        for own_runs, own_seen, own_shares, spread in parts
+        Work(runs_of[part], tables, seen[part], skipped[part], shares[part], spread.most_shares, spread.run_tokens)
+        for part, spread in enumerate(spreads)
     )
     return functools.partial(attention.attend, slots=slots, prompt=prompt, own=own)

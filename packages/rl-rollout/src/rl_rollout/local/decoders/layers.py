@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
-from rl_controller.models.fast_path import KEYWORD, Attention, Compiled, LeanLayer, varying
+from rl_controller.models.fast_path import KEYWORD, Attention, Compiled, LeanLayer, Variant, varying
 
 _current: ContextVar[tuple[Attention, nn.Module]] = ContextVar("attention")
 
@@ -19,6 +19,7 @@ _current: ContextVar[tuple[Attention, nn.Module]] = ContextVar("attention")
 @torch.library.custom_op("rl_rollout::attend", mutates_args=())
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     attention, layer = _current.get()
+    # These layers have neither a cap nor sinks, and the runner knows each one's span.
     return attention(layer, query, key, value, scale).contiguous()
 
 
@@ -27,7 +28,7 @@ def _attend_shape(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Te
     return query.new_empty(*query.shape[:2], value.shape[2])
 
 
-def _attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attention(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant) -> Tensor:
     attended: Tensor = _attend(query, key, value, scale)
     return attended
 

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_controller.media import Shown, media_of
 from rl_controller.models import CausalLM
-from rl_controller.models.fast_path import Attention
+from rl_controller.models.fast_path import CAUSAL, Attention, Runs, Variant, upload
 from rl_rollout.local.cache import Cache, LayerCache
+from rl_rollout.local.decoders.states import Reading
 from rl_rollout.local.layout import Burst, Layout, Segment
 from rl_rollout.local.seats import Integers
 
-PagedAttention = Callable[[LayerCache, Tensor, Tensor, Tensor, float], Tensor]
+PagedAttention = Callable[[LayerCache, Tensor, Tensor, Tensor, float, Variant], Tensor]
 """Stores a pass's keys and values in a layer's cache, and attends. The rest is as for `Attention`."""
 
 
@@ -74,21 +75,28 @@ class Runner(abc.ABC):
 
     def upload(self, array: NDArray[Any] | Tensor) -> Tensor:
         """A copy on the device, for which the host doesn't wait."""
-        tensor, place = torch.as_tensor(array).contiguous(), self.model.device.place
-        return tensor.pin_memory().to(place, non_blocking=True) if place.type == "cuda" else tensor.to(place)
+        return upload(array, self.model.device.place)
 
     @abc.abstractmethod
     def _reading(self, layout: Layout) -> PagedAttention:
-        """The attention for a pass over segments."""
+        """The attention of one pool's layers for a pass over segments."""
 
     @abc.abstractmethod
     def _decode(self, burst: Burst, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and log-probs, as [steps, rows]."""
 
-    def in_layers(self, attend: PagedAttention) -> Attention:
+    def in_layers(self, by_pool: Sequence[PagedAttention]) -> Attention:
         """For one pass, in which each layer attends once."""
         layers = iter(self.cache.layers)
-        return lambda _, query, key, value, scale: attend(next(layers), query, key, value, scale)
+
+        def attend(
+            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant = CAUSAL
+        ) -> Tensor:
+            cache = next(layers)
+            variant = variant._replace(span=self.cache.spans[cache.pool])
+            return by_pool[cache.pool](cache, query, key, value, scale, variant)
+
+        return attend
 
     def _read(self, segments: Sequence[Segment]) -> None:
         layout = Layout.of(segments)
@@ -101,7 +109,11 @@ class Runner(abc.ABC):
         ids = self.upload(np.concatenate([segment.ids for segment in segments]))
         positions = self.upload(_with_pictures(layout.positions, shown))
         inputs: dict[str, Any] = {"position_ids": positions, **({"shown": shown} if shown else {})}
-        self.model.hidden(ids[None], self.in_layers(self._reading(layout)), **inputs)
+        if self.cache.states:
+            places = self.upload(self.cache.state_places([segment.state for segment in segments]))
+            inputs["recurrence"] = Reading(self.cache, Runs(layout.own.counts, ids.device), places)
+        attention = self.in_layers([self._reading(part) for part in self.cache.in_pools(layout)])
+        self.model.hidden(ids[None], attention, **inputs)
 
 
 def _with_pictures(positions: Integers, shown: Shown) -> Integers:

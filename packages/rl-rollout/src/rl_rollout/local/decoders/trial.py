@@ -4,9 +4,10 @@ import logging
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
-from rl_controller.models.fast_path import worth_compiling
+from rl_controller.models.fast_path import CAUSAL, TreeRecurrence, Variant, causal_attention, worth_compiling
 from rl_rollout.base import SamplingParams
 from rl_rollout.local.choose import choose
 from rl_rollout.local.decoders.gathered import GatheringRunner
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 
 # Smaller models spend their time in Python, and would not win back a compiler's.
 _NATIVE_PARAMETERS = 20_000_000
-_PAGES = 64
+_BYTES = 2**40
+"""No limit: the trial's cache grows only as far as its three samples need."""
 _MISMATCH = "their results differ from the model's own"
 
 
@@ -78,11 +80,21 @@ def _draws_agree(model: CausalLM) -> bool:
 
 
 def _samples_agree(runner: Runner) -> bool:
-    """Whether a few samples, of prompts and histories over more than one page, have the model's own log-probs."""
+    """Whether a few samples, of prompts and histories over more than one page, have the model's own log-probs.
+
+    Windows and chunks are shrunk on both sides, so that these few tokens cross them.
+    """
+
+    def attention(
+        layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant = CAUSAL
+    ) -> Tensor:
+        return causal_attention(query, key, value, scale, variant._replace(span=variant.span.shrunken()))
+
     model, errors = runner.model, []
     for row, ids, logprobs, _ in _some_samples(runner):
         text = model.tensor([[*row.prompt, *row.history, *ids[:-1].tolist()]])
-        logits = model.run(text, lambda hidden: hidden).logits[0, -len(ids) :].float()
+        recurrence = TreeRecurrence(np.arange(text.shape[1]) - 1, model.device.place)
+        logits = model.run(text, lambda hidden: hidden, attention, recurrence=recurrence).logits[0, -len(ids) :].float()
         expected = logits.log_softmax(-1).gather(1, model.tensor(ids)[:, None])[:, 0]
         # Against the logits' spread, an error shows in a model with random weights as it does in a trained one.
         errors.append(((model.tensor(logprobs, torch.float32) - expected).abs() / logits.std(-1)).mean())
@@ -95,10 +107,13 @@ def _some_samples(runner: Runner) -> list[Sample]:
     shapes = [(tokens[:room], (), 16), (tokens[:room], tokens[-room:], 5), (tokens[3:6], (), 9)]
     for seed, (prompt, history, limit) in enumerate(shapes):
         waiting.add(Row(prompt, history, SamplingParams(), min(limit, room), seed))
-    decoder = PagedDecoder(runner, Seats(Endings(model.info.vocab_size, frozenset(), None)), _PAGES)
+    decoder = PagedDecoder(runner, Seats(Endings(model.info.vocab_size, frozenset(), None)), _BYTES)
+    spans = runner.cache.spans
     try:
+        runner.cache.spans = [span.shrunken() for span in spans]
         while len(samples) < len(shapes):
             samples += decoder.advance(waiting)[1]
     finally:
+        runner.cache.spans = spans
         runner.release()
     return samples

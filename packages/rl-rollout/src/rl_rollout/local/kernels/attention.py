@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rl_controller.models.fast_path import Variant
 from rl_rollout.local.cache import LayerCache
 from rl_rollout.local.pages import PAGE
 
@@ -26,6 +27,7 @@ class Work(NamedTuple):
     """[programs, 3]: a run's first token, its count of tokens, and its table's start in `tables`. Spares have zeros."""
     tables: Tensor
     seen: Tensor
+    skipped: Tensor
     shares: Tensor
     """One number: into how many shares each run is cut. Runs times shares is at most the number of programs."""
     most_shares: int
@@ -38,9 +40,17 @@ def run_tokens(group: int, key_size: int, itemsize: int) -> int:
 
 
 def attend(
-    cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float, slots: Tensor, prompt: Work, own: Work
+    cache: LayerCache,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    variant: Variant,
+    slots: Tensor,
+    prompt: Work,
+    own: Work,
 ) -> Tensor:
-    """Inputs and result are [tokens, heads, size]. Of `cache` only the addresses are used."""
+    """Inputs and result are [tokens, heads, size]. Of `cache` only the addresses are used. The span is in the work."""
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     (tokens, heads, key_size), (_, key_heads, value_size) = query.shape, value.shape
     value_sizes = {"VALUE_SIZE": value_size, "VALUE_BLOCK": _block(value_size)}
@@ -55,8 +65,9 @@ def attend(
     at_once = next((count for count in (64, 32) if count * token_bytes <= _CACHE_BYTES), 16)
     for work, first_part in ((prompt, 0), (own, prompt.most_shares)):
         _attend[len(work.runs), key_heads](
-            *(query, cache.addresses, work.runs, work.tables, work.seen, work.shares),
+            *(query, cache.addresses, work.runs, work.tables, work.seen, work.skipped, work.shares),
             *(outputs, sums, scale, first_part, parts),
+            CAP=float(variant.cap or 0),
             GROUP=group,
             LINES=_block(work.run_tokens * group),
             TOKENS=at_once,
@@ -66,8 +77,10 @@ def attend(
 
     merged = query.new_empty(tokens, heads, value_size)
     _merge[(triton.cdiv(tokens * heads, _LINES),)](
-        *(outputs, sums, merged, prompt.seen, own.seen, prompt.shares, own.shares),
+        *(outputs, sums, merged, sums if variant.sinks is None else variant.sinks),
+        *(prompt.seen, own.seen, prompt.shares, own.shares),
         *(tokens * heads, prompt.most_shares, parts),
+        SINKS=variant.sinks is not None,
         HEADS=heads,
         LINES=_LINES,
         **value_sizes,
@@ -82,7 +95,7 @@ def _block(size: int) -> int:
 
 
 @triton.jit
-def _pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+def pointer_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
     pointer = tl.load(address).to(tl.pointer_type(like.dtype.element_ty))
     return tl.multiple_of(pointer, 16)
 
@@ -109,27 +122,31 @@ def _store(
 
     in_key = tl.arange(0, KEY_BLOCK)[None, :]
     real = (line < lines) & (in_key < KEY_SIZE)
-    tl.store(_pointer(addresses, key) + place * KEY_SIZE + in_key, tl.load(key + line * KEY_SIZE + in_key, real), real)
+    tl.store(
+        pointer_at(addresses, key) + place * KEY_SIZE + in_key, tl.load(key + line * KEY_SIZE + in_key, real), real
+    )
 
     in_value = tl.arange(0, VALUE_BLOCK)[None, :]
     real = (line < lines) & (in_value < VALUE_SIZE)
     new = tl.load(value + line * VALUE_SIZE + in_value, real)
-    tl.store(_pointer(addresses + 1, value) + place * VALUE_SIZE + in_value, new, real)
+    tl.store(pointer_at(addresses + 1, value) + place * VALUE_SIZE + in_value, new, real)
 
 
-@triton.jit(do_not_specialize=["runs", "tables", "seen", "share_count", "first_part", "parts"])
+@triton.jit(do_not_specialize=["runs", "tables", "seen", "skipped", "share_count", "first_part", "parts"])
 def _attend(
     query: tl.tensor,
     addresses: tl.tensor,
     runs: tl.tensor,
     tables: tl.tensor,
     seen: tl.tensor,
+    skipped: tl.tensor,
     share_count: tl.tensor,
     outputs: tl.tensor,
     sums: tl.tensor,
     scale: tl.tensor,
     first_part: tl.tensor,
     parts: tl.tensor,
+    CAP: tl.constexpr,
     GROUP: tl.constexpr,
     LINES: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -150,21 +167,25 @@ def _attend(
         head = (token.to(tl.int64) * KEY_HEADS + key_head) * GROUP + line % GROUP
         is_key, is_value = (in_key < KEY_SIZE)[None, :], (in_value < VALUE_SIZE)[None, :]
         queries = tl.load(query + head[:, None] * KEY_SIZE + in_key[None, :], real[:, None] & is_key, other=0.0)
-        keys, values, table = _pointer(addresses, query), _pointer(addresses + 1, query), tables + tl.load(run + 2)
+        keys, values, table = pointer_at(addresses, query), pointer_at(addresses + 1, query), tables + tl.load(run + 2)
 
-        lengths = tl.load(seen + token, real, other=0)
+        firsts, lengths = tl.load(skipped + token, real, other=0), tl.load(seen + token, real, other=0)
         longest = tl.max(lengths)
-        each = tl.cdiv(longest, TOKENS * shares) * TOKENS
+        lowest = tl.min(tl.where(firsts < lengths, firsts, longest))
+        each = tl.cdiv(longest - lowest, TOKENS * shares) * TOKENS
         top, total = tl.full([LINES], -1e30, tl.float32), tl.zeros([LINES], tl.float32)
         result = tl.zeros([LINES, VALUE_BLOCK], tl.float32)
-        for start in range(share * each, tl.minimum(share * each + each, longest), TOKENS):
+        for start in range(lowest + share * each, tl.minimum(lowest + share * each + each, longest), TOKENS):
             at = start + tl.arange(0, TOKENS)
             page = tl.load(table + at // PAGE, at < longest, other=0).to(tl.int64)
             place, written = ((page * KEY_HEADS + key_head) * PAGE + at % PAGE)[:, None], (at < longest)[:, None]
             k = tl.load(keys + place * KEY_SIZE + in_key[None, :], written & is_key, other=0.0)
             v = tl.load(values + place * VALUE_SIZE + in_value[None, :], written & is_value, other=0.0)
             scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-            scores = tl.where(at[None, :] < lengths[:, None], scores, float("-inf"))
+            if CAP > 0:
+                scores = CAP - 2 * CAP / (tl.exp(tl.minimum(scores * (2 / CAP), 30.0)) + 1)
+            sees = (firsts[:, None] <= at[None, :]) & (at[None, :] < lengths[:, None])
+            scores = tl.where(sees, scores, float("-inf"))
             higher = tl.maximum(top, tl.max(scores, 1))
             weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
             total, top = total * fade + tl.sum(weights, 1), higher
@@ -176,11 +197,14 @@ def _attend(
         tl.store(output, result / total[:, None], real[:, None] & is_value)
 
 
-@triton.jit(do_not_specialize=["prompt_seen", "own_seen", "prompt_shares", "own_shares", "lines", "own_part", "parts"])
+@triton.jit(
+    do_not_specialize=["sinks", "prompt_seen", "own_seen", "prompt_shares", "own_shares", "lines", "own_part", "parts"]
+)
 def _merge(
     outputs: tl.tensor,
     sums: tl.tensor,
     merged: tl.tensor,
+    sinks: tl.tensor,
     prompt_seen: tl.tensor,
     own_seen: tl.tensor,
     prompt_shares: tl.tensor,
@@ -188,6 +212,7 @@ def _merge(
     lines: tl.tensor,
     own_part: tl.tensor,
     parts: tl.tensor,
+    SINKS: tl.constexpr,
     HEADS: tl.constexpr,
     LINES: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -199,6 +224,8 @@ def _merge(
     sees_prompt = tl.load(prompt_seen + line // HEADS, line < lines, other=0) > 0
     sees_own = tl.load(own_seen + line // HEADS, line < lines, other=0) > 0
     top, total = tl.full([LINES, 1], -1e30, tl.float32), tl.zeros([LINES, 1], tl.float32)
+    if SINKS:
+        top, total = tl.load(sinks + line % HEADS).to(tl.float32), total + 1
     result, first_own = tl.zeros([LINES, VALUE_BLOCK], tl.float32), tl.load(prompt_shares)
     for index in range(first_own + tl.load(own_shares)):
         real = tl.where(index < first_own, sees_prompt, sees_own)

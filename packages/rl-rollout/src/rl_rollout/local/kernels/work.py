@@ -36,5 +36,6 @@ class Spread(NamedTuple):
         runs[: len(reader), 0] = (readers.counts.cumsum() - readers.counts)[reader] + before
         runs[: len(reader), 1] = np.minimum(readers.counts[reader] - before, self.run_tokens)
         runs[: len(reader), 2] = table_start + reader * readers.tables.shape[1]
-        shares = min(self.busy_programs // len(reader), int(readers.seen.max()) // _SHORTEST_SHARE, self.most_shares)
+        longest = int((readers.seen - readers.skipped).max())
+        shares = min(self.busy_programs // len(reader), longest // _SHORTEST_SHARE, self.most_shares)
         return runs, max(shares, 1)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
-from rl_rollout.local.cache import LayerCache
+from rl_controller.models.fast_path import Recurrence, ScanInputs, Variant
+from rl_rollout.local.cache import Cache, LayerCache
 from rl_rollout.local.decoders.gathered import GatheringRunner
 from rl_rollout.local.decoders.prepacked import Linear, Operations, Then
 from rl_rollout.local.decoders.runner import PagedAttention
@@ -20,53 +21,87 @@ from rl_rollout.local.pages import PAGE
 _BLOCK = 32
 
 
-def _head_shapes(runner: GatheringRunner) -> set[tuple[int, ...]]:
-    """The query heads, key heads, key size and value size that the model's layers have."""
-    sizes = {(keys.shape[3], values.shape[3]) for keys, values, _ in runner.cache.layers}
-    return {heads + own for heads in runner.cache.query_heads for own in sizes}
-
-
 class NativeRunner(GatheringRunner):
-    """Its decoding attention reads the pages where they lie."""
+    """Its decoding steps read the pages and the states where they lie."""
 
     def __init__(self, model: CausalLM, max_rows: int, max_bytes: int) -> None:
         super().__init__(model, max_rows, max_bytes)
-        (heads, key_heads, key_size, value_size), *others = _head_shapes(self)
-        if others or key_size % _BLOCK or value_size % _BLOCK or model.info.hidden_size % _BLOCK:
-            raise ValueError(f"they need layers that are alike, with sizes that {_BLOCK} divides")
-        if any(x.dtype != model.dtype for layer in self.cache.layers for x in (layer.keys, layer.values)):
+        # A model may have no attention at all.
+        shapes = sorted(self.cache.head_shapes) or [(1, 1, _BLOCK, _BLOCK)]
+        sizes = [size for shape in shapes for size in shape[2:]] + [x.states.shape[-1] for x in self.cache.states]
+        if any(size % _BLOCK for size in [model.info.hidden_size, *sizes]):
+            raise ValueError(f"they need sizes that {_BLOCK} divides")
+        if any(x.dtype != model.dtype for layer in self.cache.layers for x in layer.tensors):
             raise ValueError("they need keys and values of the weights' type")
-        self._kernels = library(
-            PAGE=PAGE,
-            KEY_HEADS=key_heads,
-            GROUP=heads // key_heads,
-            KEY_SIZE=key_size,
-            VALUE_SIZE=value_size,
-            BFLOAT16={torch.float32: 0, torch.bfloat16: 1}[model.dtype],
-        )
+        self._kernels_by_shape = {
+            (heads, key_heads, key_size, value_size): library(
+                PAGE=PAGE,
+                KEY_HEADS=key_heads,
+                GROUP=heads // key_heads,
+                KEY_SIZE=key_size,
+                VALUE_SIZE=value_size,
+                BFLOAT16={torch.float32: 0, torch.bfloat16: 1}[model.dtype],
+            )
+            for heads, key_heads, key_size, value_size in shapes
+        }
+        self._kernels = self._kernels_by_shape[shapes[0]]
         self.operations = _Operations(self._kernels)
         self.cache.transpose_keys()
+
+    def _stepping(self, places: Tensor) -> Recurrence:
+        return _NativeStepping(self._kernels, self.model.dtype, self.cache, places)
 
     def _decoding(self, layout: Layout) -> PagedAttention:
         prompt, own = layout.prompt, layout.own
         tables = np.concatenate([prompt.tables.ravel(), own.tables.ravel()], dtype=np.int64)
         prompt_starts = np.repeat(np.arange(len(prompt.counts)) * prompt.tables.shape[1], prompt.counts)
         own_starts = prompt.tables.size + np.arange(len(own.counts)) * own.tables.shape[1]
-        rows = np.stack([layout.slots[0], prompt_starts, prompt.seen[0], own_starts, own.seen[0]], 1, dtype=np.int64)
+        of_prompt, of_own = (prompt.skipped[0], prompt.seen[0]), (own.skipped[0], own.seen[0])
+        rows = np.stack([layout.slots[0], prompt_starts, *of_prompt, own_starts, *of_own], 1, dtype=np.int64)
 
-        def attend(cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(
+            cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant
+        ) -> Tensor:
             query, key, value = (
                 x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous() for x in (query, key, value)
             )
             output = query.new_empty(*query.shape[:2], value.shape[2])
-            self._kernels.attend(
+            sinks = None if variant.sinks is None else variant.sinks.float()
+            self._kernels_by_shape[query.shape[1], key.shape[1], key.shape[2], value.shape[2]].attend(
                 *(rows.ctypes.data, len(rows), tables.ctypes.data, cache.keys.data_ptr(), cache.values.data_ptr()),
                 *(query.data_ptr(), query.stride(0), key.data_ptr(), key.stride(0), value.data_ptr(), value.stride(0)),
-                *(output.data_ptr(), scale, torch.get_num_threads()),
+                *(output.data_ptr(), scale, variant.cap or 0, _address(sinks), torch.get_num_threads()),
             )
             return output
 
         return attend
+
+
+class _NativeStepping:
+    """Has the job of `Stepping`."""
+
+    def __init__(self, kernels: ctypes.CDLL, dtype: torch.dtype, cache: Cache, places: Tensor) -> None:
+        self._kernels, self._dtype, self._stores, self._places = kernels, dtype, iter(cache.states), places
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        inputs, taps = x.to(self._dtype).contiguous(), weight.T.contiguous().float()
+        output, bias = torch.empty_like(inputs), None if bias is None else bias.float()
+        self._kernels.convolve(
+            *(next(self._stores).states.data_ptr(), self._places.data_ptr(), *x.shape, len(taps)),
+            *(inputs.data_ptr(), taps.data_ptr(), _address(bias), output.data_ptr()),
+        )
+        return output.to(x.dtype)
+
+    def scan(self, inputs: ScanInputs) -> Tensor:
+        heads, key_size, value_size = inputs.state_shape
+        tensors = [x.float().contiguous() for x in inputs.tensors]
+        output = torch.empty(inputs.value.shape, dtype=torch.float32)
+        self._kernels.scan(
+            *(next(self._stores).states.data_ptr(), self._places.data_ptr(), len(output), heads),
+            *(heads // inputs.key.shape[1], key_size, value_size, *(x.data_ptr() for x in tensors)),
+            *(inputs.delta, output.data_ptr(), torch.get_num_threads()),
+        )
+        return output
 
 
 class _Operations(Operations):
