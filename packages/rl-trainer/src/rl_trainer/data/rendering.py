@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 from rl_config import Config, ConfigError, sampler_of
 from rl_trainer.data import Example, tokenize
 from rl_trainer.data.prompts import Prompts
 from rl_trainer.data.task import read_examples, require_model
 from rl_trainer.data.vocabulary import Vocabulary
+from rl_trainer.given import Given, without_objects
 
 log = logging.getLogger(__name__)
 
@@ -16,20 +18,30 @@ _ANY_LENGTH = 2**31
 
 
 class PromptMaker:
-    """The agent loop renders each prompt, since it knows the tools."""
+    """The agent loop renders each prompt, since it knows the tools. Leaving a `with` ends the loop's processes."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, given: Given | None = None) -> None:
         from rl_rollout import load_agent
 
+        given = given or Given()
         self.vocabulary, self.config = vocabulary, vocabulary.config
         self.agent = load_agent(
-            self.config.rollout,
+            without_objects(self.config.rollout, given),
             vocabulary.tokenizer,
             vocabulary.stop_ids,
             vocabulary.context_length,
             data=self.config.data,
             vocab_size=vocabulary.vocab_size,
+            tools=given.tools,
+            environment=given.environment,
+            agent=given.agent,
         )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.agent.close()
 
     def prompts(self, examples: Sequence[Example], split: str, key: str | None = None) -> Prompts:
         """Those that fit. Validation would flatter the model without its long rows, so only the context limits them."""
@@ -75,4 +87,5 @@ def load_prompts(config: Config, split: str = "train") -> Prompts:
     """The prompts of `data.train` or `data.val` as the model will see them, without the overlong ones."""
     require_model(config)
     examples = read_examples(config, split)
-    return PromptMaker(Vocabulary.load(config)).prompts(examples, split)
+    with PromptMaker(Vocabulary.load(config)) as maker:
+        return maker.prompts(examples, split)

@@ -7,7 +7,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -48,6 +48,9 @@ def code_pieces(config: Config, given: Given) -> dict[str, Piece]:
     for index, reward in enumerate(given.rewards):
         function = reward[0] if isinstance(reward, tuple) else reward
         pieces[f"rewards.{index} in {_PYTHON}: {name_of(function)}"] = _of_function(function)
+    environments = given.environment.values() if isinstance(given.environment, Mapping) else [given.environment]
+    for index, thing in enumerate(filter(None, [*given.tools, *environments, given.agent])):
+        pieces[f"episode code {index} in {_PYTHON}"] = _of_function(thing)
     # Under one name, so that it counts as an edit when a run goes on with another loop, or with the built-in one.
     pieces[f"loop in {_PYTHON}"] = _of_function(given.loop) if given.loop else Piece("the loop", "built-in")
     return pieces | _short_variables(config)

@@ -158,7 +158,8 @@ class Collector:
         async def sample(episode: int) -> Sample:
             group = episode // samples
             prompt, seed = prompts[group - first], derive_seed(self._config.trainer.seed, occasion.name, episode)
-            task = Task(prompt.prompt, prompt.ids, prompt.example.row, params, seed, group, episode, prompt.media)
+            row, copied = prompt.example.row, self._rewards.reads_environments
+            task = Task(prompt.prompt, prompt.ids, row, params, seed, group, episode, prompt.media, copied)
             rollout = await self._agent.run(self._sampler, task)
             sampled[episode] = prompt, group, rollout
             return episode_sample(prompt, rollout, group, self._tokenizer, params.stop)

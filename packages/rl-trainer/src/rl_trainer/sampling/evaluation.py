@@ -20,7 +20,7 @@ from rl_trainer.data.task import read_examples
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import TrainingError
 from rl_trainer.export import loadable
-from rl_trainer.given import Given, Reward, Rows, Settings, listed
+from rl_trainer.given import Agent, Environment, Given, Reward, Rows, Settings, Tool, listed, with_objects
 from rl_trainer.run import display
 from rl_trainer.run.files import write_records
 from rl_trainer.run.logs import redacted_logs
@@ -54,6 +54,9 @@ def evaluate(
     *,
     val_rows: Rows | None = None,
     rewards: Reward | Sequence[Reward] = (),
+    tools: Sequence[Tool] = (),
+    environment: Environment | None = None,
+    agent: Agent | None = None,
     samples: int = 1,
     pass_reward: float | None = None,
     against: str | os.PathLike[str] | None = None,
@@ -65,12 +68,16 @@ def evaluate(
         config: A YAML file, a mapping of the same shape, or a `Config`.
         val_rows: Mappings that take the place of `data.val`.
         rewards: Functions, each alone or as `(function, weight)`, that are added to `reward.functions`.
+        tools: Functions that the model may call, after those of `rollout.tools`.
+        environment: A class, a factory or a mapping of those, in place of `rollout.environment`.
+        agent: A function of `(row, url)`, in place of `rollout.agent`.
         samples: How many to draw for each prompt.
         pass_reward: A sample passes if its reward is at least this. None: if its answer gets full marks.
         against: A second model. It adds the `against/...` metrics, and the paired `difference/...`.
         output: The folder for the samples and metrics. None: a new one in `eval/` of `trainer.output_dir`.
     """
-    config, scoring = load_config(config), Scoring(samples, pass_reward)
+    given = Given(rewards=listed(rewards), tools=tools, environment=environment, agent=agent)
+    config, scoring = with_objects(load_config(config), given), Scoring(samples, pass_reward)
     _check_arguments(config, scoring, output)
     models = [_Model(config, config.model.path, "model.path", "val", "samples.jsonl")]
     if against is not None:
@@ -87,12 +94,12 @@ def evaluate(
             raise ConfigError("val_rows is empty, so there is nothing to score.")
         if not config.data.train:
             check_reward_sources(config, {example.source for example in examples if example.source})
-        scorer = stack.enter_context(reward_loop(config, Given(rewards=listed(rewards)), examples))
+        scorer = stack.enter_context(reward_loop(config, given, examples))
         warn_of_groups(scorer, samples)
         prepared = []
         for model in models:
             with renaming(model.key):
-                maker = PromptMaker(Vocabulary.load(model.config))
+                maker = stack.enter_context(PromptMaker(Vocabulary.load(model.config), given))
                 prepared.append((model, maker, maker.prompts(examples, "val")))
         for model, maker, prompts in prepared:
             with renaming(model.key):

@@ -78,13 +78,13 @@ class Feed:
 
 class SampledFeed(Feed):
     def __init__(
-        self, vocabulary: Vocabulary, given: Given, train: Sequence[Example], val: Sequence[Example], scorer: RewardLoop
+        self, maker: PromptMaker, given: Given, train: Sequence[Example], val: Sequence[Example], scorer: RewardLoop
     ) -> None:
-        self._maker, self._scorer, self._given = PromptMaker(vocabulary), scorer, given
+        self._maker, self._scorer, self._given = maker, scorer, given
         self._train, self._val = self._maker.prompts(train, "train"), self._maker.prompts(val, "val")
-        self._has_rewards = has_rewards(vocabulary.config, given)
+        self._has_rewards = has_rewards(maker.config, given)
         self.dropped_from_validation = len(val) - len(self._val)
-        super().__init__(vocabulary.config, self._train.examples, len(self._val))
+        super().__init__(maker.config, self._train.examples, len(self._val))
         if self._val:
             warn_of_groups(scorer, 1)
 
@@ -171,10 +171,11 @@ def make_feed(
     val: Sequence[Example],
     scorer: RewardLoop | None,
     start: int,
+    stack: contextlib.ExitStack,
 ) -> Feed:
-    """Tokenizes the data, or checks the saved batches after step `start`."""
+    """Tokenizes the data, or checks the saved batches after step `start`. `stack` ends what it starts."""
     if scorer:
-        return SampledFeed(vocabulary, given, train, val, scorer)
+        return SampledFeed(stack.enter_context(PromptMaker(vocabulary, given)), given, train, val, scorer)
     if is_offline(vocabulary.config):
         return WrittenFeed(vocabulary, train, val)
     return ReplayFeed(vocabulary, start)

@@ -49,7 +49,7 @@ def run_training(config: Config, given: Given) -> list[dict[str, Any]]:
         from rl_trainer.sampling.feeds import make_feed
         from rl_trainer.session.driver import drive
 
-        feed = make_feed(vocabulary, given, train, val, scorer, folder.start.step)
+        feed = make_feed(vocabulary, given, train, val, scorer, folder.start.step, stack)
         check_parts(config.algorithm)
         # All workers are to load the same commit of a hub model.
         config = with_values(vocabulary.config, {"model.revision": origin.commit_of(vocabulary.config)})
