@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +26,9 @@ class Replica(ReplicaWorker):
     async def serve(self, request):
         return await self.local.generate(request)
 
+    async def stream(self, request, report):
+        return await self.serve(replace(request, on_ids=lambda *partial: report(partial)))
+
     @register(execute_mode=Execute.RANK_ZERO)
     async def abort(self):
         self.local.abort()
@@ -42,6 +46,35 @@ def test_routed_replicas_give_the_same_samples_and_each_prompt_goes_to_one():
     assert all(counts)
     assert sum(map(sum, counts)) == 0 + 8 + 8 + 22 + 3 + sum(len(result.ids) for result in routed)
     assert [result.ids for result in routed] == [result.ids for result in sample(replicas[0], requests)]
+
+
+def test_a_routed_sample_reports_its_ids_as_they_come_also_across_a_pause(tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_rollout.local.sampler.REPORT_SECONDS", 0)
+    local = sampler_for(tiny.save_model(tmp_path, eos_token_id=None), on_cpu=True)
+    seen, sizes = [], []
+    request = Request([5, 6, 7], SamplingParams(max_new_tokens=150), seed=3)
+
+    def on_ids(start, ids):
+        assert start <= len(seen)
+        seen[start:] = ids
+        sizes.append(len(seen))
+
+    async def run(pause):
+        seen.clear()
+        replicas = replica_set(local)
+        sampling = asyncio.create_task(RoutedSampler(replicas).generate(replace(request, on_ids=on_ids)))
+        if pause:
+            while not seen:
+                await asyncio.sleep(0)
+            await replicas.pause()
+            replicas.resume()
+        return await sampling
+
+    assert (whole := asyncio.run(run(False))).ids == sample(local, [request])[0].ids
+    assert (seen == whole.ids[: len(seen)], len(sizes) > 2) == (True, True)
+    paused = asyncio.run(run(True))
+    assert seen == paused.ids[: len(seen)]
+    assert len(seen) > paused.versions[1][0]
 
 
 def test_a_paused_sample_continues_under_new_weights(tmp_path):

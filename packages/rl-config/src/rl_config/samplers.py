@@ -59,7 +59,12 @@ def _check_local_options(options: Mapping[str, Any], parallel: ParallelConfig, k
 
 SAMPLERS = {
     "local": SamplerCapabilities(
-        in_process=True, borrows_model=True, sleeps=True, takes_media=True, check_options=_check_local_options
+        in_process=True,
+        borrows_model=True,
+        sleeps=True,
+        takes_media=True,
+        streams=True,
+        check_options=_check_local_options,
     ),
     "vllm": SamplerCapabilities(
         sleeps=True,

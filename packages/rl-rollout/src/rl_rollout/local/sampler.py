@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -14,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from rl_config import ConfigError, LocalSamplerOptions, RolloutConfig, parse_options
 from rl_controller.media import KINDS, prompt_key
 from rl_controller.models import CausalLM
-from rl_rollout.base import Generation, Request
+from rl_rollout.base import REPORT_SECONDS, Generation, Request
 from rl_rollout.local.decoders.base import Decoder
 from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.decoders.plain import PlainDecoder, fastest_correct_mode
@@ -75,6 +76,9 @@ class LocalSampler:
         else:
             self._runner = fastest_correct_runner(model, self._max_rows, max_bytes)
         self._results: dict[Row, asyncio.Future[Generation]] = {}
+        self._watched: dict[Row, tuple[Callable[[int, list[int]], None], int]] = {}
+        """The `on_ids` of the rows that have one, and how many ids it has been given."""
+        self._reported_at = 0.0
         self._waiting = Waiting()
         self._decoder: Decoder | None = None
         self._task: asyncio.Task[None] | None = None
@@ -91,6 +95,8 @@ class LocalSampler:
         result: asyncio.Future[Generation] = loop.create_future()
         self._results[row] = result
         self._waiting.add(row)
+        if request.on_ids:
+            self._watched[row] = request.on_ids, 0
         if self._task is None or self._task.done():
             self._task = loop.create_task(self._serve())
         try:
@@ -98,6 +104,8 @@ class LocalSampler:
         except asyncio.CancelledError:
             self._drop(row)
             raise
+        finally:
+            self._watched.pop(row, None)
 
     @contextlib.contextmanager
     def episode(self, prompt_ids: Sequence[int]) -> Iterator[None]:
@@ -225,6 +233,14 @@ class LocalSampler:
         self.progress += steps
         for sample in samples:
             self._resolve(sample, "stop" if sample.stopped else "length")
+        if self._watched and time.monotonic() - self._reported_at >= REPORT_SECONDS:
+            self._report(decoder.seats)
+
+    def _report(self, seats: Seats) -> None:
+        for row, (on_ids, start) in list(self._watched.items()):
+            if row in seats.seat_of and len(ids := seats.ids(seats.seat_of[row])) > start:
+                self._watched[row], self._reported_at = (on_ids, len(ids)), time.monotonic()
+                on_ids(start, ids[start:].tolist())
 
     def _resolve(self, sample: Sample, reason: Literal["stop", "length", "abort"]) -> None:
         result = self._results.pop(sample.row)
