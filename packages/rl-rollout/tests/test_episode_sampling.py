@@ -1,12 +1,14 @@
 """Episodes on a real model."""
 
 import contextlib
+import time
+import zlib
 
 import pytest
 import torch
 
 import tiny
-from episodes import PADDED, TOKENS, Script, ThreeSteps, add, part, play, three_turns, tokenizer, user
+from episodes import PADDED, QUESTION, TOKENS, Script, ThreeSteps, add, client, part, play, three_turns, tokenizer, user
 from rl_config import ConfigError, ModelConfig
 from rl_controller.models import load_model
 from rl_rollout import LocalSampler, SamplingParams
@@ -34,6 +36,29 @@ def test_logprobs_equal_transformers_and_no_token_is_read_twice(padded_model, ki
     assert any(token >= len(TOKENS) for one in made for token in one.response_ids)
     # Each sample reads the prompt's last token itself, and never its own last one.
     assert sum(counts) == len(made[0].prompt_ids) - 1 + sum(len(one.response_ids) for one in made)
+
+
+def test_a_stream_comes_in_pieces_and_has_the_tokens_of_a_plain_request(padded_model):
+    async def agent(row, url):
+        async with client(url) as api:
+            response = await api.chat.completions.create(model="m", messages=QUESTION, stream=row["stream"])
+            if not row["stream"]:
+                return {"score": zlib.crc32(response.choices[0].message.content.encode())}
+            pieces = [chunk.choices[0].delta.content or "" async for chunk in response]
+        return {"score": zlib.crc32("".join(pieces).encode()), "pieces": sum(map(bool, pieces))}
+
+    class Unhurried(LocalSampler):
+        """The tiny model would be done before the server's thread had a turn."""
+
+        def _step(self, decoder):
+            time.sleep(0.01)
+            super()._step(decoder)
+
+    local = Unhurried(load_model(ModelConfig(path=padded_model, dtype="float32"), tiny.device()))
+    plain, streamed = (play(local, [{"stream": stream}], agent=user(agent))[0] for stream in (False, True))
+    assert streamed.trajectories[0].response_ids == plain.trajectories[0].response_ids
+    assert (streamed.error, streamed.reward) == (None, plain.reward)
+    assert streamed.metrics["pieces"] > 1
 
 
 def test_a_single_turn_and_templates_that_allow_no_more(padded_model):
