@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from rl_config import Config, hub_dataset, source_weights
+from rl_config import Config, hub_dataset, is_offline, source_weights
 from rl_config.storage import stored_tree
 from rl_config.support.redaction import redacted
 from rl_trainer.run.best import by_code
@@ -29,6 +29,12 @@ _SETTINGS = {
     "actor": "optimizer",
     "trainer": "steps prompts_per_step seed eval_temperature",
 }
+_OFFLINE_SETTINGS = {
+    "model": _SETTINGS["model"],
+    "data": "system_prompt max_tokens",
+    "actor": "optimizer",
+    "trainer": "steps prompts_per_step seed",
+}
 _PATHS = ("chat_template", "curriculum", "tools", "environment", "agent", "advantage", "loss", "teacher")
 
 
@@ -39,7 +45,8 @@ def write_card(config: Config, run: Path, step: int, folder: Path) -> None:
     settings, commit, file = stored_tree(config), hub_commit(config.model), folder / NAME
     base = str(config.model.path) if commit else PurePath(str(config.model.path)).name
     metadata = {key: value for key, value in _metadata(file).items() if key in _INHERITED}
-    metadata |= {"library_name": "transformers", "tags": ["reinforcement-learning", "rl-stack"]}
+    method = config.algorithm.name if is_offline(config) else "reinforcement-learning"
+    metadata |= {"library_name": "transformers", "tags": [method, "rl-stack"]}
     metadata |= {"base_model": base} if commit else {}
     contents = json.loads((run / "run.json").read_text())["contents"]
     facts = {
@@ -54,8 +61,8 @@ def write_card(config: Config, run: Path, step: int, folder: Path) -> None:
         f"The policy after step {step}, written by rl-trainer {version('rl-trainer')}.",
         "\n".join(f"- {name}: {text}" for name, text in facts.items() if text),
         *_adapter_note(config),
-        *_scores(run, step),
-        f"## Settings\n\n````yaml\n{_yaml(_shown(settings))}````",
+        *_scores(run, step, "val/loss" if is_offline(config) else "val/reward"),
+        f"## Settings\n\n````yaml\n{_yaml(_shown(settings, is_offline(config)))}````",
     ]
     text = redacted("\n\n".join(parts)) + "\n\n"
     file.write_bytes(_sealed(text.encode(errors="replace")))
@@ -125,11 +132,11 @@ def _adapter_note(config: Config) -> list[str]:
     return [note] if config.model.lora.rank else []
 
 
-def _scores(run: Path, step: int) -> list[str]:
+def _scores(run: Path, step: int, metric: str) -> list[str]:
     """The first and the last validation up to `step`, among those that the same code scored."""
     history = [line for line in read_lines(run / "metrics.jsonl") if line["step"] <= step]
     edits = [edit for edit in read_origin(run)["edits"] if edit["first_step"] <= step]
-    validated = [line for line in by_code(history, edits)[-1] if was_scored(line, "val/reward")]
+    validated = [line for line in by_code(history, edits)[-1] if was_scored(line, metric)]
     shown = validated[:1] + validated[1:][-1:]
     if not shown:
         return []
@@ -143,9 +150,13 @@ def _scores(run: Path, step: int) -> list[str]:
     return ["## Scores", table, *([] if shown[-1]["step"] == step else [f"Step {step} was not validated."])]
 
 
-def _shown(settings: Mapping[str, Any]) -> dict[str, Any]:
-    shown = {name: {key: settings[name][key] for key in keys.split()} for name, keys in _SETTINGS.items()}
-    shown["algorithm"] = {key: value for key, value in settings["algorithm"].items() if not isinstance(value, dict)}
+def _shown(settings: Mapping[str, Any], offline: bool) -> dict[str, Any]:
+    algorithm, sections = settings["algorithm"], _OFFLINE_SETTINGS if offline else _SETTINGS
+    shown = {name: {key: settings[name][key] for key in keys.split()} for name, keys in sections.items()}
+    keys = ["name"] if offline else [key for key in algorithm if key != "beta"]
+    if algorithm["name"] == "dpo":
+        keys.append("beta")
+    shown["algorithm"] = {key: algorithm[key] for key in keys if not isinstance(algorithm[key], dict)}
     if not shown["model"]["lora"]["rank"]:
         del shown["model"]["lora"]
     for section in shown.values():
