@@ -9,7 +9,6 @@ import json
 import os
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import workloads
@@ -17,42 +16,28 @@ from compare import QUIET, TRL_SIDE, trl_python
 
 from rl_trainer.commands.bench.timing import time_command, time_training
 
-
-@dataclass(frozen=True)
-class Workload:
-    algorithm: str
-    rows: int
-    """In a step."""
-    shots: int
-    """Worked examples in each prompt, as earlier turns of its chat."""
+ROWS_PER_STEP = {"sft": 8, "dpo": 4}
 
 
-WORKLOADS = {
-    "sft": Workload("sft", rows=8, shots=0),
-    "dpo": Workload("dpo", rows=4, shots=0),
-    "dpo-chat": Workload("dpo", rows=2, shots=2),
-}
-
-
-def rows(load, count):
+def rows(algorithm, count):
     """Questions with their worked solutions. In a pair, the next question's solution is the rejected one."""
-    problems = workloads.rows(workloads.Chats(load.shots, new_tokens=0, prompts=load.rows), count + 1)
+    problems = workloads.rows(workloads.CHATS["short"], count + 1)
     for problem, following in itertools.pairwise(problems):
         right, wrong = ([{"role": "assistant", "content": each["answer"]}] for each in (problem, following))
-        responses = {"completion": right} if load.algorithm == "sft" else {"chosen": right, "rejected": wrong}
+        responses = {"completion": right} if algorithm == "sft" else {"chosen": right, "rejected": wrong}
         yield {"prompt": problem["prompt"], **responses}
 
 
-def write_config(load, steps, folder):
+def write_config(algorithm, steps, folder):
     """Returns the config file. It has one more step than is timed, so that nothing is saved."""
     folder.mkdir()
-    data = folder / "train.jsonl"
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows(load, (steps + 1) * load.rows)))
+    data, size = folder / "train.jsonl", ROWS_PER_STEP[algorithm]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows(algorithm, (steps + 1) * size)))
     config = {
         "model": {"path": workloads.MODEL, "dtype": "float32"},
         "data": {"train": str(data), "shuffle": False},
-        "algorithm": {"name": load.algorithm},
-        "trainer": {"steps": steps + 1, "prompts_per_step": load.rows, "output_dir": "run"},
+        "algorithm": {"name": algorithm},
+        "trainer": {"steps": steps + 1, "prompts_per_step": size, "output_dir": "run"},
     }
     (folder / "config.yaml").write_text(json.dumps(config))
     return folder / "config.yaml"
@@ -60,18 +45,18 @@ def write_config(load, steps, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", choices=list(WORKLOADS), help="default: all")
+    parser.add_argument("algorithms", nargs="*", choices=list(ROWS_PER_STEP), help="default: both")
     parser.add_argument("--steps", type=int, default=3, choices=range(2, 31), metavar="2..30", help="1 is a warm-up")
     parser.add_argument("--trl-micro-batch", type=int, help="rows in one of TRL's passes; default: a whole step")
     args = parser.parse_args()
     os.environ.update(QUIET)
     with tempfile.TemporaryDirectory() as home:
-        for name in args.workloads or WORKLOADS:
-            load = WORKLOADS[name]
-            config = write_config(load, args.steps, Path(home, name))
+        for name in args.algorithms or ROWS_PER_STEP:
+            config = write_config(name, args.steps, Path(home, name))
             ours = time_training(config, [], args.steps, workloads.ON_GPU)
             metrics = config.with_name("trl.jsonl")
-            command = [trl_python(False), TRL_SIDE, config, metrics, "fp32", args.trl_micro_batch or load.rows]
+            micro_batch = args.trl_micro_batch or ROWS_PER_STEP[name]
+            command = [trl_python(False), TRL_SIDE, config, metrics, "fp32", micro_batch]
             peer = time_command(list(map(str, command)), metrics, args.steps, workloads.ON_GPU)
             for side, timing in ("ours", ours), ("trl", peer):
                 print(

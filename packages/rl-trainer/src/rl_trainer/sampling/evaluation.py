@@ -24,7 +24,7 @@ from rl_trainer.given import Agent, Environment, Given, Reward, Rows, Settings, 
 from rl_trainer.run import display
 from rl_trainer.run.files import write_records
 from rl_trainer.run.logs import redacted_logs
-from rl_trainer.runtime.checks import runnable
+from rl_trainer.runtime.checks import refuse_offline, runnable
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.estimates import Scoring
 from rl_trainer.sampling.failures import FirstErrors, settle, stop_cause
@@ -78,6 +78,7 @@ def evaluate(
     """
     given = Given(rewards=listed(rewards), tools=tools, environment=environment, agent=agent)
     config, scoring = with_objects(load_config(config), given), Scoring(samples, pass_reward)
+    refuse_offline(config, "rl eval")
     _check_arguments(config, scoring, output)
     models = [_Model(config, config.model.path, "model.path", "val", "samples.jsonl")]
     if against is not None:
