@@ -1,4 +1,8 @@
-"""Typed settings for rl-stack. Importing this package loads nothing heavy."""
+"""Typed settings for rl-stack. Importing this package loads nothing heavy.
+
+Users may rely on the names that the README and the manual show. The others are for the rl-stack packages,
+as are `checks`, `storage` and `support`.
+"""
 
 from rl_config.algorithm import GROUP_ADVANTAGES, LOSSES, AlgorithmConfig, algorithm_parts
 from rl_config.backends import BACKENDS, ENTRY_POINTS, require_library
