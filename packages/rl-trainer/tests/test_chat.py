@@ -135,9 +135,10 @@ def test_a_long_chat_loses_its_oldest_turns_and_a_huge_message_is_named(rl, chat
 
 def test_at_a_terminal_replies_stream_and_a_mistake_or_ctrl_c_ends_only_one(rl, monkeypatch):
     generate, screen, seen = LocalSampler.generate, Terminal(), []
+    screen.flush = lambda: seen.append(screen.getvalue())
+    monkeypatch.setattr("rl_rollout.local.sampler.REPORT_SECONDS", 0)
 
     async def interrupted(self, request):
-        seen.append(screen.getvalue())
         if tiny.TOKENS.index("7") in request.prompt_ids[:4]:
             signal.raise_signal(signal.SIGINT)
         return await generate(self, request)
@@ -151,8 +152,12 @@ def test_at_a_terminal_replies_stream_and_a_mistake_or_ctrl_c_ends_only_one(rl, 
     finally:
         signal.signal(signal.SIGINT, earlier)
     first, second = replies(tiny.model_path(), ["one", "two"], limit=20)
-    assert (status, screen.getvalue()) == (0, f"> > > {first}\n> {second}\n> ")
-    assert any(text[-1] not in " \n" and screen.getvalue()[len(text)] != "\n" for text in seen), (seen, first, second)
+    cut = screen.getvalue().split("> ")[1]  # What the model wrote before the Ctrl-C took effect.
+    assert len(cut) < len(replies(tiny.model_path(), ["7"], limit=20)[0])
+    assert (status, screen.getvalue()) == (0, f"> {cut}> > {first}\n> {second}\n> ")
+    unfinished = {f"> {cut}> > {first[:end]}" for end in range(1, len(first))}
+    unfinished |= {f"> {cut}> > {first}\n> {second[:end]}" for end in range(1, len(second))}
+    assert unfinished & set(seen)
     assert ("Stopped." in err, "Message 2: its prompt" in err) == (True, True)
 
 

@@ -16,7 +16,6 @@ from rl_trainer.data.task import require_model
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.export import loadable
 
-_STREAM_TOKENS = 8
 _ANY_LENGTH = 2**31
 
 
@@ -75,9 +74,7 @@ class Conversation:
             if on_text:
                 on_text(self._settled_text(prompt.ids, ids))
 
-        # On the plain path, each piece would read the whole chat again.
-        streams = on_text is not None and not self._sampler.model.declined
-        sampler = _InPieces(self._sampler, on_ids) if streams else self._sampler
+        sampler = _WatchedSampler(self._sampler, on_ids) if on_text else self._sampler
         rollout = asyncio.run(self._agent.run(sampler, task))
 
         reply, forgotten = rollout.reply or "", (len(self._messages) - len(history)) // 2
@@ -117,29 +114,20 @@ class Conversation:
         return text[:settled].rstrip("\ufffd\r")
 
 
-class _InPieces:
-    """A sampler that draws a sample a few tokens at a time, and reports the ids so far after each piece."""
+class _WatchedSampler:
+    """A sampler that reports a sample's ids so far, while it is drawn."""
 
-    def __init__(self, sampler: LocalSampler, on_ids: Callable[[Sequence[int]], None]) -> None:
-        self._sampler, self._on_ids = sampler, on_ids
+    def __init__(self, sampler: LocalSampler, report: Callable[[Sequence[int]], None]) -> None:
+        self._sampler, self._report = sampler, report
 
     def episode(self, prompt_ids: Sequence[int]) -> contextlib.AbstractContextManager[None]:
         return self._sampler.episode(prompt_ids)
 
     async def generate(self, request: Request) -> Generation:
-        context = self._sampler.model.info.context_length or _ANY_LENGTH
-        limit = min(request.params.max_new_tokens, context - len(request.prompt_ids))
-        ids: list[int] = []
-        logprobs: list[float] = []
-        with self.episode(request.prompt_ids):
-            while True:
-                params = replace(request.params, max_new_tokens=min(_STREAM_TOKENS, limit - len(ids)))
-                seed = derive_seed(request.seed, len(ids))
-                piece = await self._sampler.generate(
-                    replace(request, params=params, seed=seed, history=tuple(ids), resumed=len(ids), continues=True)
-                )
-                ids += piece.ids
-                logprobs += piece.logprobs
-                if piece.finish_reason != "length" or len(ids) == limit:
-                    return Generation(ids, logprobs, piece.finish_reason, piece.versions)
-                self._on_ids(ids)
+        so_far: list[int] = []
+
+        def on_ids(start: int, ids: list[int]) -> None:
+            so_far[start:] = ids
+            self._report(so_far)
+
+        return await self._sampler.generate(replace(request, on_ids=on_ids))
