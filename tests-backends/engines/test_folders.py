@@ -58,6 +58,7 @@ def test_a_wrapper_trains_on_text_and_is_exported_with_its_towers_unchanged(layo
 
     def run(lora, folder):
         engine = layout.engine(head, lora=lora)
+        assert engine._weights.model.declined is None
         before = scores(engine)
         train(engine, head, 1)
         engine.export(folder)

@@ -19,14 +19,14 @@ from rl_rollout import LocalSampler, Request, SamplingParams
 
 ONLY, LORA = {"heads": [LANGUAGE]}, LoraConfig(rank=3, alpha=5)
 NF4 = {"lora": LORA, "quantization": "nf4"}
-KEPT = ("norm", "bias", "router", ".gate.", "sinks", "ln_")
+KEPT = ("norm", "bias", "router", ".gate.", "sinks", "ln_", "conv1d")
 
 
 def rounded(model):
     """Gives the matrices in the layers the values that bitsandbytes gives them in 4 bits."""
     functional = import_bitsandbytes().functional
     for name, weight in model.named_parameters():
-        if (".layers." in name or ".h." in name) and not any(part in name for part in KEPT):
+        if (".layers." in name or ".h." in name) and weight.ndim > 1 and not any(part in name for part in KEPT):
             weight.data = functional.dequantize_4bit(*functional.quantize_4bit(weight.data, quant_type="nf4"))
     return model
 
@@ -39,7 +39,7 @@ def assert_samples(sampler, model):
 
 @over(
     [
-        *(fsdp(1, family, **ONLY) for family in ("qwen2", "gpt2", "gpt-oss")),
+        *(fsdp(1, family, **ONLY) for family in ("qwen2", "gpt2", "gpt-oss", "nemotron-h")),
         fsdp(1, "qwen3", compile=True, gradient_checkpointing=True, **ONLY),
     ]
 )

@@ -25,7 +25,9 @@ def sees(config: Any) -> bool:
 def language_model(module: PreTrainedModel) -> PreTrainedModel:
     """The part that reads tokens, which for a model of text alone is all of it."""
     body: Any = module.base_model
-    return (getattr(body, "language_model", None) or body.text_model) if sees(module.config) else module
+    if not sees(module.config) and module.config.get_text_config() is module.config:
+        return module
+    return getattr(body, "language_model", None) or getattr(body, "text_model", module)
 
 
 def patch_count(config: Any, shown: Shown) -> int:
