@@ -23,6 +23,7 @@ def test_with_the_same_settings_a_branch_equals_its_parent_and_leaves_it_untouch
     assert (branch[0]["step"], "val/reward" in branch[0], branch[1:]) == (2, True, parent[3:])
     assert weights(project / "branch" / "model").equal(weights(project / "run" / "model"))
     assert snapshot(project / "run") == before
+    assert "Earlier training: up to step 2" in (project / "branch" / "model" / "README.md").read_text()
 
 
 def test_a_branch_takes_new_settings_keeps_its_place_in_the_data_and_resumes_by_itself(rl, run, project):

@@ -48,6 +48,8 @@ def test_grpo_written_out_equals_the_built_in_loop(run, project):
         assert {key: line[key] for key in shared} == pytest.approx({key: wanted[key] for key in shared}, abs=1e-6)
     assert (weights(project / "run" / "model") - weights(project / "built-in" / "model")).abs().max() < 1e-6
     assert (project / "run" / "report.html").is_file()
+    assert "trained with a custom loop" in (project / "run" / "model" / "README.md").read_text()
+    assert "trained with grpo" in (project / "built-in" / "model" / "README.md").read_text()
 
 
 def test_the_end_of_a_step_publishes_and_a_sampler_with_its_own_weights_follows(run):

@@ -15,6 +15,7 @@ from rl_config import Config, hub_dataset, is_offline, source_weights
 from rl_config.storage import stored_tree
 from rl_config.support.redaction import redacted
 from rl_trainer.run.best import by_code
+from rl_trainer.run.code import has_custom_loop
 from rl_trainer.run.files import read_lines
 from rl_trainer.run.origin import read_origin
 from rl_trainer.sampling.metrics import was_scored
@@ -49,15 +50,18 @@ def write_card(config: Config, run: Path, step: int, folder: Path) -> None:
     metadata |= {"library_name": "transformers", "tags": [method, "rl-stack"]}
     metadata |= {"base_model": base} if commit else {}
     contents = json.loads((run / "run.json").read_text())["contents"]
+    origin = read_origin(run)
+    trained_with = "a custom loop" if has_custom_loop(origin["code"]) else config.algorithm.name
     facts = {
         "Base model": _code(base) + (f" at {_code(commit)}" if commit else ""),
+        "Earlier training": f"up to step {origin['parent']['step']} in another run" if "parent" in origin else "",
         "Training data": _data(settings["data"]["train"], source_weights(config), contents.get("data.train")),
         "Validation data": _data(settings["data"]["val"], {}, contents.get("data.val")),
         "Reward": _rewards(settings["reward"], contents.get("rewards")),
     }
     parts = [
         f"---\n{_yaml(metadata)}---",
-        f"# {base}, trained with {settings['algorithm']['name']}",
+        f"# {base}, trained with {trained_with}",
         f"The policy after step {step}, written by rl-trainer {version('rl-trainer')}.",
         "\n".join(f"- {name}: {text}" for name, text in facts.items() if text),
         *_adapter_note(config),
@@ -106,11 +110,12 @@ def _data(entries: list[Any], weights: Mapping[str, float], rows: str | None) ->
 
 
 def _rewards(reward: Mapping[str, Any], callables: str | None) -> str:
-    named = [(_code(_file_name(own["name"])), own) for own in reward["functions"]]
-    for own in reward["models"]:
-        named.append((f"the {'judge' if own['judge']['prompt'] else 'model'} {_code(_file_name(own['path']))}", own))
-    for own in reward["services"]:
-        named.append((f"the judge {_code(own['model'])}" if own["model"] else "a service", own))
+    named = [(_code(_file_name(function["name"])), function) for function in reward["functions"]]
+    for model in reward["models"]:
+        kind = "judge" if model["judge"]["prompt"] else "model"
+        named.append((f"the {kind} {_code(_file_name(model['path']))}", model))
+    for service in reward["services"]:
+        named.append((f"the judge {_code(service['model'])}" if service["model"] else "a service", service))
     listed = []
     for name, settings in named:
         scope = f" for {' and '.join(map(_code, settings['sources']))}" if settings["sources"] else ""

@@ -21,6 +21,7 @@ from rl_trainer.run.files import flatten
 _OURS = re.compile(r"rl_(config|controller|engines|reward|rollout|trainer)\b")
 # Each version of Python compiles a function in its own way.
 _PYTHON = sys.implementation.cache_tag
+_BUILT_IN = "built-in"
 
 
 class Piece(NamedTuple):
@@ -52,8 +53,13 @@ def code_pieces(config: Config, given: Given) -> dict[str, Piece]:
     for index, thing in enumerate(filter(None, [*given.tools, *environments, given.agent])):
         pieces[f"episode code {index} in {_PYTHON}"] = _of_function(thing)
     # Under one name, so that it counts as an edit when a run goes on with another loop, or with the built-in one.
-    pieces[f"loop in {_PYTHON}"] = _of_function(given.loop) if given.loop else Piece("the loop", "built-in")
+    pieces[f"loop in {_PYTHON}"] = _of_function(given.loop) if given.loop else Piece("the loop", _BUILT_IN)
     return pieces | _short_variables(config)
+
+
+def has_custom_loop(checksums: Mapping[str, str]) -> bool:
+    """Whether the run that recorded these checksums of its pieces has a loop of the user's."""
+    return any(name.startswith("loop in ") and checksum != _BUILT_IN for name, checksum in checksums.items())
 
 
 def _of_function(function: object) -> Piece:
