@@ -103,7 +103,7 @@ def test_a_cursor_made_anew_from_its_state_at_any_moment_draws_the_same(curricul
         assert play(cursor, [step], chance, staleness) == [unbroken[step - 1]]
 
 
-@pytest.mark.parametrize(("count", "size", "steps"), [(20, 8, 20), (20, 4, 30), (100, 8, 20), (10_000, 32, 100)])
+@pytest.mark.parametrize(("count", "size", "steps"), [(20, 8, 20), (20, 4, 30), (100, 8, 25), (10_000, 32, 100)])
 @pytest.mark.parametrize("unsolved", [0.2, 0.5])
 def test_with_four_in_five_solved_over_half_of_the_draws_go_to_the_rest(count, size, steps, unsolved):
     drawn = play(adaptive(count, size), range(1, steps + 1), lambda row: 1 if row % 5 else unsolved)

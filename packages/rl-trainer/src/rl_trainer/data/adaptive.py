@@ -13,6 +13,8 @@ from rl_trainer.sampling.rounding import differ
 _FLAT_GROUPS_TO_LEAVE = 2
 # An unsolved prompt may come within reach, which is likelier than that a solved one is forgotten.
 _UNSOLVED_OVER_SOLVED = 8
+# While there are new prompts. Drilling a few in every step pulls the model's answers to all others along.
+_STEPS_BETWEEN_REPEATS = 3
 # The share of new prompts with signal is a mean over about so many.
 _MEMORY = 100
 _NUMBERS = ("passed", "tried", "signal_rate", "best", "exploring_credit", "solved_credit")
@@ -40,7 +42,7 @@ class Adaptive:
     def choose(self, step: int, count: int) -> list[int]:
         learning, chosen, copies = self._queues["learning"], [], Counter[int]()
         for _ in range(count):
-            self._exploring_credit += self._exploring_share()
+            self._exploring_credit += self._exploring_share(count)
             # A second group of one prompt is worth more than a group that was flat, but less than a new prompt.
             most = 1 if self._unseen() else 2
             if learning and self._exploring_credit < 1 and copies[next(iter(learning))] < most:
@@ -77,11 +79,12 @@ class Adaptive:
     def _unseen(self) -> int:
         return self._size - sum(map(len, self._queues.values()))
 
-    def _exploring_share(self) -> float:
+    def _exploring_share(self, count: int) -> float:
         """The share of the draws that go to prompts outside `learning`."""
         if self._unseen():
             # Where new prompts mostly give signal, repeating old ones would only cost variety.
-            return max(self._explore, self._signal_rate)
+            repeats = len(self._queues["learning"]) / _STEPS_BETWEEN_REPEATS
+            return max(self._explore, self._signal_rate, 1 - repeats / count)
         return self._explore * (1 - len(self._queues["learning"]) / self._size)
 
     def _new_row(self) -> int:
