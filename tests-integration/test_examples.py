@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl_config import RewardConfig, load_config
+from rl_config import RewardConfig, load_config, paths_of
 from rl_reward.graders.programs import CodeGrader
 from rl_trainer.run.files import read_lines
 
@@ -23,7 +23,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_each_config_loads_and_its_files_exist(file):
     config = load_config(file)
     assert config.model.path
-    assert all(Path(name).is_file() for name in config.data.train + config.data.val if Path(name).is_absolute())
+    paths = [Path(name) for entry in config.data.train + config.data.val for name in paths_of(entry)]
+    assert all(path.is_file() for path in paths if path.is_absolute())
 
 
 @pytest.mark.parametrize(("name", "billions", "devices"), [("dense-8b", 8.2, 8), ("moe-30b", 30.5, 24)])

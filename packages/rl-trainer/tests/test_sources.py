@@ -5,8 +5,10 @@ import re
 from collections import Counter
 from statistics import fmean
 
+import psutil
 import pytest
 
+import episodes
 import tiny
 from projects import samples, weights
 from rl_config import ConfigError, load_config
@@ -257,3 +259,68 @@ def test_written_rows_have_shares_a_curriculum_and_a_loss_for_each_source(projec
     sources[0]["weight"] = 10
     first, _ = history("tilted", train=sources, curriculum="curricula.py:Backwards")
     assert (first["train/few/prompts"], first["train/many/prompts"]) == (5, 1)
+
+
+EPISODES = '''
+import asyncio
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def look():
+    """Looks around."""
+
+
+class Door:
+    async def reset(self, source, **_):
+        self.mark = HERE / f"open-{source}-{id(self)}"
+        self.mark.touch()
+        await asyncio.sleep(0.02)
+        self.open = len(list(HERE.glob("open-*")))
+        return f"door of {source}"
+
+    def get_reward(self):
+        return 10 * self.open
+
+    def close(self):
+        self.mark.unlink()
+'''
+
+
+def test_each_source_has_its_own_columns_system_prompt_tools_and_environment(rl, run, project):
+    (project / "episodes.py").write_text(EPISODES)
+    (project / "rooms.jsonl").write_text('{"room": 1}\n')
+    (project / "tools.jinja").write_text(episodes.HERMES)
+    sources = [
+        "{path: train.jsonl, name: talk, weight: 1, tools: 'episodes.py:look'}",
+        "{path: spell.jsonl, prompt_key: letter, answer_key: question, system_prompt: spell it}",
+        "{path: rooms.jsonl, name: left, environment: 'episodes.py:Door'}",
+        "{path: rooms.jsonl, name: right, environment: 'episodes.py:Door', system_prompt: ''}",
+    ]
+    settings = [f"data.train=[{', '.join(sources)}]", "data.val={path: rooms.jsonl, name: left}"]
+    settings += ["model.chat_template=tools.jinja", "data.system_prompt=go"]
+    settings += ["trainer={steps: 1, prompts_per_step: 4}", "rollout.max_concurrent_episodes=1"]
+    with pytest.raises(ConfigError, match="No reward scores the source `talk`"):
+        run(*settings, "reward.functions=[]")
+    with pytest.raises(ConfigError, match=r"The source `right`: environment .*has no `Dor`"):
+        run(*settings, "data.train.3.environment=episodes.py:Dor")
+
+    settings += ["reward.functions={name: 'mixed.py:length', sources: [talk, spell]}"]
+    before = set(psutil.Process().children(recursive=True))
+    first, _ = run(*settings)
+    assert set(psutil.Process().children(recursive=True)) <= before
+    lines = {line["source"]: line for line in samples(project / "run")}
+    texts = {source: [message["content"] for message in line["prompt"]] for source, line in lines.items()}
+    assert (texts["left"], texts["right"], texts["talk"][0]) == (["go", "door of left"], ["door of right"], "go")
+    assert texts["spell"] == ["spell it", lines["spell"]["answer"].removeprefix("write ")]
+    # No environment has seen another open, of either source.
+    assert {line["reward"] // 10 for line in samples(project / "run") if line["source"] in ("left", "right")} == {1}
+    assert (first["val/left/reward"] // 10, lines["talk"]["reward"] <= 1) == (1, True)
+    shown = [json.loads(line) for line in rl("preview", "config.yaml", "--json", *settings)[1].splitlines()]
+    assert [line["source"] for line in shown if "look;" in line["text"]] == ["talk"] * 6
+    (project / "written.jsonl").write_text('{"source": "left", "completion": "hi"}\n')
+    status, _, errors = rl("score", "config.yaml", "written.jsonl", *settings)
+    assert (status, "No reward scores the source `left`" in errors) == (2, True)
+    with pytest.raises(ConfigError, match="system_prompt of the source spell is other, but was spell it"):
+        run(*settings, "data.train.1.system_prompt=other")

@@ -31,7 +31,16 @@ from rl_config.sections.reward import (
 from rl_config.sections.rollout import RolloutConfig
 from rl_config.sections.sandbox import SandboxConfig
 from rl_config.serving import Serving, sampler_of, servings
-from rl_config.sources import named_sources, paths_of, reward_sources, source_names, source_weights
+from rl_config.sources import (
+    episode_keys,
+    named_sources,
+    paths_of,
+    reward_sources,
+    source_configs,
+    source_names,
+    source_settings,
+    source_weights,
+)
 from rl_config.storage.syntax import to_yaml
 from rl_config.values import parse_options
 
@@ -69,6 +78,7 @@ __all__ = [
     "TrainerConfig",
     "algorithm_parts",
     "critic_settings",
+    "episode_keys",
     "has_critic",
     "has_reference",
     "has_sampler",
@@ -89,7 +99,9 @@ __all__ = [
     "sampler_capabilities",
     "sampler_of",
     "servings",
+    "source_configs",
     "source_names",
+    "source_settings",
     "source_weights",
     "to_yaml",
     "with_values",

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_config.schema import Config
+from rl_config.sections.data import SourceConfig
+from rl_config.sections.rollout import RolloutConfig
 from rl_config.support.reasoning_gym import PREFIX as GYM_PREFIX
 
 _NAME = r"\w[\w.-]*"
@@ -52,6 +54,11 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
         match = re.fullmatch(r"(.*\.(?:py|ya?ml))(:[^:/]*)?", name or "")
         return absolute(match[1], key) + (match[2] or "") if match else name
 
+    def episode_paths(section: RolloutConfig | SourceConfig, key: str) -> None:
+        section.tools = [code_path(tool, f"{key}.tools.{index}") for index, tool in enumerate(section.tools)]
+        section.environment = code_path(section.environment, f"{key}.environment")
+        section.agent = code_path(section.agent, f"{key}.agent")
+
     trainer, critic, rollout, algorithm = config.trainer, config.critic.model, config.rollout, config.algorithm
     config.model.path = model_path(config.model.path, "model.path")
     template = config.model.chat_template
@@ -63,18 +70,18 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
             key = f"data.{name}.{index}"
             if isinstance(source, str):
                 sources[index] = data_path(source, key)
-            elif isinstance(source.path, str):
+                continue
+            if isinstance(source.path, str):
                 source.path = data_path(source.path, f"{key}.path")
             else:
                 source.path = [data_path(path, f"{key}.path.{number}") for number, path in enumerate(source.path)]
+            episode_paths(source, key)
     config.data.curriculum = code_path(config.data.curriculum, "data.curriculum")
     for index, function in enumerate(config.reward.functions):
         function.name = code_path(function.name, f"reward.functions.{index}.name")
     for index, model in enumerate(config.reward.models):
         model.path = model_path(model.path, f"reward.models.{index}.path")
-    rollout.tools = [code_path(tool, f"rollout.tools.{index}") for index, tool in enumerate(rollout.tools)]
-    rollout.environment = code_path(rollout.environment, "rollout.environment")
-    rollout.agent = code_path(rollout.agent, "rollout.agent")
+    episode_paths(rollout, "rollout")
     algorithm.advantage = code_path(algorithm.advantage, "algorithm.advantage")
     algorithm.loss = code_path(algorithm.loss, "algorithm.loss")
     algorithm.teacher = model_path(algorithm.teacher, "algorithm.teacher")

@@ -4,15 +4,57 @@ import os
 import re
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
 from rl_config.schema import Config
 from rl_config.sections.data import SourceConfig
+
+DATA_KEYS = ("prompt_key", "answer_key", "system_prompt")
+EPISODE_KEYS = ("tools", "environment", "agent")
 
 
 def paths_of(entry: str | SourceConfig) -> list[str]:
     """The files or data sets of one entry."""
     path = entry if isinstance(entry, str) else entry.path
     return [path] if isinstance(path, str) else path
+
+
+def source_settings(config: Config) -> dict[str, dict[str, Any]]:
+    """By name, the settings of the sources that have any. A name has the same ones in training and in validation."""
+    settings: dict[str, dict[str, Any]] = {}
+    for split in ("train", "val"):
+        for name, source in named_sources(config, split).items():
+            if stated := stated_settings(source):
+                settings[name] = stated | settings.get(name, {})
+    return settings
+
+
+def stated_settings(source: SourceConfig) -> dict[str, Any]:
+    return {key: value for key in (*DATA_KEYS, *EPISODE_KEYS) if (value := getattr(source, key)) not in (None, [])}
+
+
+def source_configs(config: Config) -> dict[str, Config]:
+    """For each source with settings of its own, the config that its rows are read, rendered and sampled with.
+
+    They share every section but `data` and `rollout` with `config`.
+    """
+    configs = {}
+    for name, settings in source_settings(config).items():
+        data = replace(config.data, **{key: settings[key] or None for key in DATA_KEYS if key in settings})
+        rollout = config.rollout
+        if settings.keys() & EPISODE_KEYS:
+            episodes: dict[str, Any] = {key: settings.get(key) for key in EPISODE_KEYS}
+            rollout = replace(rollout, **episodes | {"tools": settings.get("tools", [])})
+        if "agent" in settings:
+            data.system_prompt = None  # An agent writes its own messages.
+        configs[name] = replace(config, data=data, rollout=rollout)
+    return configs
+
+
+def episode_keys(config: Config) -> set[str]:
+    """Those of `tools`, `environment` and `agent` that the run has, for all rows or for some source."""
+    stated = {key for settings in source_settings(config).values() for key in settings}
+    return {key for key in EPISODE_KEYS if getattr(config.rollout, key) or key in stated}
 
 
 def named_sources(config: Config, split: str) -> dict[str, SourceConfig]:

@@ -4,6 +4,7 @@ from rl_config.algorithm import ADVANTAGES, GROUP_ADVANTAGES, LOSSES, OFFLINE, a
 from rl_config.errors import ConfigError
 from rl_config.keys import is_section, lookup, settings_of, walk
 from rl_config.schema import Config
+from rl_config.sources import episode_keys
 
 _DEFAULTS = Config()
 _SAMPLING_SECTIONS = ("rollout", "reward", "algorithm", "critic")
@@ -74,8 +75,8 @@ def _check_online(config: Config) -> None:
         )
 
     if config.rollout.samples_per_prompt == 1:
-        reward, rollout = config.reward, config.rollout
-        rewarded = reward.functions or reward.models or reward.services or rollout.agent or rollout.environment
+        reward = config.reward
+        rewarded = reward.functions or reward.models or reward.services or episode_keys(config) - {"tools"}
         compares = parts.advantage in GROUP_ADVANTAGES and config.trainer.mode != "rollout_only"
         if (compares and (rewarded or not parts.teacher)) or parts.resample_rounds:
             raise ConfigError(

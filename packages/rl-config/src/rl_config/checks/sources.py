@@ -1,12 +1,21 @@
 """Rules for the sources of the data, and for the curriculum."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from rl_config.errors import ConfigError
 from rl_config.roles import is_offline
 from rl_config.schema import Config
 from rl_config.sections.data import SourceConfig
-from rl_config.sources import as_sources, named_sources, paths_of, reward_sources, source_weights
+from rl_config.sources import (
+    EPISODE_KEYS,
+    as_sources,
+    named_sources,
+    paths_of,
+    reward_sources,
+    source_settings,
+    source_weights,
+    stated_settings,
+)
 
 
 def check_sources(config: Config) -> None:
@@ -19,6 +28,7 @@ def check_sources(config: Config) -> None:
         # `val: ${data.train}` brings the weights along.
         if source.weight is not None and source.weight != weights.get(name):
             raise ConfigError(f"data.val.{index}.weight would be ignored: validation takes each row once. Remove it.")
+    _check_settings(config)
     # The rows of plain paths may name sources of their own, which are known only once they are read.
     if train and (val or not config.data.val):
         check_reward_sources(config, ())
@@ -51,6 +61,31 @@ def _check_entries(entries: list[str | SourceConfig], key: str) -> None:
                 f"{key}.{names.index(name)} and {key}.{index} both have the name `{name}`. Give each its own `name`, "
                 "or make them one source with a list as its `path`."
             )
+
+
+def _check_settings(config: Config) -> None:
+    """Checks the settings that a source has in the place of the run's."""
+    merged = source_settings(config)
+    for split in ("train", "val"):
+        for index, (name, source) in enumerate(named_sources(config, split).items()):
+            for key, value in stated_settings(source).items():
+                if problem := _problem_of(config, key, value, merged[name]):
+                    raise ConfigError(f"data.{split}.{index}.{key} {problem}.")
+
+
+def _problem_of(config: Config, key: str, value: object, settings: Mapping[str, object]) -> str | None:
+    """What is wrong with one setting of a source, or None. `settings` has all those of the source's name."""
+    if value != settings[key]:
+        return "differs from that of the source of this name in data.train. Leave it out, or choose another name"
+    algorithm = config.algorithm.name
+    if is_offline(config) and key != "prompt_key" and (key, algorithm) != ("answer_key", "sft"):
+        return f"isn't read with algorithm.name={algorithm}"
+    if key in EPISODE_KEYS and config.data.chat_template is False:
+        return "needs the chat template, so data.chat_template can't be false"
+    has_agent = "agent" in settings if settings.keys() & EPISODE_KEYS else config.rollout.agent
+    if key in ("tools", "environment", "system_prompt") and value and has_agent:
+        return "can't be used with the source's agent, which writes its own messages and runs its own tools"
+    return None
 
 
 def _check_curriculum(config: Config) -> None:

@@ -15,6 +15,12 @@ class SourceConfig:
         "Its share of the training prompts, relative to the others. Null: 1, or if all are null its number of rows.",
         at_least=0,
     )
+    prompt_key: str | None = setting(None, "Its own `data.prompt_key`.")
+    answer_key: str | None = setting(None, "Its own `data.answer_key`.")
+    system_prompt: str | None = setting(None, "Its own `data.system_prompt`. Empty: none.")
+    tools: list[str] = setting([], "Its own tools. With any of these three keys, it has none of those of `rollout`.")
+    environment: str | None = setting(None, "Its own environment, in the form of `rollout.environment`.")
+    agent: str | None = setting(None, "Its own agent, in the form of `rollout.agent`.")
 
 
 @dataclass(kw_only=True)

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl_config import Config, ConfigError, ModelConfig, with_values
+from rl_config import Config, ConfigError, ModelConfig, source_configs, with_values
 from rl_reward import Sample, Score, asked, text_of
 from rl_trainer.data import Example, read_rows, to_examples
 from rl_trainer.data.rows import with_source_names
+from rl_trainer.data.sources import per_source
 from rl_trainer.data.task import as_sample
 from rl_trainer.given import Given
 from rl_trainer.planning.requirements import check_requirements
@@ -24,10 +25,9 @@ log = logging.getLogger(__name__)
 def score_file(config: Config, file: Path) -> list[Score]:
     """A score for each row of a data file that has a `completion` column."""
     rows = with_source_names(read_rows([file.absolute()], "FILE", config.data), config)
-    examples = to_examples(rows, config.data, prompt_required=False)
+    examples = per_source(config, rows, lambda source, part: to_examples(part, source.data, prompt_required=False))
     samples = _samples(config, examples)
-    # No episode runs and no teacher scores here, so neither can stand in for a reward.
-    config = with_values(config, dict.fromkeys(("algorithm.teacher", "rollout.agent", "rollout.environment")))
+    config = _rewards_only(config)
     with reward_loop(config, Given(), examples) as rewards:
         samples = _with_ids(samples, config.model, rewards.id_readers)
         if not config.reward.models:
@@ -41,12 +41,22 @@ def score_file(config: Config, file: Path) -> list[Score]:
             return roles.wait(rewards.score(samples, replicas=roles.reward_model))
 
 
+def _rewards_only(config: Config) -> Config:
+    """The config without its teacher, agents and environments. None runs here, so none can stand in for a reward."""
+    keys = ["algorithm.teacher", "rollout.agent", "rollout.environment"]
+    for split in ("train", "val"):
+        for index, entry in enumerate(getattr(config.data, split)):
+            if not isinstance(entry, str):
+                keys += [f"data.{split}.{index}.agent", f"data.{split}.{index}.environment"]
+    return with_values(config, dict.fromkeys(keys))
+
+
 def _samples(config: Config, examples: Sequence[Example]) -> list[Sample]:
     """Rows with the same prompt are a group, unless a column says which they are in."""
     groups: dict[str, int] = {}
-    samples = []
+    samples, configs = [], source_configs(config)
     for example in examples:
-        row, system = example.row, config.data.system_prompt
+        row, system = example.row, configs.get(example.source_name or "", config).data.system_prompt
         completion, messages = _completion(example)
         sample = as_sample(
             example,

@@ -82,22 +82,13 @@ class _Renderer:
 
 
 class Prompts(Sequence[Prompt]):
-    """The prompts that fit, made on demand. `numbers` holds each example's length, then the ids of those that fit.
+    """The prompts that fit, made on demand from `examples`."""
 
-    Pictures are processed each time that their prompt is made. They count in a length only if it is over the limit.
-    """
-
-    def __init__(self, examples: Sequence[Example], numbers: array[int], limit: int, renderer: _Renderer) -> None:
-        self._examples, self._numbers, self._renderer = examples, numbers, renderer
-        self._kept = array("I", (index for index in range(len(examples)) if numbers[index] <= limit))
-        self._starts = array("Q", itertools.accumulate(map(numbers.__getitem__, self._kept), initial=len(examples)))
-
-    @property
-    def examples(self) -> list[Example]:
-        return [self._examples[index] for index in self._kept]
+    def __init__(self, examples: list[Example], prompt_at: Callable[[int], Prompt]) -> None:
+        self.examples, self._prompt_at = examples, prompt_at
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.examples)
 
     @overload
     def __getitem__(self, index: int) -> Prompt: ...
@@ -106,11 +97,36 @@ class Prompts(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> list[Prompt]: ...
 
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        if isinstance(at := range(len(self))[index], range):
-            return [self[each] for each in at]
-        example, ids = self._examples[self._kept[at]], self._numbers[self._starts[at] : self._starts[at + 1]]
-        final, media = self._renderer.illustrated(example) if example.pictures else (ids.tolist(), None)
-        return Prompt(example, self._renderer.prompt(example), final, self._renderer.text, media)
+        at = range(len(self))[index]
+        return [self._prompt_at(each) for each in at] if isinstance(at, range) else self._prompt_at(at)
+
+
+def joined(examples: Sequence[Example], parts: Sequence[Prompts]) -> Prompts:
+    """The prompts of several parts, in the order of `examples`, from which all were made."""
+    if len(parts) == 1:
+        return parts[0]
+    part_of = {id(example): number for number, part in enumerate(parts) for example in part.examples}
+    kept = [example for example in examples if id(example) in part_of]
+    numbers, counters = array("I", (part_of[id(example)] for example in kept)), [itertools.count() for _ in parts]
+    places = array("I", (next(counters[number]) for number in numbers))
+    return Prompts(kept, lambda at: parts[numbers[at]][places[at]])
+
+
+def _fitting(examples: Sequence[Example], numbers: array[int], limit: int, renderer: _Renderer) -> Prompts:
+    """`numbers` holds each example's length, then the ids of those that fit.
+
+    Pictures are processed each time that their prompt is made. They count in a length only if it is over the limit.
+    """
+    kept = [example for example, length in zip(examples, numbers, strict=False) if length <= limit]
+    lengths = (length for length in numbers[: len(examples)] if length <= limit)
+    starts = array("Q", itertools.accumulate(lengths, initial=len(examples)))
+
+    def prompt_at(at: int) -> Prompt:
+        example, ids = kept[at], numbers[starts[at] : starts[at + 1]]
+        final, media = renderer.illustrated(example) if example.pictures else (ids.tolist(), None)
+        return Prompt(example, renderer.prompt(example), final, renderer.text, media)
+
+    return Prompts(kept, prompt_at)
 
 
 def tokenize(
@@ -128,9 +144,9 @@ def tokenize(
 
     `vocab_size` is the number of rows of the model's embedding, which a tokenizer with added tokens may exceed.
     """
-    renderer = _Renderer(config, agent, why_no_template(config, tokenizer), processor)
     if not examples:
-        return Prompts([], array("I"), 0, renderer), 0
+        return joined([], []), 0
+    renderer = _Renderer(config, agent, why_no_template(config, tokenizer), processor)
     limit = config.max_prompt_tokens if context_length is None else min(config.max_prompt_tokens, context_length - 1)
     cached = len(examples) >= CACHED_FROM and not any(example.pictures for example in examples)
     name = _cache_key(examples, renderer, tokenizer, (limit, vocab_size)) if cached else None
@@ -138,7 +154,7 @@ def tokenize(
         numbers = _encode(examples, renderer, tokenizer, limit, vocab_size)
         if name:
             cache.store(name, numbers)
-    if not (kept := Prompts(examples, numbers, limit, renderer)):
+    if not (kept := _fitting(examples, numbers, limit, renderer)):
         shortest = min(numbers)
         remedy = f"Raise data.max_prompt_tokens, which is {config.max_prompt_tokens}."
         if context_length is not None and shortest >= context_length:

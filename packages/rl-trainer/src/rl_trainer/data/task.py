@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from rl_config import Config, ConfigError, DataConfig, require
 from rl_reward import RewardLoop, Sample
-from rl_trainer.data import Example, Prompt, read_rows, to_examples
+from rl_trainer.data import Example, Prompt, Row, read_rows, to_examples
 from rl_trainer.data.rows import read_split, with_source_names
+from rl_trainer.data.sources import per_source
 from rl_trainer.given import Rows
 
 if TYPE_CHECKING:
@@ -29,19 +30,27 @@ def require_model(config: Config) -> None:
 
 def read_examples(config: Config, split: str, rows: Rows | None = None) -> list[Example]:
     """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
-    return to_examples(read_split(config, split, rows), config.data, prompt_required=_needs_prompts(config))
+    return per_source(config, read_split(config, split, rows), _examples)
 
 
 def examples_of(config: Config, prompts: Sequence[Any], key: str) -> list[Example]:
     """The examples of texts, lists of messages and rows that a loop has made. `key` names them in messages."""
     rows = [prompt if isinstance(prompt, Mapping) else {"prompt": prompt} for prompt in prompts]
+    return per_source(config, with_source_names(read_rows(rows, key), config), _made_examples)
+
+
+def _examples(config: Config, rows: list[Row]) -> list[Example]:
+    return to_examples(rows, config.data, prompt_required=_needs_prompts(config))
+
+
+def _made_examples(config: Config, rows: list[Row]) -> list[Example]:
     data = config.data
     # The keys that name the data's columns hold for rows that have those columns.
     for name in ("prompt_key", "answer_key", "image_key", "video_key"):
         column = getattr(data, name)
-        if column and not any(column in row or column.partition(".")[0] in row for row in rows):
+        if column and not any(column in row.values or column.partition(".")[0] in row.values for row in rows):
             data = replace(data, **{name: getattr(DataConfig(), name)})
-    return to_examples(with_source_names(read_rows(rows, key), config), data, prompt_required=_needs_prompts(config))
+    return to_examples(rows, data, prompt_required=_needs_prompts(config))
 
 
 def _needs_prompts(config: Config) -> bool:

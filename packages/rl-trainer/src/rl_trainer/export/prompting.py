@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rl_config import episode_keys
 from rl_config.storage import stored_tree
 from rl_trainer.data.vocabulary import Vocabulary
 
@@ -32,8 +33,8 @@ def trained_template(vocabulary: Vocabulary, tools_in_data: bool = False) -> str
     """The chat template that writes what was trained on, with no settings. None if the model's own does."""
     from rl_rollout.chat import ChatTemplate
 
-    config, rollout = vocabulary.config, vocabulary.config.rollout
-    with_tools = tools_in_data or bool(rollout.tools or rollout.environment or rollout.agent)
+    config = vocabulary.config
+    with_tools = tools_in_data or bool(episode_keys(config))
     # An export is handed on, so a secret among the arguments stays out of it.
     stored = stored_tree(config)["data"]["chat_template_kwargs"]
     public = {name: value for name, value in stored.items() if "${oc.env:" not in str(value)}

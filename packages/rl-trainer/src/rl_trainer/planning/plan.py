@@ -17,6 +17,7 @@ from rl_config import (
     ConfigError,
     ParallelConfig,
     Serving,
+    episode_keys,
     is_offline,
     load_config,
     renaming,
@@ -148,7 +149,7 @@ class Plan:
         """The most tokens of a prompt with its response. None: as many as the model's context holds."""
         rollout = self.config.rollout
         # Nothing else limits the prompts that an agent or an environment writes, or that a reward model reads.
-        if serving.name != "rollout" or rollout.agent or rollout.environment:
+        if serving.name != "rollout" or episode_keys(self.config) & {"agent", "environment"}:
             return None
         return self.config.data.max_prompt_tokens + rollout.max_new_tokens
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from rl_config import Config
+from rl_config import Config, source_settings
 from rl_config.storage import Unresolved, stored_tree
 from rl_config.support.redaction import redacted
 from rl_trainer.given import Given, name_of
@@ -37,6 +37,9 @@ def code_pieces(config: Config, given: Given) -> dict[str, Piece]:
     references = {f"reward.functions.{index}": own.name for index, own in enumerate(config.reward.functions)}
     references |= {f"rollout.tools.{index}": tool for index, tool in enumerate(config.rollout.tools)}
     references |= {"rollout.environment": config.rollout.environment or "", "rollout.agent": config.rollout.agent or ""}
+    for name, settings in source_settings(config).items():
+        entries = [*settings.get("tools", []), settings.get("environment", ""), settings.get("agent", "")]
+        references |= {f"source {name}.{index}": entry for index, entry in enumerate(entries)}
     references |= {"data.curriculum": config.data.curriculum or ""}
     if config.trainer.mode == "train_only":
         references = {}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from rl_config import Config, ConfigError, lookup, named_sources, source_weights, with_values
+from rl_config import Config, ConfigError, lookup, named_sources, source_settings, source_weights, with_values
 from rl_config.storage import is_unresolved, stored_tree
 from rl_trainer.data import Example
 from rl_trainer.data.cache import checksum
@@ -176,5 +176,22 @@ def _settings(config: Config) -> dict[str, Any]:
     algorithm["teacher"] = "set" if algorithm["teacher"] else None
     for kind, kept in ("models", ("label", "judge")), ("services", ("judge", "model")):
         tree["reward"][kind] = [{key: one[key] for key in ("weight", "sources", *kept)} for one in tree["reward"][kind]]
-    weights = {f"the weight of the source {name}": weight for name, weight in source_weights(config).items()}
-    return dict(flatten(tree, without=MAY_CHANGE)) | weights
+    return dict(flatten(tree, without=MAY_CHANGE)) | _source_settings(tree, config)
+
+
+def _source_settings(tree: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """Those of the named sources, without their paths. `tree` is the config without secrets."""
+    found: dict[str, Any] = {
+        f"the weight of the source {name}": weight for name, weight in source_weights(config).items()
+    }
+    for split in ("train", "val"):
+        for name, entry in zip(named_sources(config, split), tree["data"][split], strict=False):
+            for key in source_settings(config).get(name, {}):
+                value = entry[key] if isinstance(entry, dict) else None
+                if key == "tools" and value:
+                    value = [PurePath(tool).name for tool in value]
+                elif key in ("environment", "agent") and value:
+                    value = PurePath(value).name
+                if value not in (None, []):
+                    found[f"{key} of the source {name}"] = value
+    return found

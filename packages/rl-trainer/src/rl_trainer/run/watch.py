@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from rl_config import Config
+from rl_config import Config, episode_keys
 from rl_trainer.callbacks import Observer
 from rl_trainer.run.display import excerpt
 from rl_trainer.run.files import trained_lines
@@ -72,7 +72,7 @@ class Watch(Observer):
                 "out. Raise rollout.max_new_tokens."
             )
         if (share := mean("response/truncated")) > 0.5:
-            turns = ", or rollout.max_turns" if rollout.tools or rollout.environment or rollout.agent else ""
+            turns = ", or rollout.max_turns" if episode_keys(config) else ""
             faults["truncated"] = (
                 f"{share:.0%} of the samples {when} were truncated. If their ends matter, raise "
                 f"rollout.max_new_tokens, which is {rollout.max_new_tokens}{turns}."

@@ -15,6 +15,7 @@ from rl_trainer.data.order import Cursor
 from rl_trainer.data.rendering import PromptMaker
 from rl_trainer.data.task import episode_sample
 from rl_trainer.run.folder import samples_file
+from rl_trainer.sampling.agents import SourceAgents
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.failures import FirstErrors, UnusableSamples, settle, stop_cause
 from rl_trainer.sampling.rounding import differ
@@ -34,7 +35,7 @@ class _Occasion:
 class Collector:
     def __init__(self, maker: PromptMaker, sampler: Sampler, rewards: RewardLoop, reward_models: Replicas) -> None:
         config, vocabulary = maker.config, maker.vocabulary
-        self._config, self._agent, self._sampler, self._rewards = config, maker.agent, sampler, rewards
+        self._config, self._agents, self._sampler, self._rewards = config, SourceAgents(maker), sampler, rewards
         self._reward_models = reward_models
         self._algorithm, self._tokenizer = algorithm_parts(config.algorithm), vocabulary.tokenizer
         self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
@@ -100,7 +101,7 @@ class Collector:
         for task in self._ahead.values():
             task.cancel()
         await asyncio.gather(*self._ahead.values(), return_exceptions=True)
-        await self._agent.aclose()
+        await self._agents.aclose()
 
     async def _step(
         self, prompts: Sequence[Prompt], cursor: Cursor, indices: list[int], step: int
@@ -158,9 +159,9 @@ class Collector:
         async def sample(episode: int) -> Sample:
             group = episode // samples
             prompt, seed = prompts[group - first], derive_seed(self._config.trainer.seed, occasion.name, episode)
-            row, copied = prompt.example.row, self._rewards.reads_environments
+            row, copied = prompt.example.columns, self._rewards.reads_environments
             task = Task(prompt.prompt, prompt.ids, row, params, seed, group, episode, prompt.media, copied)
-            rollout = await self._agent.run(self._sampler, task)
+            rollout = await self._agents.run(prompt.example.source_name, self._sampler, task)
             sampled[episode] = prompt, group, rollout
             return episode_sample(prompt, rollout, group, self._tokenizer, params.stop)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rl_config import Config, RewardFunctionConfig, with_values
+from rl_config import Config, RewardFunctionConfig, episode_keys, with_values
 from rl_reward import RewardLoop, Score
 from rl_trainer.data import Example, Prompt
 from rl_trainer.data.rendering import PromptMaker
@@ -24,7 +24,12 @@ def has_rewards(config: Config, given: Given) -> bool:
     """Whether anything tells a good sample from a bad one."""
     reward = config.reward
     sources = reward.functions or reward.models or reward.services or given.rewards
-    return bool(sources or config.algorithm.teacher or config.rollout.agent or config.rollout.environment)
+    return bool(sources or config.algorithm.teacher or _rewards_itself(config))
+
+
+def _rewards_itself(config: Config) -> bool:
+    """Whether the run, or one of its sources, has an agent or an environment."""
+    return bool(episode_keys(config) & {"agent", "environment"})
 
 
 def with_default_rewards(config: Config, given: Given, examples: Sequence[Example]) -> Config:
@@ -38,7 +43,7 @@ def with_default_rewards(config: Config, given: Given, examples: Sequence[Exampl
 def reward_loop(config: Config, given: Given, examples: Sequence[Example]) -> Iterator[RewardLoop]:
     """The run's rewards, checked against the data. A loop of the user's that has no data may do without any."""
     config = with_default_rewards(config, given, examples)
-    episodes = bool(config.rollout.agent or config.rollout.environment) and not config.algorithm.teacher
+    episodes = _rewards_itself(config) and not config.algorithm.teacher
     required = not (config.algorithm.teacher or episodes or (given.loop and not examples))
     with RewardLoop(config.reward, given.rewards, required=required, episodes=episodes) as loop:
         check_examples(config, given, loop, examples)
@@ -47,8 +52,7 @@ def reward_loop(config: Config, given: Given, examples: Sequence[Example]) -> It
 
 def check_examples(config: Config, given: Given, rewards: RewardLoop, examples: Sequence[Example]) -> None:
     """Refuses rows that no reward scores, or that lack what their rewards need."""
-    others = given.rewards or config.algorithm.teacher or config.rollout.agent or config.rollout.environment
-    check_scored(config, examples, has_other_reward=bool(others))
+    check_scored(config, examples, has_other_reward=bool(given.rewards or config.algorithm.teacher))
     check_rewards(rewards, examples)
 
 

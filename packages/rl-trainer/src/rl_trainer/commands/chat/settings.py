@@ -42,7 +42,7 @@ class ChatSettings:
     run: Path | None
     """The run folder that the model belongs to."""
     episode_keys: list[str]
-    """Those of `rollout.tools`, `rollout.environment` and `rollout.agent` that the run had, and a chat lacks."""
+    """The settings of tools, environments and agents that the run or its sources had, and a chat lacks."""
 
 
 def chat_settings(source: str, overrides: Sequence[str]) -> ChatSettings:
@@ -72,6 +72,9 @@ def chat_settings(source: str, overrides: Sequence[str]) -> ChatSettings:
         raise ConfigError(f"{unused[0]} has no effect on greedy replies. Add rollout.temperature=1, say.")
     rollout = stored.get("rollout", {})
     episode_keys = [f"rollout.{name}" for name in ("tools", "environment", "agent") if rollout.get(name)]
+    for index, entry in enumerate(stored.get("data", {}).get("train", [])):
+        names = ("tools", "environment", "agent") if isinstance(entry, dict) else ()
+        episode_keys += [f"data.train.{index}.{name}" for name in names if entry.get(name)]
     return ChatSettings(config, run, episode_keys)
 
 

@@ -23,6 +23,7 @@ from rl_trainer.data.examples import (
 )
 from rl_trainer.data.pictures import Messages, with_pictures
 from rl_trainer.data.rows import Row, read_split
+from rl_trainer.data.sources import per_source
 
 Text = str | Messages
 
@@ -51,7 +52,10 @@ class WrittenExample(Example):
 
 def read_written(config: Config, split: str, rows: Iterable[Mapping[str, Any]] | None = None) -> list[WrittenExample]:
     """The examples of `data.train` or `data.val`, or those of `rows` in their place."""
-    found = read_split(config, split, rows)
+    return per_source(config, read_split(config, split, rows), _examples)
+
+
+def _examples(config: Config, found: list[Row]) -> list[WrittenExample]:
     kind = _PairReader if config.algorithm.name == "dpo" else _ChatReader
     readers = {source: kind(Columns(group), config.data) for source, group in by_source(found).items()}
     return examine_pictures([readers[row.part].example(row) for row in found])

@@ -1,0 +1,30 @@
+"""Runs each episode in the agent loop of its source."""
+
+import asyncio
+import contextlib
+
+from rl_config import source_configs
+from rl_rollout import Rollout, Sampler, Task
+from rl_trainer.data.rendering import PromptMaker
+
+
+class SourceAgents:
+    """`rollout.max_concurrent_episodes` holds for all loops together."""
+
+    def __init__(self, maker: PromptMaker) -> None:
+        self._agents = maker.agents
+        configs = {None: maker.config, **source_configs(maker.config)}
+        rollouts = {name: config.rollout for name, config in configs.items()}
+        self._hosted = {name for name, each in rollouts.items() if each.tools or each.environment or each.agent}
+        most = maker.config.rollout.max_concurrent_episodes
+        self._slots = asyncio.Semaphore(most) if most else contextlib.nullcontext()
+
+    async def run(self, source: str | None, sampler: Sampler, task: Task) -> Rollout:
+        name = source if source in self._agents else None
+        async with self._slots if name in self._hosted else contextlib.nullcontext():
+            return await self._agents[name].run(sampler, task)
+
+    async def aclose(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            for agent in self._agents.values():
+                stack.push_async_callback(agent.aclose)
