@@ -11,11 +11,12 @@ import pytest
 from rl_reward import Score
 from rl_rollout import Rollout
 from rl_trainer.data import Example
+from rl_trainer.metrics import was_scored
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.estimates import Scoring, problem_key
 from rl_trainer.sampling.failures import settle
 from rl_trainer.sampling.intervals import mean_interval, rate_difference_interval, rate_interval
-from rl_trainer.sampling.metrics import validation_metrics, was_scored
+from rl_trainer.sampling.metrics import validation_metrics
 
 FAILED = Score(None, error="raised", failed=True)
 

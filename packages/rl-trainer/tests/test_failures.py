@@ -15,11 +15,11 @@ from rl_reward import Score
 from rl_trainer import TrainingError
 from rl_trainer.algorithms import advantages
 from rl_trainer.algorithms.update import with_length_penalty
+from rl_trainer.rounding import differ
 from rl_trainer.run.files import read_lines
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.experience import Experience
 from rl_trainer.sampling.failures import settle, stop_cause
-from rl_trainer.sampling.rounding import differ
 
 F = "failed"
 ONE_STEP = ["trainer.steps=1", "data.val=[]", "rollout.samples_per_prompt=8"]

@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_config import AlgorithmConfig, algorithm_parts
 from rl_controller import Batch
 from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
-from rl_trainer.sampling.rounding import differ, levelled
+from rl_trainer.rounding import differ, levelled
 
 
 def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:

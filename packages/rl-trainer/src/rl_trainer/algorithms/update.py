@@ -15,7 +15,7 @@ from rl_trainer.algorithms import PolicyLoss, ValueLoss, advantages, gae, token_
 from rl_trainer.algorithms.estimators import overlong_penalties
 from rl_trainer.algorithms.losses import kl_estimate
 from rl_trainer.algorithms.parts import episodes_of, row_counts
-from rl_trainer.sampling.metrics import Metrics
+from rl_trainer.metrics import Metrics
 
 if TYPE_CHECKING:
     from rl_trainer.session.models import TrainableModel

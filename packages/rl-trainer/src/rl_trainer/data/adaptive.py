@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_config import ConfigError
 from rl_trainer.data.epochs import Epochs
-from rl_trainer.sampling.rounding import differ
+from rl_trainer.rounding import differ
 
 # A prompt that passes one time in ten has no pass in 43% of its groups of 8, so one such group proves little.
 _FLAT_GROUPS_TO_LEAVE = 2

@@ -13,7 +13,7 @@ from rl_trainer.data.adaptive import Adaptive
 from rl_trainer.data.examples import Example
 from rl_trainer.data.pools import Pool
 from rl_trainer.errors import TrainingError
-from rl_trainer.run.state import state_fault
+from rl_trainer.state import state_fault
 
 _OFFERED = ("rows", "source", "seed", "shuffle")
 _METHODS = {

@@ -14,11 +14,11 @@ import yaml
 from rl_config import Config, hub_dataset, is_offline, source_weights
 from rl_config.storage import stored_tree
 from rl_config.support.redaction import redacted
+from rl_trainer.metrics import was_scored
 from rl_trainer.run.best import by_code
 from rl_trainer.run.code import has_custom_loop
 from rl_trainer.run.files import read_lines
 from rl_trainer.run.origin import read_origin
-from rl_trainer.sampling.metrics import was_scored
 
 NAME = "README.md"
 _SEAL = "<!-- rl-stack replaces this card until you edit it. Checksum: {} -->\n"

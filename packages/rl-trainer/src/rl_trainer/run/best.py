@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_config import ConfigError, TrainerConfig
+from rl_trainer.metrics import was_scored
 from rl_trainer.run.checkpoints import Checkpoints
 from rl_trainer.run.files import flatten, read_lines, read_settings
 from rl_trainer.run.origin import Edit, read_origin
-from rl_trainer.sampling.metrics import was_scored
 
 History = Sequence[Mapping[str, Any]]
 _VALIDATIONS = 10

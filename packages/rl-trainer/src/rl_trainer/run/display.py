@@ -11,7 +11,7 @@ from typing import Any
 
 from rl_config.support.redaction import redacted
 from rl_config.support.terminal import printable
-from rl_trainer.sampling.metrics import Metrics
+from rl_trainer.metrics import Metrics
 
 _TROUBLE_COUNTS = ("failed", "unscored", "dropped")
 

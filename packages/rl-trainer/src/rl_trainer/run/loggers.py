@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 from rl_config import Config, ConfigError
 from rl_config.support.redaction import redacted
 from rl_trainer.callbacks import Observer
+from rl_trainer.metrics import Metrics
 from rl_trainer.run.files import json_line, write_text
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.identity import flatten_config
-from rl_trainer.sampling.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from rl_trainer.data import Prompt
 from rl_trainer.data.order import Cursor
 from rl_trainer.data.rendering import PromptMaker
 from rl_trainer.data.task import episode_sample
+from rl_trainer.rounding import differ
 from rl_trainer.run.folder import samples_file
 from rl_trainer.sampling.agents import SourceAgents
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.failures import FirstErrors, UnusableSamples, settle, stop_cause
-from rl_trainer.sampling.rounding import differ
 
 _PICTURES_AT_ONCE = 256
 

@@ -9,10 +9,11 @@ from statistics import fmean
 from typing import Any, Self
 
 from rl_trainer.data import Example
+from rl_trainer.metrics import Metrics
+from rl_trainer.rounding import differ
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.intervals import mean_interval, rate_difference_interval, rate_interval
-from rl_trainer.sampling.metrics import VALIDATION_NAMES, Metrics, by_source, further_values, validation_metrics
-from rl_trainer.sampling.rounding import differ
+from rl_trainer.sampling.metrics import VALIDATION_NAMES, by_source, further_values, validation_metrics
 
 _ROW_NUMBERS = {"id", "idx", "index", "uid", "uuid"}
 

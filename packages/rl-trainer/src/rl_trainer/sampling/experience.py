@@ -14,9 +14,10 @@ from rl_config import ConfigError
 from rl_controller import Batch, Trajectory
 from rl_controller.media import Media
 from rl_trainer.errors import TrainingError
+from rl_trainer.metrics import Metrics
 from rl_trainer.run.files import json_line, write_bytes
 from rl_trainer.sampling.episodes import Episode
-from rl_trainer.sampling.metrics import Metrics, training_metrics
+from rl_trainer.sampling.metrics import training_metrics
 
 FORMAT_VERSION = 1
 DRIVER_COLUMNS = frozenset({"row", "source", "completion"})

@@ -8,8 +8,8 @@ from dataclasses import replace
 from rl_config.support.terminal import printable
 from rl_reward import Score
 from rl_trainer.errors import TrainingError
+from rl_trainer.rounding import differ
 from rl_trainer.sampling.episodes import Episode
-from rl_trainer.sampling.rounding import differ
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, pstdev
-from typing import Any
 
 from rl_trainer.data import Example
+from rl_trainer.metrics import Metrics
+from rl_trainer.rounding import differ
 from rl_trainer.sampling.episodes import Episode
-from rl_trainer.sampling.rounding import differ
-
-Metrics = dict[str, float]
 
 _TRAINING_NAMES = ("mean", "std", "failed", "unscored")
 _SOURCE_NAMES = ("reward", "prompts", "signal", "failed", "unscored", "response_length")
@@ -87,21 +85,6 @@ def validation_metrics(episodes: Sequence[Episode], dropped: int = 0, prefix: st
             **_means(name, further_values(members, VALIDATION_NAMES)),
         }
     return metrics | {f"{prefix}/dropped": dropped}
-
-
-def was_scored(line: Mapping[str, Any], metric: str = "val/reward") -> bool:
-    """Whether a line of `metrics.jsonl` has `metric`, from a validation of which at most half is unscored.
-
-    For the metric of one data source, that source's samples count.
-    """
-    if line.get(metric) is None:
-        return False
-    prefix = metric
-    while prefix := prefix.rpartition("/")[0]:
-        scored, failed, unscored = (line.get(f"{prefix}/{name}") for name in ("scored", "failed", "unscored"))
-        if scored is not None and failed is not None and unscored is not None:
-            return bool(unscored <= scored + failed)
-    return True
 
 
 def further_values(episodes: Sequence[Episode], taken: Sequence[str]) -> dict[str, list[float | None]]:

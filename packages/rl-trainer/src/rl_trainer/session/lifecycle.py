@@ -15,6 +15,7 @@ from rl_trainer.callbacks import Observer
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.errors import LoopError, TrainingError
 from rl_trainer.export import save_model
+from rl_trainer.metrics import Metrics
 from rl_trainer.run.best import validation_interval
 from rl_trainer.run.divergence import GradientGuard, divergence, shows_divergence
 from rl_trainer.run.files import safe_records
@@ -25,7 +26,6 @@ from rl_trainer.runtime.roles import Roles
 from rl_trainer.sampling.experience import model_inputs
 from rl_trainer.sampling.failures import UnusableSamples
 from rl_trainer.sampling.feeds import Feed
-from rl_trainer.sampling.metrics import Metrics
 from rl_trainer.session.saver import Saver
 from rl_trainer.session.step import Step
 

@@ -9,8 +9,8 @@ from rl_trainer.errors import LoopError
 from rl_trainer.run.folder import RunFolder
 from rl_trainer.run.phases import phase
 from rl_trainer.run.starting_point import CURSOR_FILE, STATE_FILE
-from rl_trainer.run.state import state_fault
 from rl_trainer.runtime.roles import Roles
+from rl_trainer.state import state_fault
 
 
 class Saver:

@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from rl_controller import Batch
+from rl_trainer.metrics import Metrics
 from rl_trainer.sampling.episodes import Episode
 from rl_trainer.sampling.experience import Experience
-from rl_trainer.sampling.metrics import Metrics, training_metrics
+from rl_trainer.sampling.metrics import training_metrics
 
 
 @dataclass

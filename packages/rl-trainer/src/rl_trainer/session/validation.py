@@ -5,8 +5,9 @@ from typing import Any
 
 from rl_controller import Batch
 from rl_trainer.algorithms import dpo, sft
+from rl_trainer.metrics import Metrics
 from rl_trainer.sampling.feeds import Feed, SampledFeed
-from rl_trainer.sampling.metrics import Metrics, validation_metrics
+from rl_trainer.sampling.metrics import validation_metrics
 from rl_trainer.session.lifecycle import Validation
 from rl_trainer.session.session import Session
 
