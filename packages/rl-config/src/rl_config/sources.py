@@ -40,7 +40,8 @@ def source_configs(config: Config) -> dict[str, Config]:
     """
     configs = {}
     for name, settings in source_settings(config).items():
-        data = replace(config.data, **{key: settings[key] or None for key in DATA_KEYS if key in settings})
+        stated: dict[str, Any] = {key: settings[key] or None for key in DATA_KEYS if key in settings}
+        data = replace(config.data, **stated)
         rollout = config.rollout
         if settings.keys() & EPISODE_KEYS:
             episodes: dict[str, Any] = {key: settings.get(key) for key in EPISODE_KEYS}

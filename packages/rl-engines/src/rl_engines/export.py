@@ -126,8 +126,8 @@ def _write_weights(layout: _SourceLayout, weights: Weights, folder: Path) -> Non
     keys[last := max(keys)] += layout.unstored
     files, places = {}, {}
     try:
-        for name, own in keys.items():
-            files[name] = TensorFile(folder / f".{name}.partial", own)
+        for name, stored in keys.items():
+            files[name] = TensorFile(folder / f".{name}.partial", stored)
         for key, tensor in layout.tensors(weights):
             places[key] = layout.files.get(key, last)
             files[places[key]].add(key, tensor)

@@ -125,16 +125,16 @@ class PartedLogits:
         hidden, grad_scores = self._hidden, grad_scores[0, :, None] / self._temperature
         factor, at_label = -grad_scores / self._sums[:, None], -grad_scores * scores[0, :, None].expm1()
         grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), None
-        for part, own in zip(self._parts, self._weight.split(_PART), strict=True):
-            grad_hidden += part @ own
+        for part, block in zip(self._parts, self._weight.split(_PART), strict=True):
+            grad_hidden += part @ block
         grad_hidden.mul_(factor).addcmul_(self._weight[self._labels], at_label)
         if weight:
             grad_weight, scaled = torch.empty_like(self._weight), (hidden * factor).to(hidden.dtype).T.contiguous()
-            for part, own in zip(self._parts, grad_weight.split(_PART), strict=True):
-                if own.dtype == torch.float32:
-                    torch.mm(part.T, scaled.T, out=own)
+            for part, block in zip(self._parts, grad_weight.split(_PART), strict=True):
+                if block.dtype == torch.float32:
+                    torch.mm(part.T, scaled.T, out=block)
                 else:
-                    own.copy_((scaled @ part).T)  # In bfloat16, a transposed left side takes twice as long.
+                    block.copy_((scaled @ part).T)  # In bfloat16, a transposed left side takes twice as long.
             labels, places = self._labels.unique(return_inverse=True)
             sums = grad_weight[labels].float().index_add_(0, places, hidden * at_label)
             grad_weight[labels] = sums.to(hidden.dtype)

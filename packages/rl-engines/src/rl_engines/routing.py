@@ -49,8 +49,8 @@ class Routing:
         spread = torch.arange(tokens * self.routers.chosen).view(tokens, 1, -1) % self.routers.experts
         routes = spread.to(self._dtype).repeat(1, self._shape[0], 1)
         for sequence in {self._sequences[row] for row in rows}:
-            own = torch.frombuffer(bytearray(sequence.prompt_routes + sequence.response_routes), dtype=self._dtype)
-            routes[inputs.places[sequence]] = own.view(-1, *self._shape)
+            recorded = torch.frombuffer(bytearray(sequence.prompt_routes + sequence.response_routes), dtype=self._dtype)
+            routes[inputs.places[sequence]] = recorded.view(-1, *self._shape)
         yield send(routes, self._place)
 
     def columns(self, groups: Iterable[dist.ProcessGroup]) -> dict[str, Tensor]:

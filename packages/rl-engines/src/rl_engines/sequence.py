@@ -43,20 +43,20 @@ def sliced(whole: Inputs, group: dist.ProcessGroup, attend: Callable[..., Tensor
     filled = torch.arange(each * size).clamp_(max=len(whole.labels) - 1)
     sources, labels = whole.sources[filled], whole.labels[filled]
     holders = (sources // width).view(size, each)
-    own = slice(rank * width, (rank + 1) * width)
+    local = slice(rank * width, (rank + 1) * width)
     keywords: dict[str, Any] = {
-        "position_ids": whole.keywords["position_ids"][..., own if positions else slice(None)],
+        "position_ids": whole.keywords["position_ids"][..., local if positions else slice(None)],
         "attention": functools.partial(attend, whole.keywords["attention"], group),
     }
     if recurrence := whole.keywords.get("recurrence"):
         keywords["recurrence"] = RecurrenceAcrossRanks(recurrence, group)
     if shown := whole.keywords.get("shown"):
         # Their masks then mark this slice's tokens, and a rank encodes only the pictures that those are of.
-        keywords["shown"] = [(start - own.start, media) for start, media in shown]
+        keywords["shown"] = [(start - local.start, media) for start, media in shown]
     return SlicedInputs(
-        ids=whole.ids[:, own],
+        ids=whole.ids[:, local],
         keywords=keywords,
-        sources=sources[holders.flatten() == rank] - own.start,
+        sources=sources[holders.flatten() == rank] - local.start,
         labels=labels[rank * each : (rank + 1) * each],
         slots=whole.slots,
         places=whole.places,

@@ -38,8 +38,8 @@ class Tile:
 
     def add_to(self, total: Tensor, part: Tensor) -> None:
         """Both have the keys as their last axis."""
-        for run, own in zip(self.runs, part.split_with_sizes(self.lengths, -1), strict=True):
-            total[..., run].add_(own)
+        for run, piece in zip(self.runs, part.split_with_sizes(self.lengths, -1), strict=True):
+            total[..., run].add_(piece)
 
     def probabilities(self, scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Those of the keys, and of each query's sink. It overwrites `scores`."""
@@ -95,8 +95,8 @@ def _rows(x: Tensor, tile: Tile, heads: int) -> Tensor:
 
 
 def _put(x: Tensor, tile: Tile, rows: Tensor) -> None:
-    own = torch.unflatten(x[tile.queries], 1, (rows.shape[0], -1)).transpose(0, 1)
-    own.copy_(rows.view(own.shape))
+    grouped = torch.unflatten(x[tile.queries], 1, (rows.shape[0], -1)).transpose(0, 1)
+    grouped.copy_(rows.view(grouped.shape))
 
 
 class _Tiled(torch.autograd.Function):

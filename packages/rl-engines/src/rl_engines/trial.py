@@ -30,8 +30,10 @@ def agrees(compiled: Compiled[..., Any], length: int, backward: bool, *arguments
 
     def run(function: Callable[..., Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
         copies = {id(x): x.detach().clone().requires_grad_(backward) for x in floats}
-        own = [copies.get(id(x), x) for x in arguments]
-        results = [x for x in compat.leaves(call_for_any_length(function, length, *own, **keywords)) if x is not None]
+        copied = [copies.get(id(x), x) for x in arguments]
+        results = [
+            x for x in compat.leaves(call_for_any_length(function, length, *copied, **keywords)) if x is not None
+        ]
         if not backward:
             return results, []
         outputs = [x for x in results if x.requires_grad]

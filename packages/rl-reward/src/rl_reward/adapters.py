@@ -77,8 +77,8 @@ class Verl(Convention):
         )
         rows = []
         for sample in samples.values():
-            own = (sample.row.get("data_source"), _response(sample), sample.answer)
-            rows.append((*own, _extra_info(sample), *map({**further(sample), **sample.row}.get, columns)))
+            positional = (sample.row.get("data_source"), _response(sample), sample.answer)
+            rows.append((*positional, _extra_info(sample), *map({**further(sample), **sample.row}.get, columns)))
         values = rows[0] if self.scope == "sample" else map(list, zip(*rows, strict=True))
         return self.taken(dict(zip([*self.provided, *columns], values, strict=True)))
 

@@ -61,8 +61,8 @@ class Convention:
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         """`samples` are those of one call, by their place in the batch."""
         (sample,) = samples.values()
-        own = (shown(sample), sample.completion, sample.answer, asked(sample) + replied(sample), dict(sample.row))
-        return self.taken({**further(sample), **sample.row, **dict(zip(self.provided, own, strict=True))})
+        standard = (shown(sample), sample.completion, sample.answer, asked(sample) + replied(sample), dict(sample.row))
+        return self.taken({**further(sample), **sample.row, **dict(zip(self.provided, standard, strict=True))})
 
     def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
         return function(**(arguments | kwargs))
@@ -83,8 +83,8 @@ class BuiltIn(Convention):
 
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         (sample,) = samples.values()
-        own = {**parts_of(sample), "is_one_token": len(sample.completion_ids) == 1, "stops": sample.stops}
-        return super().arguments(samples, occasion) | self.taken(own)
+        derived = {**parts_of(sample), "is_one_token": len(sample.completion_ids) == 1, "stops": sample.stops}
+        return super().arguments(samples, occasion) | self.taken(derived)
 
     def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
         try:

@@ -25,8 +25,8 @@ class Judge:
         """Or why there is none."""
         messages = asked(sample)
         lines = [text_of(m) if len(messages) == 1 else f"{m['role']}: {text_of(m)}" for m in messages]
-        own = {"prompt": "\n\n".join(lines), "completion": sample.completion, "answer": sample.answer}
-        values = {**parts_of(sample), **sample.row, **own}
+        standard = {"prompt": "\n\n".join(lines), "completion": sample.completion, "answer": sample.answer}
+        values = {**parts_of(sample), **sample.row, **standard}
         for name in self.needs:
             if name not in values or (name == "answer" and (sample.answer is None or not str(sample.answer).strip())):
                 return Score(None, error=f"requires `{name}`, but the row has none")

@@ -201,7 +201,7 @@ class RewardLoop:
             if isinstance(outcome, list) or not outcome.failed or len(group) == 1:
                 return _spread(outcome, group)
             alone = dict(zip(group, await together(*(call({place: group[place]}) for place in group)), strict=True))
-            lost = {place: own for place, own in alone.items() if isinstance(own, Score)}
+            lost = {place: of_group for place, of_group in alone.items() if isinstance(of_group, Score)}
             if not lost or len(lost) == len(group):
                 return _spread(outcome, group)
             rest = {place: sample for place, sample in group.items() if place not in lost}
@@ -213,7 +213,9 @@ class RewardLoop:
                 return _spread(outcome, samples)
             if len(groups) == 1:
                 return await in_group(groups[0], outcome)
-        return {place: score for own in await together(*map(in_group, groups)) for place, score in own.items()}
+        return {
+            place: score for of_group in await together(*map(in_group, groups)) for place, score in of_group.items()
+        }
 
 
 def _reward_models(config: RewardConfig) -> "RewardModels":

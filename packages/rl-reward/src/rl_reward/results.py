@@ -82,10 +82,10 @@ class Combiner:
         self._lock = threading.Lock()
 
     def combine(self, samples: Sequence[Sample], by_source: Sequence[Sequence[Score]]) -> list[Score]:
-        own = [read_one({**s.metrics, "score": s.reward}, may_abstain=s.reward is None) for s in samples]
-        named = zip(self._names, [*by_source, own], strict=True)
+        parsed = [read_one({**s.metrics, "score": s.reward}, may_abstain=s.reward is None) for s in samples]
+        named = zip(self._names, [*by_source, parsed], strict=True)
         self._label((name, key) for name, scores in named for score in scores for key in score.metrics)
-        return [self._total(sample, parts) for sample, *parts in zip(samples, *by_source, own, strict=True)]
+        return [self._total(sample, parts) for sample, *parts in zip(samples, *by_source, parsed, strict=True)]
 
     def _label(self, returned: Iterable[tuple[str, str]]) -> None:
         with self._lock:

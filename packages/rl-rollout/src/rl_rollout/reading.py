@@ -81,12 +81,15 @@ class Reader:
             # Some tokenizers drop the space with which a text begins, and some templates that with which one ends.
             text = self.decode(np.concatenate([tail, ids]), special).removeprefix(self.decode(tail, special))
             prefill = next(
-                (own for own in (prefill, prefill.rstrip(), prefill.strip()) if before.endswith(own)), prefill
+                (candidate for candidate in (prefill, prefill.rstrip(), prefill.strip()) if before.endswith(candidate)),
+                prefill,
             )
             before, text = before.removesuffix(prefill), prefill + text
         else:
             text = self.decode(ids, special)
-        marker = open_marker(before) or next((own for own in self._own if before.rstrip().endswith(own)), "")
+        marker = open_marker(before) or next(
+            (candidate for candidate in self._own if before.rstrip().endswith(candidate)), ""
+        )
         if self._stop_text:
             text = text.partition(self._stop_text)[0]
         return before[before.rindex(marker) :] + text if marker else text

@@ -63,18 +63,18 @@ class ChatTemplate:
     @property
     def source(self) -> str:
         """The text of the template; or of all of them, where the tokenizer has several."""
-        own = self.tokenizer.chat_template
-        return "".join(own.values()) if isinstance(own, dict) else own or ""
+        template = self.tokenizer.chat_template
+        return "".join(template.values()) if isinstance(template, dict) else template or ""
 
     def arguments(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The settings' arguments for the template, and over them those of the row."""
-        own = row.get("chat_template_kwargs")
-        if own is None or own == "":
+        of_row = row.get("chat_template_kwargs")
+        if of_row is None or of_row == "":
             return self.defaults
-        if isinstance(own, str):
+        if isinstance(of_row, str):
             with contextlib.suppress(ValueError):
-                own = json.loads(own)
-        return self.defaults | checked_arguments(own, "The column chat_template_kwargs")
+                of_row = json.loads(of_row)
+        return self.defaults | checked_arguments(of_row, "The column chat_template_kwargs")
 
     def prefill(self, prompt: str | Messages) -> str | None:
         """The start of the response, if the prompt's last message is that."""
@@ -130,11 +130,15 @@ class ChatTemplate:
 
     def standalone(self, with_tools: bool) -> str | dict[str, str] | None:
         """A template that writes the run's prompts without the run's settings. None if the tokenizer's own does."""
-        own = self.tokenizer.chat_template
-        before = own and prelude.for_defaults(self.defaults) + (self.tool_prelude if with_tools else "")
+        template = self.tokenizer.chat_template
+        before = template and prelude.for_defaults(self.defaults) + (self.tool_prelude if with_tools else "")
         if not before:
             return None
-        return {name: before + text for name, text in own.items()} if isinstance(own, dict) else before + own
+        return (
+            {name: before + text for name, text in template.items()}
+            if isinstance(template, dict)
+            else before + template
+        )
 
     def after_turn(self, last: bool) -> str:
         """What follows an assistant's text, up to the end of the chat or to the text of the user's next message."""

@@ -23,9 +23,9 @@ def load_object(reference: str, what: str) -> Any:
     try:
         found = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        defined = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise ConfigError(
-            f"{what} `{reference}`: {where} has no `{attribute}`. It defines: {', '.join(own) or 'nothing'}."
+            f"{what} `{reference}`: {where} has no `{attribute}`. It defines: {', '.join(defined) or 'nothing'}."
         ) from None
     if not callable(found):
         raise ConfigError(f"{what} `{reference}` is not callable: its type is {type(found).__name__}.")

@@ -44,8 +44,8 @@ def _groups(controller: str) -> list[Path]:
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            return [root / folder for folder in (own, *own.parents)]
+            relative = Path(path.lstrip("/"))
+            return [root / folder for folder in (relative, *relative.parents)]
     return [root]
 
 

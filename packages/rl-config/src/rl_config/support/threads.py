@@ -67,7 +67,7 @@ class _Team:
         """
         with contextlib.suppress(OSError):
             core = int(Path(f"/proc/self/task/{self._leader}/stat").read_text().rpartition(")")[2].split()[36])
-            native = set(map(int, os.listdir("/proc/self/task"))) - {own.native_id for own in threading.enumerate()}
+            native = set(map(int, os.listdir("/proc/self/task"))) - {known.native_id for known in threading.enumerate()}
             name = _name_of(self._leader)
             for thread in native:
                 with contextlib.suppress(OSError):

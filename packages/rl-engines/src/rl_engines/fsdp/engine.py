@@ -293,33 +293,33 @@ class FsdpEngine(PassEngine):
 
     def _whole(self, name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, which stays valid when the engine steps or offloads."""
-        own = self._stash.readable(part).detach().to(self._device.place, dtype, copy=True)
-        return self._weights.gather(name, own)
+        shard = self._stash.readable(part).detach().to(self._device.place, dtype, copy=True)
+        return self._weights.gather(name, shard)
 
     def _run(self, call: Call) -> None:
         passes = self._cut(call.sequences)
         self._layers.check(self._probe, backward=torch.is_grad_enabled())
         with self._weights.passes():
             for count, rows in enumerate(passes, 1):
-                own = self._lay_out(call.sequences_at(rows))
+                packed = self._lay_out(call.sequences_at(rows))
                 # A layer that the backward pass computes again must take the same experts.
-                with self._routed(call, rows, own):
-                    loss = call.finish(rows, self._score(own, call.head, count == len(passes)))
+                with self._routed(call, rows, packed):
+                    loss = call.finish(rows, self._score(packed, call.head, count == len(passes)))
                     if torch.is_grad_enabled():
                         (loss * self._weights.loss_scale).backward()
 
-    def _probe(self, own: inputs.Inputs) -> None:
-        model, own = self._weights.model, own.to(self._device.place)
+    def _probe(self, packed: inputs.Inputs) -> None:
+        model, packed = self._weights.model, packed.to(self._device.place)
         if not model.declined:
             with self._weights.passes():
-                self._weights.run(lambda: model.hidden(own.ids, **own.keywords))
+                self._weights.run(lambda: model.hidden(packed.ids, **packed.keywords))
 
     @contextlib.contextmanager
-    def _routed(self, call: Call, rows: list[int], own: inputs.Inputs) -> Iterator[None]:
+    def _routed(self, call: Call, rows: list[int], packed: inputs.Inputs) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if routing := call.routing:
                 size, module = self._footprint.sequence, self._weights.model.module
-                whole = stack.enter_context(routing.of_pass(rows, own, own.ids.numel() * size))
+                whole = stack.enter_context(routing.of_pass(rows, packed, packed.ids.numel() * size))
                 routes = whole.chunk(size)[self._sequence_group.rank() if self._sequence_group else 0]
                 stack.enter_context(routing.routers.steering(module, routes, routing.replays))
             yield
@@ -343,15 +343,17 @@ class FsdpEngine(PassEngine):
         group, positions = self._sequence_group, self.position_ids_sliced_by == "inputs"
         return (whole if group is None else sliced(whole, group, self._attend, positions)).to(place)
 
-    def _score(self, own: inputs.Inputs, head: Head, last: bool) -> Tensor:
+    def _score(self, packed: inputs.Inputs, head: Head, last: bool) -> Tensor:
         model, footprint = self._weights.model, self._footprint
-        tokens = own.ids.numel() * footprint.sequence + patch_count(self._info.config, own.keywords.get("shown", ()))
+        tokens = packed.ids.numel() * footprint.sequence + patch_count(
+            self._info.config, packed.keywords.get("shown", ())
+        )
         recompute = torch.is_grad_enabled() and self._recomputes(tokens)
 
         def run() -> Tensor:
             with self._layers.running(), recomputing(model.module) if recompute else contextlib.nullcontext():
-                hidden = model.hidden(own.ids, **own.keywords)
-            return own.spread(head.scores(model, own.select(hidden), own.labels, footprint.head_chunk_tokens))
+                hidden = model.hidden(packed.ids, **packed.keywords)
+            return packed.spread(head.scores(model, packed.select(hidden), packed.labels, footprint.head_chunk_tokens))
 
         return self._weights.run(run, last)
 

@@ -151,8 +151,8 @@ class ShardedWeights(Weights):
         return Piece(_local(tensor), tuple(offsets), tuple(tensor.shape))
 
     def _fill(self, module: nn.Module, model: ModelConfig, others: Iterable[tuple[str, Tensor]]) -> None:
-        own = [*module.named_parameters(), *module.named_buffers()]
-        pieces = {base_name(name): self._piece(name, x) for name, x in own}
+        tensors = [*module.named_parameters(), *module.named_buffers()]
+        pieces = {base_name(name): self._piece(name, x) for name, x in tensors}
         for name, tensor in itertools.chain(read_weights(model), others):
             if (piece := pieces.get(name)) is not None and piece.tensor.numel():
                 piece.tensor.copy_(piece.cut_from(tensor))

@@ -31,6 +31,6 @@ def adapt_experts(experts: Any, shards: int) -> None:
     experts.set_force_sum_reduction_for_comms(shards > 1)
 
 
-def _gather_stacked(output: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
+def _gather_stacked(output: Tensor, local: Tensor, group: dist.ProcessGroup) -> None:
     """gloo gathers into a concatenation, but not into a stack."""
-    dist.all_gather(list(output), own, group)
+    dist.all_gather(list(output), local, group)

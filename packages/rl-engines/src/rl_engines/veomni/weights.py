@@ -103,11 +103,11 @@ class VeOmniShardedWeights(ShardedWeights):
         super().__init__(model, head, device, trainable, adapter, world, shards)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
-        own = super().gather(name, part)
+        local = super().gather(name, part)
         if name not in self._divided:
-            return own
-        parts = own.new_empty(self.state.ep_size, *own.shape)
-        dist.all_gather(list(parts), own.contiguous(), self.state.ep_group)
+            return local
+        parts = local.new_empty(self.state.ep_size, *local.shape)
+        dist.all_gather(list(parts), local.contiguous(), self.state.ep_group)
         return parts.flatten(0, 1)
 
     def _skeleton(self, model: ModelConfig) -> PreTrainedModel:

@@ -68,15 +68,15 @@ class ChatLoop(AgentLoop):
     def format(self) -> Format:
         """How the model writes a call. From now on, the tokens that end such a turn are stops."""
         found = self._find_format()
-        own = {*found.ends, found.result_opener or ""} & self.template.added.keys()
-        self.stop_ids |= {self.template.added[token] for token in own}
-        self._ends, self._openers = self._ends | own, self._openers | (own - set(found.ends))
+        markers = {*found.ends, found.result_opener or ""} & self.template.added.keys()
+        self.stop_ids |= {self.template.added[token] for token in markers}
+        self._ends, self._openers = self._ends | markers, self._openers | (markers - set(found.ends))
         return found
 
     def _find_format(self) -> Format:
-        template, own = self.template, own_formats(getattr(self.tokenizer, "response_template", None))
+        template, declared = self.template, own_formats(getattr(self.tokenizer, "response_template", None))
         prompt = template.probe([USER], PROBE)
-        if template.has_python_calls and not own and LFM2.field["content"] not in CONTENT_PARSERS:
+        if template.has_python_calls and not declared and LFM2.field["content"] not in CONTENT_PARSERS:
             raise ConfigError(f"{self._key}: the tool calls of LFM2 need a newer transformers. Install 5.25 or later.")
         if template.shows_calls:
             whole = template.probe([USER, marked_calls([NEXT])], PROBE, prompt=False)
@@ -84,15 +84,15 @@ class ChatLoop(AgentLoop):
             shared = _HALF_A_MARKER.sub("", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
             turn = whole[len(shared) :]
             end = any_of(self._ends).search(turn, turn.find(MARK))
-            for candidate in [*own, *FORMATS]:
+            for candidate in [*declared, *FORMATS]:
                 text = turn[: end.start()] if end else turn
                 calls = self._calls(
                     candidate, text[self._thinking_end(text, candidate) :], end[0] if end else "", PROBE
                 )
                 if [(call["name"], call["arguments"]) for call in calls or []] == [(NEXT, {"x": MARK})]:
                     return candidate
-        if own:
-            return own[-1]
+        if declared:
+            return declared[-1]
         if template.has_python_calls:
             return LFM2
         if not template.shows_schemas or (not template.shows_calls and "<tool_call>" in prompt):
@@ -150,12 +150,16 @@ class ChatLoop(AgentLoop):
 
     def ending(self, request: Request, generation: Generation) -> str:
         """The text of what ended a turn. Empty if it was cut, by a limit or by one of the user's stop strings."""
-        ids, own = generation.id_array, self.template.stop_text
+        ids, stop_text = generation.id_array, self.template.stop_text
         if generation.finish_reason != "stop":
             return ""
         if int(ids[-1]) in request.params.stop_ids or not request.params.stop:
             return self.reader.decode(ids[-1:], special=True) or " "
-        return own if own and own in self.reader.decode(ids[-len(own.encode()) :], special=True) else ""
+        return (
+            stop_text
+            if stop_text and stop_text in self.reader.decode(ids[-len(stop_text.encode()) :], special=True)
+            else ""
+        )
 
     def read(
         self, request: Request, generation: Generation, schemas: Schemas, number: int, prefill: str | None = None

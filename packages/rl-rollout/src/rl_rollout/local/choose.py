@@ -21,9 +21,9 @@ def choose(logits: Tensor, settings: NDArray[np.float64], draws: NDArray[np.floa
     if (settings == settings[0]).all():
         return _choose_alike(logits, targets, *settings[0].tolist())
     tokens, logprobs = (logits.new_empty(len(logits), dtype=dtype) for dtype in (torch.int64, torch.float32))
-    for own in np.unique(settings, axis=0):
-        rows = torch.as_tensor(np.flatnonzero((settings == own).all(1)), device=logits.device)
-        tokens[rows], logprobs[rows] = _choose_alike(logits[rows], targets[rows], *own.tolist())
+    for setting in np.unique(settings, axis=0):
+        rows = torch.as_tensor(np.flatnonzero((settings == setting).all(1)), device=logits.device)
+        tokens[rows], logprobs[rows] = _choose_alike(logits[rows], targets[rows], *setting.tolist())
     return tokens, logprobs
 
 

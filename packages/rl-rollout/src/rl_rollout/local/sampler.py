@@ -137,13 +137,13 @@ class LocalSampler:
         if weights is not None:
             self.wake()
             self._unusable = "the last load of its weights failed"
-            own = dict(self.model.module.named_parameters(remove_duplicate=False))
-            missing = {id(weight): name for name, weight in reversed(own.items())}
+            parameters = dict(self.model.module.named_parameters(remove_duplicate=False))
+            missing = {id(weight): name for name, weight in reversed(parameters.items())}
             for name, weight in weights:
-                if name not in own or own[name].shape != weight.shape:
+                if name not in parameters or parameters[name].shape != weight.shape:
                     raise ValueError(f"The sampler's model has no weight {name} of shape {tuple(weight.shape)}.")
-                own[name].copy_(weight)
-                missing.pop(id(own[name]), None)
+                parameters[name].copy_(weight)
+                missing.pop(id(parameters[name]), None)
             if missing:
                 raise ValueError(
                     f"The sampler got no value for {len(missing)} weights, such as {min(missing.values())}."

@@ -27,13 +27,17 @@ def engine_input(ids: list[int], media: Media, config: Any) -> dict[str, Any]:
         fields["positions"] = MultiModalFieldConfig.shared(kind, len(sizes), keep_on_cpu=True)
         items[kind] = MultiModalKwargsItems.from_hf_inputs({**media.tensors, **flat, **each}, fields)[kind]
         places, mask = media.places(kind), media.tensors[f"{kind}_mask"]
-        ends = [(int(own[0]), int(own[-1]) + 1) for own in places.split((sizes * len(places) // sizes.sum()).tolist())]
+        ends = [
+            (int(span[0]), int(span[-1]) + 1) for span in places.split((sizes * len(places) // sizes.sum()).tolist())
+        ]
         ranges[kind] = [PlaceholderRange(start, end - start, mask[start:end].clone()) for start, end in ends]
     return {
         "type": "multimodal",
         "prompt_token_ids": ids,
         "mm_kwargs": MultiModalKwargsItems(items),
-        "mm_hashes": {kind: [f"{media.digest}-{kind}-{at}" for at in range(len(own))] for kind, own in ranges.items()},
+        "mm_hashes": {
+            kind: [f"{media.digest}-{kind}-{at}" for at in range(len(span))] for kind, span in ranges.items()
+        },
         "mm_placeholders": ranges,
     }
 
@@ -42,10 +46,10 @@ def _fields(media: Media, kind: str, config: Any) -> tuple[dict[str, Any], dict[
     """The tensors that hold the items end to end, those with a row for each, and each item's length in the former."""
     if config.model_type == "idefics3":
         tiles = {name: media.tensors[name][0] for name in ("pixel_values", "pixel_attention_mask")}
-        if (edge := tiles["pixel_values"].shape[-1]) != (own := config.vision_config.image_size):
+        if (edge := tiles["pixel_values"].shape[-1]) != (expected := config.vision_config.image_size):
             raise ValueError(
-                f"vLLM takes only this model's own tiles of {own} pixels, and model.processor.max_image_size gives "
-                f"{edge}. Leave that out, or use rollout.backend=local."
+                f"vLLM takes only this model's own tiles of {expected} pixels, and model.processor.max_image_size "
+                f"gives {edge}. Leave that out, or use rollout.backend=local."
             )
         return tiles, {"num_patches": (ones := torch.ones(len(tiles["pixel_values"]), dtype=torch.long))}, ones
     pixels, grid = "pixel_values" if kind == "image" else "pixel_values_videos", media.tensors[f"{kind}_grid_thw"]

@@ -61,8 +61,8 @@ def _within_groups(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Ten
     def estimate(rewards: Tensor, groups: Tensor) -> Tensor:
         result = torch.zeros_like(rewards)
         for group in groups.unique():
-            if (own := rewards[members := groups == group]).max() > own.min():
-                result[members] = formula(own - own.mean())
+            if (in_group := rewards[members := groups == group]).max() > in_group.min():
+                result[members] = formula(in_group - in_group.mean())
         return result
 
     return estimate

@@ -29,11 +29,11 @@ def token_weights(batch: Batch, aggregation: str = "token-mean", max_new_tokens:
     rows.
     """
     episode, first_rows = episodes_of(batch)
-    own = policy_tokens(batch).double()
-    totals = torch.zeros(len(first_rows), dtype=torch.float64).index_add(0, episode, own)
+    trained = policy_tokens(batch).double()
+    totals = torch.zeros(len(first_rows), dtype=torch.float64).index_add(0, episode, trained)
     counts, sequences = totals[episode], totals.count_nonzero()
     divisor = {
-        "token-mean": own.sum(),
+        "token-mean": trained.sum(),
         "seq-mean-token-mean": sequences * counts,
         "seq-mean-token-sum": sequences,
         "seq-mean-token-sum-norm": sequences * max_new_tokens,

@@ -138,7 +138,7 @@ def differences(
     return [
         _difference(key, now.get(key), old.get(key))
         for key in changed
-        if not any(f"{key}.".startswith(f"{own}.") for own in secret)
+        if not any(f"{key}.".startswith(f"{hidden}.") for hidden in secret)
     ]
 
 

@@ -26,10 +26,10 @@ def replay_files(config: Config) -> list[Path]:
     for key in _MUST_MATCH:
         if lookup(config, key) != lookup(sampled, key):
             raise ConfigError(f"{key} is {lookup(config, key)}, but trainer.replay has {lookup(sampled, key)}.")
-    own, theirs = algorithm_parts(config.algorithm), algorithm_parts(sampled.algorithm)
-    if own.advantage == "remax" != theirs.advantage:
+    ours, theirs = algorithm_parts(config.algorithm), algorithm_parts(sampled.algorithm)
+    if ours.advantage == "remax" != theirs.advantage:
         raise ConfigError("ReMax needs greedy baselines, and trainer.replay wasn't sampled with algorithm.name=remax.")
-    if own.resample_rounds and not theirs.resample_rounds:
+    if ours.resample_rounds and not theirs.resample_rounds:
         raise ConfigError("trainer.replay was sampled without resampling. Set algorithm.resample_rounds=0.")
     for step in range(2, steps + 1):
         if not batch_file(run, step).is_file():

@@ -97,10 +97,10 @@ def further_values(episodes: Sequence[Episode], taken: Sequence[str]) -> dict[st
     for index, episode in enumerate(episodes):
         if episode.unscored:
             continue
-        own = episode.score.metrics
+        numbers = episode.score.metrics
         if episode.score.failed:
-            own = dict.fromkeys(rates.get(episode.prompt.example.source, ()), 0.0) | own
-        for name, value in own.items():
+            numbers = dict.fromkeys(rates.get(episode.prompt.example.source, ()), 0.0) | numbers
+        for name, value in numbers.items():
             values[f"extra/{name}" if name in taken or name.startswith("pass@") else name][index] = value
     return dict(sorted(values.items()))
 

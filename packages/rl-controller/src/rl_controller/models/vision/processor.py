@@ -30,20 +30,22 @@ class Processor:
         with loading(holder, "processor") as (path, options):
             self._own: Any = AutoProcessor.from_pretrained(path, **options)
         config: Any = self._body.config
-        own, settings = self._own, dict(model.processor)
-        if "video" in settings and hasattr(own, "video_processor"):
-            own.video_processor = _changed(own.video_processor, settings.pop("video"), "model.processor.video")
-        own.image_processor = _changed(own.image_processor, settings, "model.processor")
+        processor, settings = self._own, dict(model.processor)
+        if "video" in settings and hasattr(processor, "video_processor"):
+            processor.video_processor = _changed(
+                processor.video_processor, settings.pop("video"), "model.processor.video"
+            )
+        processor.image_processor = _changed(processor.image_processor, settings, "model.processor")
         if config.model_type == "idefics3":
             step = config.vision_config.patch_size * config.scale_factor
-            if (edge := own.image_processor.max_image_size["longest_edge"]) % step or edge < step:
+            if (edge := processor.image_processor.max_image_size["longest_edge"]) % step or edge < step:
                 raise ConfigError(f"model.processor.max_image_size.longest_edge={edge} must be a multiple of {step}.")
-            own.image_seq_len = (edge // step) ** 2
+            processor.image_seq_len = (edge // step) ** 2
         names = ("patch_size", "merge_size", "temporal_patch_size", "max_image_size", "image_mean", "image_std")
-        self.form = config.model_type, *(getattr(own.image_processor, name, None) for name in names)
+        self.form = config.model_type, *(getattr(processor.image_processor, name, None) for name in names)
         """Equal for two models of which each can take the other's `Media`."""
-        self.tokenizer = tokenizer = own.tokenizer
-        tokenizer.chat_template = chat_template or own.chat_template or tokenizer.chat_template
+        self.tokenizer = tokenizer = processor.tokenizer
+        tokenizer.chat_template = chat_template or processor.chat_template or tokenizer.chat_template
         probe = [{"role": "user", "content": "qzprobezq"}]
         if tokenizer.chat_template and "qzprobezq" not in tokenizer.apply_chat_template(probe, tokenize=False):
             # Some templates read only lists of blocks, and leave other content out.
@@ -53,9 +55,9 @@ class Processor:
         self, text: str, images: Sequence[Any], videos: Sequence[tuple[Sequence[Any], float]], opening: list[int]
     ) -> tuple[list[int], Media]:
         """A video is its frames and how many make a second. The ids begin with `opening`."""
-        own, config = self._own, self._body.config
+        processor, config = self._own, self._body.config
         for kind, items in zip(KINDS, (images, videos), strict=True):
-            token = getattr(own, f"{kind}_token", None)
+            token = getattr(processor, f"{kind}_token", None)
             if items and not token:
                 raise ValueError(f"{config.model_type} models take no {kind}s")
             if token and text.count(token) != len(items):
@@ -64,7 +66,7 @@ class Processor:
         if videos:
             times = [{"fps": fps, "total_num_frames": len(x), "frames_indices": [*range(len(x))]} for x, fps in videos]
             given |= {"videos": [list(x) for x, _ in videos], "video_metadata": times, "do_sample_frames": False}
-        tensors = dict(own(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
+        tensors = dict(processor(text=[text], **given, add_special_tokens=False, return_tensors="pt"))
         ids = opened(tensors["input_ids"][0].tolist(), opening)
         tensors = {name: x for name, x in tensors.items() if name.startswith("pixel") or "_grid_" in name}
         image, video = (torch.tensor(ids) == getattr(config, f"{kind}_token_id", -1) for kind in KINDS)

@@ -155,8 +155,8 @@ class GraphRunner(Runner):
 
     def _captured(self, step: Step) -> Callable[[], None]:
         """All of a new step's rows are spare, so it may run for practice, as capturing needs."""
-        graph, own, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), self._stream
-        stream.wait_stream(own)
+        graph, current, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), self._stream
+        stream.wait_stream(current)
         with torch.cuda.stream(stream):
             step.run()
         try:
@@ -167,11 +167,11 @@ class GraphRunner(Runner):
             with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                 step.run()
         except Exception as error:  # The step has just run without a graph, and can go on so.
-            torch.cuda.set_stream(own)
+            torch.cuda.set_stream(current)
             self.stop_capturing(f"{type(error).__name__}: {error}")
             return step.run
         finally:
-            own.wait_stream(stream)
+            current.wait_stream(stream)
         self._has_captured = True
         return graph.replay
 

@@ -98,13 +98,13 @@ class PagedDecoder:
             length = len(row.history) + drawn
             growth = (pages_for(length + min(row.limit - drawn, _HEADROOM)) - pages_for(length)) * memory.page_bytes
             states = 2 if self._takes_snapshots and row.continues else 1
-            own = pages_for(length) * memory.page_bytes + growth + states * memory.state_bytes
+            needed = pages_for(length) * memory.page_bytes + growth + states * memory.state_bytes
             shared = 0
             if row.prompt not in self._prompts:
                 shared = pages_for(len(row.prompt) - 1) * memory.page_bytes + memory.state_bytes
-            if promised + own + shared > memory.available + self._kept.bytes:
+            if promised + needed + shared > memory.available + self._kept.bytes:
                 self._prompts.close_idle(spared=row.prompt)
-            if promised + own + shared > memory.available + self._kept.bytes and self._tables.prompts:
+            if promised + needed + shared > memory.available + self._kept.bytes and self._tables.prompts:
                 break
             if self._set_aside:
                 _, seat = heapq.heappop(self._set_aside)

@@ -67,16 +67,18 @@ class Prepacked:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Only inside do the layers use the copy, since an engine may share the model."""
-        before = [{name: own[name] for name in changes if name in own} for own, changes in self._changes]
-        for own, changes in self._changes:
-            own.update(changes)
+        before = [
+            {name: attributes[name] for name in changes if name in attributes} for attributes, changes in self._changes
+        ]
+        for attributes, changes in self._changes:
+            attributes.update(changes)
         try:
             yield
         finally:
-            for (own, changes), saved in zip(self._changes, before, strict=True):
+            for (attributes, changes), saved in zip(self._changes, before, strict=True):
                 for name in changes:
-                    del own[name]
-                own.update(saved)
+                    del attributes[name]
+                attributes.update(saved)
 
 
 class _PackedLinear:
@@ -94,9 +96,9 @@ class _PackedLinear:
         return joined
 
 
-def _parts(own: Projections) -> list[Any]:
-    attention = [getattr(own.attention, f"{name}_proj") for name in "qkvo"]
-    return [*attention, *(getattr(own.mlp, f"{name}_proj", None) for name in ("gate", "up", "down"))]
+def _parts(projections: Projections) -> list[Any]:
+    attention = [getattr(projections.attention, f"{name}_proj") for name in "qkvo"]
+    return [*attention, *(getattr(projections.mlp, f"{name}_proj", None) for name in ("gate", "up", "down"))]
 
 
 class _FusedProjections(Projections):
@@ -111,19 +113,19 @@ class _FusedProjections(Projections):
         self._output, self._gate, self._up, self._down = (operations.linear(rows, part) for part in parts[3:])
 
     @staticmethod
-    def fit(own: Projections, linears: Container[nn.Module]) -> bool:
-        plain = is_stock(own.mlp, "MLP") and own.mlp.config.hidden_act == "silu"
-        return plain and all(part in linears for part in _parts(own))
+    def fit(projections: Projections, linears: Container[nn.Module]) -> bool:
+        plain = is_stock(projections.mlp, "MLP") and projections.mlp.config.hidden_act == "silu"
+        return plain and all(part in linears for part in _parts(projections))
 
     def normed(self, norm: Any, x: Tensor) -> Tensor:
         return self._operations.normed(norm, x)
 
     def rotated_and_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        own, (queries, keys, values) = self.attention, self._heads
-        both, value = self._input(x).view(len(x), -1, own.head_dim).split_with_sizes([queries + keys, values], 1)
+        attention, (queries, keys, values) = self.attention, self._heads
+        both, value = self._input(x).view(len(x), -1, attention.head_dim).split_with_sizes([queries + keys, values], 1)
         if self._norms_heads:
             query, key = both.split_with_sizes([queries, keys], 1)
-            both = torch.cat([self.normed(own.q_norm, query), self.normed(own.k_norm, key)], 1)
+            both = torch.cat([self.normed(attention.q_norm, query), self.normed(attention.k_norm, key)], 1)
         query, key = self._operations.rotated(both, cos, sin).split_with_sizes([queries, keys], 1)
         return query, key, value
 

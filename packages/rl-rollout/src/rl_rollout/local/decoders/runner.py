@@ -119,9 +119,9 @@ class Runner(abc.ABC):
 def _with_pictures(positions: Integers, shown: Shown) -> Integers:
     """A pass's positions, with those that the model gives to each prompt up to its last picture, on several axes."""
     for start, media in shown:
-        if (own := media.tensors.get("positions")) is not None:
+        if (given := media.tensors.get("positions")) is not None:
             if positions.ndim == 2:
-                positions = np.stack([positions] * len(own))
+                positions = np.stack([positions] * len(given))
             # They reach one token further, which may be the prompt's last, and so in no segment.
-            positions[:, 0, start : start + own.shape[1] - 1] = own[:, :-1].numpy()
+            positions[:, 0, start : start + given.shape[1] - 1] = given[:, :-1].numpy()
     return positions
