@@ -87,6 +87,8 @@ def test_commands_and_snippets_run(page, folder, capsys):
         if name:
             Path(name).write_text(text)
         if language == "python":
+            if 'train("config.yaml"' in text:
+                shutil.rmtree("run", ignore_errors=True)  # An alternative to the runs before it.
             exec(text, {})
         elif language == "json":
             assert all({"prompt", "messages"} & json.loads(line).keys() for line in text.splitlines())
