@@ -75,7 +75,11 @@ def walk(cls: type = Config, prefix: str = "") -> Iterator[tuple[str, Setting]]:
 
 
 def lookup(config: Config, key: str) -> Any:
-    return functools.reduce(getattr, key.split("."), config)
+    """The value of a dotted key. A number in it is a place in a list, as in `data.train.0.weight`."""
+    value: Any = config
+    for name in key.split("."):
+        value = value[int(name)] if isinstance(value, list) else getattr(value, name)
+    return value
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
