@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from rl_config import Config, ConfigError, sampler_of, source_configs
+from rl_config import Config, ConfigError, sampler_of
 from rl_trainer.data import Example, tokenize
 from rl_trainer.data.prompts import Prompts, joined
-from rl_trainer.data.sources import by_settings
+from rl_trainer.data.sources import by_settings, configs_by_source
 from rl_trainer.data.task import read_examples, require_model
 from rl_trainer.data.vocabulary import Vocabulary
 from rl_trainer.given import Given, without_objects
@@ -33,7 +33,7 @@ class PromptMaker:
     def __init__(self, vocabulary: Vocabulary, given: Given | None = None) -> None:
         given = given or Given()
         self.vocabulary, self.config = vocabulary, vocabulary.config
-        self._configs: dict[str | None, Config] = {None: self.config, **source_configs(self.config)}
+        self._configs = configs_by_source(self.config)
         self.agents: dict[str | None, AgentLoop] = {}
         with contextlib.ExitStack() as stack:
             for name, config in self._configs.items():

@@ -14,6 +14,11 @@ _NO_SOURCE = (
 )
 
 
+def configs_by_source(config: Config) -> dict[str | None, Config]:
+    """The config of each source that has settings of its own, and under None that of all other rows."""
+    return dict([(None, config), *source_configs(config).items()])
+
+
 def by_settings[R: (Row, Example)](items: Iterable[R], names: Container[str | None]) -> dict[str | None, list[R]]:
     """The items of each of these sources, and under None all others."""
     parts: dict[str | None, list[R]] = {}
@@ -24,7 +29,7 @@ def by_settings[R: (Row, Example)](items: Iterable[R], names: Container[str | No
 
 def per_source[E](config: Config, rows: list[Row], convert: Callable[[Config, list[Row]], list[E]]) -> list[E]:
     """What `convert` makes of each row, in order. It gets the rows of a source with the config of that source."""
-    configs: dict[str | None, Config] = {None: config, **source_configs(config)}
+    configs = configs_by_source(config)
     if len(configs) == 1:
         return convert(config, rows)
     made = {name: iter(convert(configs[name], part)) for name, part in by_settings(rows, configs).items()}
@@ -34,7 +39,7 @@ def per_source[E](config: Config, rows: list[Row], convert: Callable[[Config, li
 def check_scored(config: Config, examples: Iterable[Example], *, has_other_reward: bool) -> None:
     """Refuses a source that no reward lists. `has_other_reward` is for one outside the config, which scores all."""
     lists = list(reward_sources(config).values())
-    configs: dict[str | None, Config] = {None: config, **source_configs(config)}
+    configs = configs_by_source(config)
     if not any(lists) and len(configs) == 1:
         return
     first_rows: dict[tuple[str | None, str | None], str] = {}

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from rl_config import source_configs
 from rl_rollout import Rollout, Sampler, Task
 from rl_trainer.data.rendering import PromptMaker
+from rl_trainer.data.sources import configs_by_source
 
 
 class SourceAgents:
@@ -13,8 +13,7 @@ class SourceAgents:
 
     def __init__(self, maker: PromptMaker) -> None:
         self._agents = maker.agents
-        configs = {None: maker.config, **source_configs(maker.config)}
-        rollouts = {name: config.rollout for name, config in configs.items()}
+        rollouts = {name: config.rollout for name, config in configs_by_source(maker.config).items()}
         self._hosted = {name for name, each in rollouts.items() if each.tools or each.environment or each.agent}
         most = maker.config.rollout.max_concurrent_episodes
         self._slots = asyncio.Semaphore(most) if most else contextlib.nullcontext()
