@@ -87,6 +87,8 @@ def save_model(folder, family="llama", **changes):
     for name, weight in [*model.named_parameters(), *model.named_buffers()]:
         if name.endswith("bias") and weight.is_floating_point():
             torch.nn.init.normal_(weight, std=0.1)
+        elif name.endswith("norm.weight") and family in KINDS:
+            weight.data += 0.1 * torch.randn_like(weight)
         elif name.endswith("A_log") and family in KINDS:
             torch.nn.init.uniform_(weight, -4, 0)  # Recurrent states that fade slowly, so that a wrong one shows.
     model.save_pretrained(folder)

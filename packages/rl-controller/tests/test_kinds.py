@@ -14,7 +14,18 @@ import tiny
 from families import KINDS, WINDOW
 from rl_config import ModelConfig
 from rl_controller.models import families, load_info, load_model
-from rl_controller.models.fast_path import FULL, Runs, ScanInputs, Span, TreeRecurrence, products, runs, scan, trial
+from rl_controller.models.fast_path import (
+    FULL,
+    FusedNorm,
+    Runs,
+    ScanInputs,
+    Span,
+    TreeRecurrence,
+    products,
+    runs,
+    scan,
+    trial,
+)
 
 
 def load(path, dtype="float32"):
@@ -94,6 +105,19 @@ def test_the_trial_catches_a_response_that_starts_without_its_prompts_state(monk
     right = scan.scan_by_chunks
     monkeypatch.setattr(scan, "scan_by_chunks", lambda runs, inputs, states: right(runs, inputs, None))
     assert_plain(load(path := tiny.model_path("qwen3.5")), path, "other results")
+
+
+@pytest.mark.parametrize(("family", "centred"), [("gemma3", True), ("qwen3.5", True), ("olmo3", False)])
+def test_norms_are_fused_by_their_form(family, centred):
+    norms = [part for part in load(tiny.model_path(family)).module.modules() if type(part).__name__.endswith("RMSNorm")]
+    assert {(isinstance(norm, FusedNorm), norm.rl_form.centred) for norm in norms} == {(True, centred)}
+
+
+def test_a_norm_of_another_form_keeps_its_own_code(monkeypatch):
+    monkeypatch.setattr("transformers.models.gemma3.modeling_gemma3.Gemma3RMSNorm._norm", lambda norm, x: x.tanh())
+    model = load(tiny.model_path("gemma3"))
+    assert model.declined is None
+    assert not any(isinstance(part, FusedNorm) for part in model.module.modules())
 
 
 def test_llama4_needs_its_line_in_the_table_of_families(monkeypatch):

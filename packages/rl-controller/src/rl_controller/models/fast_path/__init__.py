@@ -10,9 +10,9 @@ from rl_controller.models.fast_path.lean import (
     after_attention,
     before_attention,
     is_stock,
-    rms_norm,
     rotate,
 )
+from rl_controller.models.fast_path.norms import FusedNorm, form_of, rms_norm
 from rl_controller.models.fast_path.products import CAUSAL, Variant, scores_of, softmax_with_sinks
 from rl_controller.models.fast_path.recurrence import Recurrence, ScanInputs
 from rl_controller.models.fast_path.runs import Runs, ranges, upload
@@ -26,6 +26,7 @@ __all__ = [
     "KEYWORD",
     "Attention",
     "Compiled",
+    "FusedNorm",
     "LeanLayer",
     "Projections",
     "Recurrence",
@@ -38,6 +39,7 @@ __all__ = [
     "after_attention",
     "before_attention",
     "causal_attention",
+    "form_of",
     "fused_attention",
     "is_stock",
     "ranges",

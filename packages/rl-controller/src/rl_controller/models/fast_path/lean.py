@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_controller.models.families import FAMILIES
 from rl_controller.models.fast_path.attention import KEYWORD
+from rl_controller.models.fast_path.norms import rms_norm
 from rl_controller.models.fast_path.products import Variant
 
 log = logging.getLogger(__name__)
@@ -69,8 +69,11 @@ def after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
     return own.add_fed(hidden, own.normed(layer.post_attention_layernorm, hidden))[None]
 
 
-def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> None:
-    """Changes a language model on the fast path, if we know all its layers and its results are then `unchanged`."""
+def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> bool:
+    """Changes a language model on the fast path, if we know all its layers and its results are then `unchanged`.
+
+    Returns whether it did.
+    """
     bodies: list[Any] = [module for module in text.modules() if is_stock(module, "Model")]
     for body in bodies:
         if not all(map(_is_known, body.layers)):
@@ -84,6 +87,7 @@ def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> None:
             hook.remove()
             for layer, own in stock.items():
                 layer.__class__ = own
+    return any(isinstance(module, LeanLayer) for module in text.modules())
 
 
 def _is_known(layer: Any) -> bool:
@@ -106,34 +110,3 @@ def _for_rotate(module: nn.Module, inputs: object, angles: tuple[Tensor, Tensor]
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-
-
-def rms_norm(norm: Any, x: Tensor) -> Tensor:
-    weight = norm.weight
-    if x.is_cpu and not torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or x.numel() > 2**16):
-        normed: Tensor = _RmsNorm.apply(x, weight, norm.variance_epsilon)
-        return normed
-    return F.rms_norm(x, weight.shape, weight, norm.variance_epsilon)
-
-
-class _RmsNorm(torch.autograd.Function):
-    """On a CPU torch's is many passes, and keeps two float32 copies of its input for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.to(torch.float32, copy=True)
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return wide.mul_(scale).to(x.dtype).mul_(weight)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale = ctx.saved_tensors
-        # A layer norm's one kernel, for a mean of 0. What it takes off for the mean's own gradient is put back.
-        wanted = [True, ctx.needs_input_grad[1], False]
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient.contiguous(), x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
-        )
-        mean = (gradient * weight).sum(-1, keepdim=True) * scale / len(weight)
-        return grad_x.add_(mean.to(x.dtype)), grad_weight, None

@@ -18,6 +18,7 @@ from rl_controller.models import compat
 from rl_controller.models.fast_path.attention import IMPLEMENTATION, causal_attention
 from rl_controller.models.fast_path.kinds import AttentionLayer, recurrent_modules, settings
 from rl_controller.models.fast_path.lean import make_lean
+from rl_controller.models.fast_path.norms import fuse_norms
 from rl_controller.models.fast_path.products import CAUSAL, Variant
 from rl_controller.models.fast_path.recurrence import wrap_functions
 from rl_controller.models.fast_path.spans import SHRUNKEN, Declined, observe_spans
@@ -70,7 +71,8 @@ def take_fast_path(model: "CausalLM", text: PreTrainedModel) -> tuple[AttentionL
         if not probe.agrees():
             raise Declined("packed tokens give other results than its own forward pass")
         cache_values = dict(probe.cache_values)
-        make_lean(text, probe.agrees)
+        if not make_lean(text, probe.agrees):
+            fuse_norms(text, probe.agrees)
         undo.pop_all()
 
     for layer, span in spans.items():

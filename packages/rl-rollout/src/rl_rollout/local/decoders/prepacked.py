@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_controller.models import CausalLM, agree, compat
-from rl_controller.models.fast_path import LeanLayer, Projections, is_stock, rms_norm, rotate
+from rl_controller.models.fast_path import FusedNorm, LeanLayer, Projections, is_stock, rms_norm, rotate
 from rl_controller.models.vision import language_model
 
 # Packing takes about as long as it saves over this many tokens.
@@ -58,6 +58,8 @@ class Prepacked:
         if new_tokens < _WORTHWHILE_TOKENS or copied > max_bytes or not _kernel_works(model.dtype):
             linears = {m: None for m in linears if not operations.copies(m)}
         for layer in decoding:
+            if isinstance(layer, FusedNorm):
+                self._changes.append((vars(layer), {"forward": functools.partial(operations.normed, layer)}))
             if isinstance(layer, LeanLayer) and _FusedProjections.fit(layer.projections, linears):
                 self._changes.append((vars(layer), {"projections": _FusedProjections(layer, operations, rows)}))
                 for part in _parts(layer.projections):

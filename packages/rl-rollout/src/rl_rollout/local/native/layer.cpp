@@ -2,13 +2,15 @@
 
 #include "vectors.h"
 
-extern "C" void normalise(const Number* x, int64_t lines, int64_t size, const Number* weight, float epsilon,
-                          Number* output) {
+// The scale is `offset` + the weight.
+extern "C" void normalise(const Number* x, int64_t lines, int64_t size, const Number* weight, float offset,
+                          float epsilon, Number* output) {
     for (int64_t line = 0; line < lines; line++, x += size, output += size) {
         Floats squares = {};
         for (int64_t at = 0; at < size; at += LANES) squares += load(x + at) * load(x + at);
         float scale = 1 / std::sqrt(sum(squares) / size + epsilon);
-        for (int64_t at = 0; at < size; at += LANES) store(output + at, load(x + at) * scale * load(weight + at));
+        for (int64_t at = 0; at < size; at += LANES)
+            store(output + at, load(x + at) * scale * (load(weight + at) + offset));
     }
 }
 

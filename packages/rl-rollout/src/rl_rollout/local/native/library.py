@@ -13,7 +13,7 @@ _ARGUMENTS = {
     "attend": "address size address address address " + "address size " * 3 + "address float float address int",
     "convolve": "address address size size size address address address address",
     "scan": "address address size size size size size address address address address address int address int",
-    "normalise": "address size size address float address",
+    "normalise": "address size size address float float address",
     "rotate": "address size size size address address",
     "linear": "address size size address address size int address address size int",
 }

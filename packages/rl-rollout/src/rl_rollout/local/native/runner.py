@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_controller.models import CausalLM
-from rl_controller.models.fast_path import Recurrence, ScanInputs, Variant
+from rl_controller.models.fast_path import Recurrence, ScanInputs, Variant, form_of
 from rl_rollout.local.cache import Cache, LayerCache
 from rl_rollout.local.decoders.gathered import GatheringRunner
 from rl_rollout.local.decoders.prepacked import Linear, Operations, Then
@@ -45,7 +45,7 @@ class NativeRunner(GatheringRunner):
             for heads, key_heads, key_size, value_size in shapes
         }
         self._kernels = self._kernels_by_shape[shapes[0]]
-        self.operations = _Operations(self._kernels)
+        self.operations = _Operations(self._kernels, model.dtype)
         self.cache.transpose_keys()
 
     def _stepping(self, places: Tensor) -> Recurrence:
@@ -105,8 +105,8 @@ class _NativeStepping:
 
 
 class _Operations(Operations):
-    def __init__(self, kernels: ctypes.CDLL) -> None:
-        self._kernels, self._has_linear = kernels, bool(kernels.has_linear())
+    def __init__(self, kernels: ctypes.CDLL, dtype: torch.dtype) -> None:
+        self._kernels, self._dtype, self._has_linear = kernels, dtype, bool(kernels.has_linear())
 
     def copies(self, layer: nn.Linear) -> bool:
         return not (
@@ -117,11 +117,11 @@ class _Operations(Operations):
         return super().linear(rows, *layers) if any(map(self.copies, layers)) else _OwnLinear(self._kernels, layers)
 
     def normed(self, norm: Any, x: Tensor) -> Tensor:
-        if x.dtype != norm.weight.dtype:
+        if not x.dtype == norm.weight.dtype == self._dtype or x.shape[-1] % _BLOCK:
             return super().normed(norm, x)
         x, size = x.contiguous(), x.shape[-1]
-        output, weight = torch.empty_like(x), norm.weight.data_ptr()
-        self._kernels.normalise(x.data_ptr(), x.numel() // size, size, weight, norm.variance_epsilon, output.data_ptr())
+        output, weight, (epsilon, centred) = torch.empty_like(x), norm.weight.data_ptr(), form_of(norm)
+        self._kernels.normalise(x.data_ptr(), x.numel() // size, size, weight, centred, epsilon, output.data_ptr())
         return output
 
     def rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
