@@ -25,7 +25,13 @@ ROOT = Path(__file__).parents[1]
 # From light to heavy, so that little is installed twice.
 PACKAGES = ["rl-config", "rl-reward", "rl-controller", "rl-rollout", "rl-engines", "rl-trainer"]
 PLUGIN = "tests-support/vllm-cpu"
-DISTRIBUTIONS = {"PIL": "pillow", "megatron": "megatron-core", "mlflow": "mlflow-skinny", "yaml": "pyyaml"}
+DISTRIBUTIONS = {
+    "PIL": "pillow",
+    "fla": "fla-core",
+    "megatron": "megatron-core",
+    "mlflow": "mlflow-skinny",
+    "yaml": "pyyaml",
+}
 
 
 def run(*command, cwd, status=0):

@@ -15,6 +15,7 @@ from families import KINDS
 from rl_config import ClusterConfig
 from rl_controller import Batch
 from rl_controller.models import Device
+from rl_controller.models.fast_path import kinds, recurrence
 
 PAD, BOS, EOS = 0, 1, 2
 TOKENS = ["<pad>", "<s>", "</s>", *string.ascii_lowercase, *string.digits, *" .,:?+=\n"]
@@ -108,7 +109,12 @@ def device(memory_gib=None):
 
 
 def reference(path):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    if torch.cuda.is_available():
+        # It stays on the CPU, where transformers 5.17 would call fla-core's kernels all the same.
+        for part in kinds.recurrent_modules([model]):
+            recurrence.wrap_functions(part)
+    return model
 
 
 def distributions(model, prompt, response, temperature=1.0):

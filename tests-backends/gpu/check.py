@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parents[2]
 FEATURES = Path(__file__).resolve().with_name("test_features.py")
 EQUALITY = {
     "models": "packages/rl-controller/tests/test_models.py",
+    "kinds": "packages/rl-controller/tests/test_kinds.py",
     "engine": "packages/rl-engines/tests/test_*.py",
     "sampler": "packages/rl-rollout/tests/test_local*.py",
     "kernels": "packages/rl-rollout/tests/local_kernel_checks.py",

@@ -20,7 +20,7 @@ LIBRARIES = {
     "ours": "omegaconf tensordict pyvers orjson starlette uvicorn openpyxl et-xmlfile",
     "data sets": "datasets dill multiprocess",
     "the maths grader": "math-verify latex2sympy2-extended antlr4-python3-runtime==4.13.2",
-    "engines": "megatron-core veomni==0.1.12 torchdata fla-core",
+    "engines": "megatron-core veomni==0.1.12 torchdata fla-core einops",
     "4 bits": "bitsandbytes",
     "Ray": "ray jsonschema jsonschema-specifications referencing rpds-py",
     "the comparison": "trl",

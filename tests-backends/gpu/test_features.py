@@ -90,6 +90,35 @@ def test_experts(train):
     train("algorithm={routing_replay: true, updates_per_step: 2}", family="qwen3-moe", **sizes)
 
 
+# These are large enough to be compiled. The recurrent ones fail without fla-core, since doing without is a warning.
+WIDE = {"intermediate_size": 512 if DRY else 16384}
+
+
+def test_windows(train):
+    train(family="gemma3", query_pre_attn_scalar=64, **WIDE)
+
+
+def test_soft_caps(train):
+    train(family="softcap", query_pre_attn_scalar=64, **WIDE)
+
+
+def test_sinks(train):
+    # Every token goes to every expert, so that rounding can't change the route.
+    train(family="gpt-oss", num_experts_per_tok=4, intermediate_size=128 if DRY else 4096)
+
+
+def test_delta_net(train):
+    train(family="qwen3.5", linear_key_head_dim=128, linear_value_head_dim=128, **WIDE)
+
+
+def test_mamba2(train):
+    train(family="nemotron-h", mamba_head_dim=64, ssm_state_size=128, intermediate_size=512 if DRY else 40960)
+
+
+def test_short_convolutions(train):
+    train(family="lfm2", **WIDE)
+
+
 def test_lora(train):
     # Large enough to be compiled, with and without the adapter.
     steps = train("model.lora.rank=8", "algorithm.kl_coef=0.1", intermediate_size=512 if DRY else 16384)

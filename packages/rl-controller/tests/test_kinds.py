@@ -40,12 +40,11 @@ def assert_plain(model, path, reason):
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_the_plan_knows_the_layers_that_the_trial_sees_also_in_bfloat16(caplog, family):
+def test_the_plan_knows_the_layers_that_the_trial_sees_also_in_bfloat16(family):
     model = load(tiny.model_path(family), "bfloat16")
     assert model.declined is None
     assert model.info.attention == load_info(ModelConfig(path=tiny.model_path(family))).attention
     assert {layer.span.size for layer in model.info.attention} <= {0, WINDOW}
-    assert not [record for record in caplog.records if "falling back" in record.getMessage()]
 
 
 @pytest.mark.parametrize(
@@ -139,11 +138,12 @@ def test_what_a_sequence_keeps_is_counted_from_a_published_configuration(tmp_pat
 
 
 def test_wrapped_functions_are_transformers_own_for_other_models():
-    before = AutoModelForCausalLM.from_pretrained(tiny.model_path("qwen3.5"))
-    ids = torch.tensor([[3, 4, 5, 6], [7, 8, 9, 10]])
-    wanted = before(ids).logits
-    load(tiny.model_path("qwen3.5"))
-    assert torch.equal(before(ids).logits, wanted)
+    load(path := tiny.model_path("qwen3.5"))
+    model, ids = AutoModelForCausalLM.from_pretrained(path), torch.tensor([[3, 4, 5, 6], [7, 8, 9, 10]])
+    torch.testing.assert_close(model(ids).logits[1], model(ids[1:]).logits[0])
+    _, theirs, in_torch = vars(sys.modules[type(model).__module__])[recurrence.DELTA_RULE].args
+    assert in_torch is not theirs
+    assert in_torch.__code__.co_name == recurrence.DELTA_RULE
 
 
 def random_tree(rng, tokens):

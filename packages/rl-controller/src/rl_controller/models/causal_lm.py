@@ -17,9 +17,10 @@ from rl_controller.models import compat
 from rl_controller.models.device import Device
 from rl_controller.models.families import family_of
 from rl_controller.models.fast_path.attention import KEYWORD, POSITIONS, Attention, causal_attention
-from rl_controller.models.fast_path.recurrence import Recurrence, recurring
+from rl_controller.models.fast_path.kinds import recurrent_modules
+from rl_controller.models.fast_path.recurrence import Recurrence, recurring, without_kernels, wrap_functions
 from rl_controller.models.fast_path.trial import agree as agree
-from rl_controller.models.fast_path.trial import take_fast_path, without_advice_on_kernels
+from rl_controller.models.fast_path.trial import take_fast_path
 from rl_controller.models.info import ModelInfo
 from rl_controller.models.vision.tower import language_model, showing
 
@@ -48,7 +49,9 @@ class CausalLM:
         if capped and compat.attention_implementation(module.config) == "sdpa":
             # Some versions of transformers choose sdpa for such a model, and then leave the cap out.
             module.set_attn_implementation("eager")
-        with torch.no_grad(), contextlib.nullcontext() if self.info.unpackable else without_advice_on_kernels():
+        for part in recurrent_modules([language_model(module)]):
+            wrap_functions(part)
+        with torch.no_grad(), without_kernels():
             self._check()
 
     @property

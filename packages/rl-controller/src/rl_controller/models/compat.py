@@ -4,7 +4,8 @@ The one other place is `rl_controller.columns`, which needs torch's nested tenso
 Imports that are slow, or that only one backend needs, are inside the functions.
 """
 
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +42,14 @@ def takes_custom_attention(module: PreTrainedModel) -> bool:
 def can_switch_attention(module: PreTrainedModel) -> bool:
     """Whether its attention goes through `AttentionInterface`, whatever its class declares."""
     return module._can_set_attn_implementation()
+
+
+def in_torch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What one of transformers' functions does in torch's operations, whichever packages of kernels are installed."""
+    if isinstance(function, torch.nn.Module):  # The package `kernels` has wrapped it once more.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    unwrapped: Callable[..., Any] = inspect.unwrap(function)
+    return unwrapped
 
 
 def layer_class_names(module: PreTrainedModel) -> Collection[str]:

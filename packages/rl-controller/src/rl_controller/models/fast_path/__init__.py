@@ -3,7 +3,6 @@
 from rl_controller.models.fast_path.attention import KEYWORD, Attention, causal_attention, fused_attention
 from rl_controller.models.fast_path.compiling import Compiled, varying, worth_compiling
 from rl_controller.models.fast_path.convolution import Windows
-from rl_controller.models.fast_path.kinds import recurrent_modules
 from rl_controller.models.fast_path.lean import (
     LeanLayer,
     Projections,
@@ -43,7 +42,6 @@ __all__ = [
     "fused_attention",
     "is_stock",
     "ranges",
-    "recurrent_modules",
     "rms_norm",
     "rotate",
     "scan_runs",

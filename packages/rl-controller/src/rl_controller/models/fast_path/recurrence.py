@@ -1,7 +1,7 @@
 """The seam through which an unmodified transformers model runs convolutions and recurrences of ours.
 
 transformers has no interface for these. But each family's module has its own copy of the same few functions, which we
-wrap. Outside `recurring`, a wrapper calls the function that it replaced.
+wrap. Outside `recurring`, a wrapper does what transformers does.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
+
+from rl_controller.models import compat
 
 CONVOLUTION, DELTA_RULE, MAMBA2 = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan"
 
@@ -63,6 +65,7 @@ class Recurrence(Protocol):
 
 
 _current: ContextVar[Recurrence | None] = ContextVar("recurrence", default=None)
+_exact: ContextVar[bool] = ContextVar("exact", default=False)
 
 
 @contextlib.contextmanager
@@ -75,6 +78,16 @@ def recurring(recurrence: Recurrence | None) -> Iterator[None]:
         _current.reset(token)
 
 
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """Inside, transformers' functions don't call installed kernels, whose float32 products have only 10 bits."""
+    token = _exact.set(True)
+    try:
+        yield
+    finally:
+        _exact.reset(token)
+
+
 def functions_of(layer: nn.Module) -> dict[str, Any]:
     """The names in the Python module that defines this layer."""
     return vars(sys.modules[type(layer).__module__])
@@ -85,13 +98,23 @@ def wrap_functions(layer: nn.Module) -> None:
     functions = functions_of(layer)
     for name, ours in {CONVOLUTION: _convolution, DELTA_RULE: _delta_rule, MAMBA2: _mamba2}.items():
         if name in functions and getattr(functions[name], "func", None) is not _dispatch:
-            functions[name] = functools.partial(_dispatch, ours, functions[name])
+            functions[name] = functools.partial(_dispatch, ours, functions[name], compat.in_torch(functions[name]))
 
 
-def _dispatch(ours: Callable[..., Any], theirs: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    if (recurrence := _current.get()) is None:
-        return theirs(*arguments, **keywords)
-    return ours(recurrence, *arguments, **keywords)
+def _dispatch(
+    ours: Callable[..., Any],
+    theirs: Callable[..., Any],
+    theirs_in_torch: Callable[..., Any],
+    /,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
+    if (recurrence := _current.get()) is not None:
+        return ours(recurrence, *arguments, **keywords)
+    # Some versions of transformers would hand a CPU's tensors to a GPU's kernels.
+    if _exact.get() or any(isinstance(x, Tensor) and x.is_cpu for x in arguments):
+        return theirs_in_torch(*arguments, **keywords)
+    return theirs(*arguments, **keywords)
 
 
 def _convolution(

@@ -5,7 +5,6 @@ embeddings are NaN, so that whatever crosses a boundary shows, however faint it 
 """
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +15,10 @@ from transformers import PreTrainedModel
 
 from rl_controller.models import compat
 from rl_controller.models.fast_path.attention import IMPLEMENTATION, causal_attention
-from rl_controller.models.fast_path.kinds import AttentionLayer, recurrent_modules, settings
+from rl_controller.models.fast_path.kinds import AttentionLayer, settings
 from rl_controller.models.fast_path.lean import make_lean
 from rl_controller.models.fast_path.norms import fuse_norms
 from rl_controller.models.fast_path.products import CAUSAL, Variant
-from rl_controller.models.fast_path.recurrence import wrap_functions
 from rl_controller.models.fast_path.spans import SHRUNKEN, Declined, observe_spans
 from rl_controller.models.fast_path.tree import TreeRecurrence
 
@@ -51,8 +49,6 @@ def take_fast_path(model: "CausalLM", text: PreTrainedModel) -> tuple[AttentionL
     scaling = []
     if model.scales_queries:
         scaling = [layer for layer in spans if layer.attn_temperature_tuning and not layer.use_rope]
-    for part in recurrent_modules([text]):
-        wrap_functions(part)
 
     with _shrunken(text.config.get_text_config(), scaling), contextlib.ExitStack() as undo:
         if any(span.size for span in spans.values()):
@@ -78,17 +74,6 @@ def take_fast_path(model: "CausalLM", text: PreTrainedModel) -> tuple[AttentionL
     for layer, span in spans.items():
         vars(layer)["rl_span"] = span
     return tuple(AttentionLayer(spans[layer], values) for layer, values in cache_values.items())
-
-
-@contextlib.contextmanager
-def without_advice_on_kernels() -> Iterator[None]:
-    """transformers' recurrent layers advise to install kernels, which the fast path would not call."""
-    logger = logging.getLogger("transformers.integrations.hub_kernels")
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
 
 
 @contextlib.contextmanager
