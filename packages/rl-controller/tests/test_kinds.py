@@ -22,6 +22,7 @@ from rl_controller.models.fast_path import (
     Span,
     TreeRecurrence,
     products,
+    recurrence,
     runs,
     scan,
     trial,
@@ -110,6 +111,21 @@ def test_the_trial_catches_a_response_that_starts_without_its_prompts_state(monk
 def test_norms_are_fused_by_their_form(family, centred):
     norms = [part for part in load(tiny.model_path(family)).module.modules() if type(part).__name__.endswith("RMSNorm")]
     assert {(isinstance(norm, FusedNorm), norm.rl_form.centred) for norm in norms} == {(True, centred)}
+
+
+@pytest.mark.parametrize("family", ["granite-hybrid", "llama4", "qwen3.5-moe", "gpt-oss"])
+def test_rounding_that_changes_a_route_does_not_fail_the_trial(family):
+    class OtherRoutes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            if function not in (torch.topk, torch.Tensor.topk) or not arguments[0].isnan().any():
+                return result
+            # Only the packed pass has poisoned tokens. In it, every token prefers other experts.
+            indices = (result.indices + 1) % arguments[0].shape[-1]
+            return type(result)((arguments[0].gather(-1, indices), indices))
+
+    with OtherRoutes():
+        assert load(tiny.model_path(family), "bfloat16").declined is None
 
 
 def test_a_norm_of_another_form_keeps_its_own_code(monkeypatch):

@@ -19,6 +19,7 @@ from rl_controller.models.fast_path.kinds import AttentionLayer, settings
 from rl_controller.models.fast_path.lean import make_lean
 from rl_controller.models.fast_path.norms import fuse_norms
 from rl_controller.models.fast_path.products import CAUSAL, Variant
+from rl_controller.models.fast_path.routes import Routes
 from rl_controller.models.fast_path.spans import SHRUNKEN, Declined, observe_spans
 from rl_controller.models.fast_path.tree import TreeRecurrence
 
@@ -112,8 +113,14 @@ class _Probe:
             positions[places], self._previous[places] = np.arange(len(places)), np.append(-1, places[:-1])
         self._ids, self._positions = model.tensor(ids)[None], model.tensor(positions)[None]
 
-        expected = [model.hidden(self._ids[:, places]) for places in self._sequences[:2]]
-        self._expected = torch.cat([*expected, expected[0][: len(anew)]])
+        passes = []
+        for places in self._sequences[:2]:
+            with Routes(len(places)) as routes:
+                passes.append([model.hidden(self._ids[:, places]), *routes.chosen])
+        # The third sequence is the start of the first.
+        joined = (torch.cat([one, other, one[: len(anew)]]) for one, other in zip(*passes, strict=True))
+        self._expected, *self._routes = joined
+        self._compared = model.tensor(np.concatenate(self._sequences))
 
     def agrees(self) -> bool:
         model, keys = self._model, list[Tensor]()
@@ -136,6 +143,7 @@ class _Probe:
 
         self.cache_values.clear()
         recurrence = TreeRecurrence(self._previous, model.device.place)
-        with model.module.get_input_embeddings().register_forward_hook(poison):
+        routes = Routes(self._ids.shape[1], self._compared, self._routes)
+        with model.module.get_input_embeddings().register_forward_hook(poison), routes:
             hidden = model.hidden(self._ids, attention, recurrence=recurrence, position_ids=self._positions)
-        return agree(hidden[np.concatenate(self._sequences)], self._expected, model.dtype)
+        return agree(hidden[self._compared], self._expected, model.dtype)
