@@ -83,7 +83,8 @@ class _RmsNorm(torch.autograd.Function):
         wide = x.to(torch.float32, copy=True)
         scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return wide.mul_(scale).to(x.dtype).mul_(weight)
+        # A centred norm's weight is float32, and its result is rounded only once.
+        return wide.mul_(scale).to(weight.dtype).mul_(weight).to(x.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
