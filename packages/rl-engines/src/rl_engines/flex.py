@@ -46,16 +46,15 @@ class FlexTree:
             assert cap is not None
             return cap * (score / cap).tanh()
 
-        arguments: list[Any] = [query, key, value, None if cap is None else capped, mask, scale]
-        output: Any
+        arguments = query, key, value, None if cap is None else capped, mask, scale
         if sinks is None:
             output = flex_attention(*arguments, enable_gqa=True, kernel_options=options)
         else:
             wanted = AuxRequest(lse=True)
             output, totals = flex_attention(*arguments, enable_gqa=True, kernel_options=options, return_aux=wanted)
+            assert totals.lse is not None
             output = (output * (totals.lse - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
-        result: Tensor = output[0].transpose(0, 1)
-        return result
+        return output[0].transpose(0, 1)
 
     def mask(self, span: Span) -> BlockMask:
         ends, depths, firsts = self._ends, self._depths, self._firsts[span]

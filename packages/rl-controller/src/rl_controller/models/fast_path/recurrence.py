@@ -96,7 +96,8 @@ def functions_of(layer: nn.Module) -> dict[str, Any]:
 def wrap_functions(layer: nn.Module) -> None:
     """Wraps the functions of this recurrent layer's family, once."""
     functions = functions_of(layer)
-    for name, ours in {CONVOLUTION: _convolution, DELTA_RULE: _delta_rule, MAMBA2: _mamba2}.items():
+    replacements: dict[str, Callable[..., Any]] = {CONVOLUTION: _convolution, DELTA_RULE: _delta_rule, MAMBA2: _mamba2}
+    for name, ours in replacements.items():
         if name in functions and getattr(functions[name], "func", None) is not _dispatch:
             functions[name] = functools.partial(_dispatch, ours, functions[name], compat.in_torch(functions[name]))
 

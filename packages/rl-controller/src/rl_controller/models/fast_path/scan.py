@@ -35,7 +35,7 @@ def scan_by_chunks(runs: Runs, inputs: ScanInputs, states: Tensor | None) -> tup
 
     def in_chunks(x: Tensor) -> Tensor:
         """[chunks, heads, tokens, ...]"""
-        gathered = x.index_select(0, chunks.tokens.flatten()).unflatten(0, chunks.tokens.shape)
+        gathered: Tensor = x.index_select(0, chunks.tokens.flatten()).unflatten(0, chunks.tokens.shape)
         return gathered.transpose(1, 2).contiguous().float()
 
     def for_each_head(x: Tensor) -> Tensor:
