@@ -9,7 +9,7 @@ import torch
 import tiny
 from projects import samples, weights
 from rl_config import ConfigError
-from rl_config.algorithm import Preset
+from rl_config.algorithm import OFFLINE, Preset
 from rl_engines import FsdpEngine
 from rl_trainer import TrainingError
 from rl_trainer.run.files import read_lines
@@ -30,7 +30,7 @@ def gradients(monkeypatch):
 
 
 @pytest.mark.parametrize("updates", [1, 4])
-@pytest.mark.parametrize("name", get_args(Preset))
+@pytest.mark.parametrize("name", [name for name in get_args(Preset) if name not in OFFLINE])
 def test_each_preset_raises_the_reward(run, name, updates):
     settings = [f"algorithm.name={name}", f"algorithm.updates_per_step={updates}", "rollout.samples_per_prompt=16"]
     if name == "dapo":

@@ -252,7 +252,13 @@ def test_a_service_that_keeps_refusing_is_named_and_given_up_on(serve, score, ca
 
 
 def test_samples_that_a_service_fails_on_cost_no_others(serve, score):
-    loop, _ = serve(lambda request: (500, "") if request.body["completion"] == "!" else (200, 1), concurrency=1)
+    def answer(request):
+        if request.body["completion"] != "!":
+            return 200, 1
+        time.sleep(0.05)  # Longer than the wait between tries, so that one of these is always ready for its next.
+        return 500, ""
+
+    loop, _ = serve(answer, concurrency=1)
     assert [s.reward for s in score(loop, *"!!!" + "a" * 20)] == [None] * 3 + [1] * 20
 
 

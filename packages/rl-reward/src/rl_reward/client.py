@@ -18,6 +18,8 @@ from rl_reward.protocol import over_limit
 from rl_reward.silence import Silence
 
 _FREE_TRIES = 20
+_LET_PASS = 8
+"""How many later requests go before one that the service has refused. They show whether it refuses all."""
 
 
 class Failure(Exception):
@@ -110,6 +112,8 @@ class Client:
                 free += 1
             else:
                 counted += 1
+                if counted == 1 and setback.status:
+                    age += _LET_PASS
             if counted > self._config.retries:
                 problem = f"{setback}, on the last of {counted + free} tries ({self._key}.retries)"
                 # A single try says too little about the service.

@@ -61,7 +61,7 @@ class Lifecycle:
         self._validate: Validate | None = None
         self._step: Step | None = None
         self._trial_row: Batch | None = None
-        self._has_begun = self._has_ended = False
+        self._has_begun = self._has_ended = self._has_diverged = False
         self._can_save = True
         roles.check_signals = self._stop_if_signalled
 
@@ -148,6 +148,8 @@ class Lifecycle:
 
     def publish(self) -> None:
         if self.roles.engines:
+            if self._step and self._save_is_due(self._step.number):
+                self._try_actor()  # Now, while it has the devices.
             with phase("training"):
                 self.roles.publish(self._step.number if self._step else self.saver.step)
 
@@ -244,15 +246,18 @@ class Lifecycle:
         overdue = self._folder.minutes_since_save() >= (trainer.save_every_minutes or math.inf)
         return step == trainer.steps or _every(trainer.save_every, step) or overdue
 
-    def _save_unless_diverged(self) -> None:
-        """Tries the actor on one row first, so that weights that have diverged displace no checkpoint."""
+    def _try_actor(self) -> None:
+        """Scores one row with the actor, if it has changed since the last try."""
         if (row := self._trial_row) is not None:
             with self.calling("actor") as actor:
-                logprobs = actor.score(row).flat("scores")
-            if not logprobs.isfinite().all():
-                self._can_save = False
-                raise self._divergence()
+                self._has_diverged = not actor.score(row).flat("scores").isfinite().all()
             self._trial_row = None
+
+    def _save_unless_diverged(self) -> None:
+        """Tries the actor first, so that weights that have diverged displace no checkpoint."""
+        self._try_actor()
+        if self._has_diverged:
+            raise self._divergence()
         self._save()
 
     def _save(self) -> None:
@@ -266,7 +271,7 @@ class Lifecycle:
         if lacks_memory(error):
             traceback.clear_frames(error.__traceback__)
         workers_are_whole = not isinstance(error, WorkerError) or all(g.recover() for g in self.roles.engines.values())
-        if self._can_save and workers_are_whole and self.saver.can_save:
+        if self._can_save and not self._has_diverged and workers_are_whole and self.saver.can_save:
             self._save()
         elif self.saver.step > self._folder.saved_step and not isinstance(error, TrainingError | WorkerError):
             log.warning(
