@@ -17,6 +17,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 PACKAGES = ["rl-config", "rl-controller", "rl-engines", "rl-rollout", "rl-reward", "rl-trainer"]
 EXAMPLES = "tests-integration/test_examples.py"
+# For an install without the workspace's pins, but with its date.
+UNLOCKED = ["--quiet", "--no-config", "--exclude-newer", nox.project.load_toml()["tool"]["uv"]["exclude-newer"]]
 
 
 def sync(session, *selection):
@@ -110,6 +112,22 @@ def reasoning_gym(session):
     run_in_parallel(session, "tests-backends/reasoning_gym_tasks")
 
 
+def library_session(library, *requirements):
+    @nox.session(name=library)
+    def tests(session):
+        """One environment library's adapter, against the library itself."""
+        sync(session, "--package", "rl-trainer", "--group", "test", "--extra", library)
+        if requirements:
+            session.install(*UNLOCKED, *requirements)
+        run_in_parallel(session, f"tests-backends/libraries/test_{library}.py")
+
+
+library_session("mcp")
+# These two aren't in the lock, because their pins clash with each other's and with the workspace's.
+library_session("openenv", "openenv==0.10.0")
+library_session("verifiers", "--editable", "packages/rl-rollout[verifiers]")
+
+
 @nox.session(python=False)
 def packaging(session):
     """Wheels and a git URL installed outside the checkout, and each package's README with that package alone."""
@@ -121,13 +139,11 @@ def packaging(session):
 def lowest(session, package):
     """One package's tests on the lowest versions that it declares. The backends each allow only one release."""
     extras = {"rl-controller": "[models,vision]", "rl-trainer": "[mlflow,tensorboard,vision,wandb]"}.get(package, "")
-    # Without the workspace's pins, but with its date.
-    install = ["--quiet", "--no-config", "--exclude-newer", nox.project.load_toml()["tool"]["uv"]["exclude-newer"]]
-    session.install(*install, "--resolution", "lowest-direct", "--editable", f"packages/{package}{extras}")
+    session.install(*UNLOCKED, "--resolution", "lowest-direct", "--editable", f"packages/{package}{extras}")
     # The test tools come after, at their newest, and may not raise anything.
     pins = Path(session.create_tmp(), "pins.txt")
     pins.write_text(session.run("uv", "pip", "freeze", "--quiet", "--exclude-editable", silent=True))
-    session.install(*install, "--constraints", pins, "--group", f"packages/{package}/pyproject.toml:test")
+    session.install(*UNLOCKED, "--constraints", pins, "--group", f"packages/{package}/pyproject.toml:test")
     run_in_parallel(session, f"packages/{package}")
 
 

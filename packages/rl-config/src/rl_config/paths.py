@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 from rl_config.schema import Config
 from rl_config.sections.data import SourceConfig
 from rl_config.sections.rollout import RolloutConfig
+from rl_config.support.endpoints import is_url
 from rl_config.support.reasoning_gym import PREFIX as GYM_PREFIX
+from rl_config.support.task_sets import PREFIX as TASK_SET_PREFIX
+from rl_config.support.task_sets import file_of
 
 _NAME = r"\w[\w.-]*"
 _SPLIT = r"\w[\w.-]*(?:\[[^\[\]]*\])?"
@@ -48,11 +51,15 @@ def make_absolute(config: Config, folder_of: Callable[[str], Path]) -> None:
         return absolute(path, key) if isinstance(path, str) and not is_hub_model(path, folder_of(key)) else path
 
     def data_path(path: str, key: str) -> str:
-        return path if path.startswith(GYM_PREFIX) or hub_dataset(path, folder_of(key)) else absolute(path, key)
+        if file := file_of(path):
+            return TASK_SET_PREFIX + absolute(file, key) + path.removeprefix(TASK_SET_PREFIX + file)
+        if path.startswith((GYM_PREFIX, TASK_SET_PREFIX)) or hub_dataset(path, folder_of(key)):
+            return path
+        return absolute(path, key)
 
     def code_path(name: Any, key: str) -> Any:
-        match = re.fullmatch(r"(.*\.(?:py|ya?ml))(:[^:/]*)?", name or "")
-        return absolute(match[1], key) + (match[2] or "") if match else name
+        match = re.fullmatch(r"(.*\.(?:py|ya?ml|json))(:[^:/]*)?", name or "")
+        return absolute(match[1], key) + (match[2] or "") if match and not is_url(name) else name
 
     def episode_paths(section: RolloutConfig | SourceConfig, key: str) -> None:
         section.tools = [code_path(tool, f"{key}.tools.{index}") for index, tool in enumerate(section.tools)]

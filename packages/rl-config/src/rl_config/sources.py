@@ -8,6 +8,7 @@ from typing import Any
 
 from rl_config.schema import Config
 from rl_config.sections.data import SourceConfig
+from rl_config.support.task_sets import file_of
 
 DATA_KEYS = ("prompt_key", "answer_key", "system_prompt")
 EPISODE_KEYS = ("tools", "environment", "agent")
@@ -96,6 +97,8 @@ def source_names(config: Config) -> set[str]:
 
 def _default_name(path: str) -> str:
     """A file's name without its suffix, a hub data set's without its owner, or the task of `library:task`."""
+    if file := file_of(path):
+        return PurePath(file).stem
     if os.path.isabs(path):
         return PurePath(PurePath(path).name.partition("@")[0]).stem
     first, *rest = re.split("[:?]", path)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rl_rollout.agents import load_agent
     from rl_rollout.base import Generation, Request, Sampler, SamplingParams
     from rl_rollout.contract import ReplicaPlan, SamplerServer, SamplerWorker
+    from rl_rollout.environments.libraries import task_set_rows
     from rl_rollout.hosts.failure import Outage
     from rl_rollout.local.sampler import LocalSampler, rows_that_fit
     from rl_rollout.managed import ManagedSampler
@@ -44,6 +45,7 @@ _MODULES = {
     "load_agent": "rl_rollout.agents",
     "rows_that_fit": "rl_rollout.local.sampler",
     "single_turn": "rl_rollout.agent",
+    "task_set_rows": "rl_rollout.environments.libraries",
 }
 __all__ = [
     "AgentLoop",
@@ -67,6 +69,7 @@ __all__ = [
     "load_agent",
     "rows_that_fit",
     "single_turn",
+    "task_set_rows",
 ]
 
 

@@ -36,11 +36,17 @@ class RolloutConfig:
     timeout_seconds: float = setting(600.0, "A replica with requests that does nothing for so long is stuck.", above=0)
     max_restarts: int = setting(3, "Restarts of a dead or stuck replica, within one step.", at_least=0)
     tools: list[str] = setting(
-        [], "What the model may call: `python`, `file.py:function`, a `file.py`, or a tool config."
+        [],
+        "What the model may call: `python`, `file.py:function`, a `file.py`, a tool config, "
+        "or MCP servers as a URL or a `.json` file.",
     )
     sandbox: SandboxConfig = setting(SandboxConfig(), "Where the tool `python` runs the model's programs.")
-    environment: str | None = setting(None, "`file.py:Class` with `reset`, and `step` or methods that are tools.")
-    agent: str | None = setting(None, "`file.py:function` that runs an episode against an OpenAI-compatible URL.")
+    environment: str | None = setting(
+        None, "`file.py:Class` with `reset`, and `step` or methods that are tools; or an OpenEnv server's URL."
+    )
+    agent: str | None = setting(
+        None, "`file.py:function` that runs an episode against an OpenAI-compatible URL; or `verifiers`."
+    )
     max_turns: int = setting(8, "The most turns of the model in one episode.", at_least=1)
     tool_timeout_seconds: float = setting(
         60.0, "Time limit of a tool call, of an agent between turns, and of waiting for their server.", above=0

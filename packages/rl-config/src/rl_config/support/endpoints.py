@@ -50,6 +50,11 @@ def is_loopback(host: str) -> bool:
     return host.rpartition(".")[2] == "localhost"
 
 
+def is_url(entry: str) -> bool:
+    """Whether a setting that may name a file or a server names a server."""
+    return entry.startswith(("http://", "https://"))
+
+
 def takes_proxy(host: str) -> bool:
     """Whether the environment's proxy applies. A server that listens everywhere prints 0.0.0.0 as its address."""
     return not is_loopback(host) and host not in ("0.0.0.0", "::")

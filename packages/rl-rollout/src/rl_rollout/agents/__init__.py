@@ -9,6 +9,7 @@ from rl_config import ConfigError, DataConfig, RolloutConfig
 from rl_rollout.agent import AgentLoop
 from rl_rollout.agents.endpoint_loop import EndpointLoop
 from rl_rollout.agents.tool_loop import ToolLoop
+from rl_rollout.environments.libraries import TaskSets
 from rl_rollout.template import ChatTemplate
 
 
@@ -42,7 +43,7 @@ def load_agent(
             raise ConfigError("An agent runs its own tools, so it can't be used with tools or an environment.")
         if data and data.system_prompt:
             raise ConfigError("data.system_prompt would be ignored: an agent writes its own messages. Put it there.")
-        return EndpointLoop(config, template, context_length, agent)
+        return EndpointLoop(config, template, context_length, TaskSets.of(data, agent, config.max_turns) or agent)
     if entries or environment is not None:
         return ToolLoop(config, template, context_length, entries, environment)
     return AgentLoop(tokenizer, template)

@@ -13,6 +13,7 @@ from rl_rollout.agents.outages import ServerWatch
 from rl_rollout.agents.server import ChatServer
 from rl_rollout.base import Sampler
 from rl_rollout.environments.agent_program import AgentProgram, AgentResult
+from rl_rollout.environments.libraries import TaskSets
 from rl_rollout.hosts.failure import Failure
 from rl_rollout.hosts.pool import Session
 from rl_rollout.template import ChatTemplate
@@ -23,10 +24,14 @@ _STARTING_SECONDS = 1.0
 
 
 class EndpointLoop(HostedLoop):
-    """`agent` is the setting's text, or the function."""
+    """`agent` is the setting's text, the function, or the task sets that verifiers plays."""
 
     def __init__(
-        self, config: RolloutConfig, template: ChatTemplate, context: int | None, agent: str | Callable[..., Any]
+        self,
+        config: RolloutConfig,
+        template: ChatTemplate,
+        context: int | None,
+        agent: str | Callable[..., Any] | TaskSets,
     ) -> None:
         super().__init__(config, template, context, "rollout.agent")
         self._server: ChatServer | None = None

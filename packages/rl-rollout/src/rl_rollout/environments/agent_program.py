@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rl_config import ConfigError
 from rl_config.support.code import load_object
+from rl_rollout.environments.libraries import TaskSets
 from rl_rollout.environments.results import as_reward, is_number
 from rl_rollout.hosts.calls import wait
 from rl_rollout.hosts.failure import Failure
@@ -23,13 +24,16 @@ class AgentResult(NamedTuple):
 
 @dataclass
 class AgentProgram:
-    entry: str | Callable[..., Any]
+    entry: str | Callable[..., Any] | TaskSets
 
     def load(self) -> None:
         proxies = urllib.request.getproxies()
         if proxies.keys() & {"http", "all"} and not {"*", "127.0.0.1"} & set(proxies.get("no", "").split(",")):
             os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
-        self._agent = load_object(self.entry, "rollout.agent") if isinstance(self.entry, str) else self.entry
+        if isinstance(self.entry, TaskSets):
+            self._agent = self.entry.load()
+        else:
+            self._agent = load_object(self.entry, "rollout.agent") if isinstance(self.entry, str) else self.entry
 
     def describe(self) -> None:
         try:

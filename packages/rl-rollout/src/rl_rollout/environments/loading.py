@@ -10,7 +10,9 @@ from typing import Any
 
 from rl_config import ConfigError, RolloutConfig
 from rl_config.support.code import load_module, load_object
+from rl_config.support.endpoints import is_url
 from rl_rollout.environments import verl
+from rl_rollout.environments.libraries import require_extra
 from rl_rollout.environments.python_tool import python_tool
 from rl_rollout.environments.schemas import Description, describe
 from rl_rollout.environments.tools import Tool, function_tool
@@ -38,6 +40,12 @@ def load_tools(entry: str | Callable[..., Any], what: str, config: RolloutConfig
     """The tools of one entry. `what` is its setting, and `config` is there for built-in tools."""
     if entry == "python":
         return [function_tool(python_tool(config.sandbox, config.tool_timeout_seconds), what)]
+    if isinstance(entry, str) and (is_url(entry) or entry.endswith(".json")):
+        require_extra("mcp", "mcp", f"{what}, as an MCP server,")
+        from rl_rollout.environments.mcp.tools import mcp_tools
+
+        seconds = config.tool_timeout_seconds
+        return mcp_tools(entry, what, min(seconds, _FIRST_CONTACT_SECONDS), seconds)
     if isinstance(entry, str) and entry.endswith((".yaml", ".yml")):
         return verl.config_tools(Path(entry), what)
     if isinstance(entry, str) and entry.endswith(".py"):
@@ -58,8 +66,15 @@ def _file_tools(file: str, what: str) -> list[Tool]:
     return tools
 
 
-def load_factories(entry: str | Factory | Mapping[str, Factory], what: str) -> dict[str | None, Factory]:
+def load_factories(
+    entry: str | Factory | Mapping[str, Factory], what: str, limit_seconds: float
+) -> dict[str | None, Factory]:
     """By the value of a row's `environment` column; or by None, if there is only one."""
+    if isinstance(entry, str) and is_url(entry):
+        require_extra("openenv", "websockets", f"{what}, as an OpenEnv server,")
+        from rl_rollout.environments.openenv.session import openenv_factory
+
+        return {None: openenv_factory(entry, what, limit_seconds)}
     found: Any = entry
     if isinstance(entry, str):
         where, _, name = entry.rpartition(":")

@@ -55,7 +55,8 @@ class ToolProgram:
         self._tools = [tool for what, entry in entries for tool in load_tools(entry, what, self.config)]
         self._factories: dict[str | None, Factory] = {}
         if self.environment_entry is not None:
-            self._factories = load_factories(self.environment_entry, "rollout.environment")
+            seconds = self.config.tool_timeout_seconds
+            self._factories = load_factories(self.environment_entry, "rollout.environment", seconds)
 
     def describe(self) -> Offer:
         seconds = self.config.tool_timeout_seconds

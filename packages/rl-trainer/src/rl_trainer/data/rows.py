@@ -11,10 +11,12 @@ from typing import Any
 
 from rl_config import Config, ConfigError, DataConfig, hub_dataset, named_sources, paths_of, require, source_names
 from rl_config.support.reasoning_gym import PREFIX as GYM_PREFIX
+from rl_config.support.task_sets import PREFIX as TASK_SET_PREFIX
 from rl_trainer.data.formats.arrow import dataset_rows, is_dataset
 from rl_trainer.data.formats.files import MAX_ROW_DEPTH, TOO_DEEP, numbered, read_file
 from rl_trainer.data.formats.hub import read_hub
 from rl_trainer.data.formats.reasoning_gym import read_reasoning_gym
+from rl_trainer.data.formats.task_sets import check_task_set_agents, read_task_set
 
 MAX_ROW_BYTES = 256 << 20
 
@@ -54,6 +56,9 @@ def read_rows(
         if isinstance(source, str) and source.startswith(GYM_PREFIX):
             name = source
             found = [_row(record, source, where) for where, record in read_reasoning_gym(source, key)]
+        elif isinstance(source, str) and source.startswith(TASK_SET_PREFIX):
+            name = source
+            found = [_row(record, source, where) for where, record in read_task_set(source, key)]
         elif isinstance(source, str) and (dataset := hub_dataset(source, Path.cwd())):
             name = source
             found = [_row(record, source, where) for where, record in read_hub(dataset, source, key, config)]
@@ -71,6 +76,7 @@ def read_split(config: Config, split: str, rows: Iterable[Mapping[str, Any]] | N
     key = f"data.{split}"
     if rows is None:
         require(config, key)
+        check_task_set_agents(config, split)
         if not (sources := named_sources(config, split)):
             return with_source_names(read_rows(getattr(config.data, split), key, config.data), config)
         return [

@@ -12,9 +12,10 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from rl_config import Config, source_settings
+from rl_config import Config, paths_of, source_settings
 from rl_config.storage import Unresolved, stored_tree
 from rl_config.support.redaction import redacted
+from rl_config.support.task_sets import file_of
 from rl_trainer.given import Given, name_of
 from rl_trainer.run.files import flatten
 
@@ -40,6 +41,8 @@ def code_pieces(config: Config, given: Given) -> dict[str, Piece]:
     for name, settings in source_settings(config).items():
         entries = [*settings.get("tools", []), settings.get("environment", ""), settings.get("agent", "")]
         references |= {f"source {name}.{index}": entry for index, entry in enumerate(entries)}
+    for entry in (*config.data.train, *config.data.val):
+        references |= {f"task set {Path(file).stem}": file for file in map(file_of, paths_of(entry)) if file}
     references |= {"data.curriculum": config.data.curriculum or ""}
     if config.trainer.mode == "train_only":
         references = {}

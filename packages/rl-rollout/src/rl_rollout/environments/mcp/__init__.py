@@ -1,0 +1,1 @@
+"""MCP servers as tools. It needs the extra `mcp`."""

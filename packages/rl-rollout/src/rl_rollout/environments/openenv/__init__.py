@@ -1,0 +1,1 @@
+"""OpenEnv servers as environments. It needs the extra `openenv`."""
