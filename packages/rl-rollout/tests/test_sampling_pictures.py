@@ -50,7 +50,7 @@ def test_the_router_tells_equal_ids_apart_by_their_pictures_and_a_group_sends_th
     (ids, first, _), (_, second, _), *_ = tiny_vision.prompts()
     keys = []
 
-    async def serve(key, request):
+    async def serve(key, request, on_partial):
         keys.append(key)
         return Generation([5], [0.0], "stop", [(0, 0)])
 

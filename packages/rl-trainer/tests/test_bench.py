@@ -47,7 +47,7 @@ def test_rl_bench_times_a_real_run_and_takes_its_settings(rl):
     status, output, _ = rl("bench", "--shape=tiny", "--workload=smoke", "--json", "rollout.max_new_tokens=3")
     (result,) = map(json.loads, output.splitlines())
     assert (status, result["workload"], result["counted_steps"], result["response_tokens"]) == (0, "smoke", 3, 3)
-    assert result["step_seconds"] >= result["sample_seconds"] + result["update_seconds"]
+    assert result["step_seconds"] == pytest.approx(result["sample_seconds"] + result["update_seconds"])
     assert result["update_ratio"] == pytest.approx(result["update_seconds"] / result["update_floor_seconds"])
     assert min(result["startup_seconds"], result["peak_memory_gib"], result["tflops"], result["gb_per_second"]) > 0
     assert describe(result).startswith("tiny smoke: sampling ")

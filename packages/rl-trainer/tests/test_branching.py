@@ -1,5 +1,6 @@
 """`trainer.resume_from`."""
 
+import json
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import tiny
 from projects import samples, weights
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
+from rl_trainer import train
 
 IN_ORDER = "data.shuffle=false", "rollout.samples_per_prompt=2"
 
@@ -55,8 +57,19 @@ def test_other_data_starts_at_its_first_row_and_the_parents_model_may_be_the_ref
 def test_what_does_not_fit_is_refused_before_anything_loads(run, project, monkeypatch):
     run()
     run("model.lora.rank=2", name="lora")
+    swapped = shutil.copytree(tiny.model_path(), project / "swapped")
+    tokenizer = json.loads((swapped / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (swapped / "tokenizer.json").write_text(json.dumps(tokenizer))
     monkeypatch.setattr(FsdpEngine, "__init__", lambda *_, **__: pytest.fail("A model was loaded."))
+    pairs = {"data": {"train": str(project / "pairs.jsonl")}, "algorithm": {"name": "dpo"}}
+    (project / "pairs.jsonl").write_text(json.dumps({"prompt": "a", "chosen": "b", "rejected": "c"}))
+    branch = {"steps": 3, "resume_from": str(project / "run"), "output_dir": str(project / "branch")}
+    with pytest.raises(ConfigError, match=r"DPO's reference is model.path.*run/model"):
+        train(pairs | {"model": {"path": tiny.model_path()}, "trainer": branch})
     for parent, setting, message in [
+        ("run", f"model.path={swapped}", "its tokenizer doesn't give 'a' the id"),
         ("run", f"model.path={tiny.model_path('qwen2')}", "don't fit model.path"),
         ("run", f"model.path={tiny.save_model(project / 'wide', intermediate_size=64)}", "has the shape"),
         ("run", "model.lora.rank=2", "model.lora.rank=0"),

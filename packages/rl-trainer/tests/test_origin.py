@@ -10,6 +10,7 @@ import pytest
 import projects
 import tiny
 from rl_config import ConfigError, load_config
+from rl_trainer.given import Given
 from rl_trainer.run.code import code_pieces
 from rl_trainer.run.origin import read_origin
 
@@ -80,7 +81,7 @@ def test_a_file_that_the_code_imports_counts(tmp_path, monkeypatch, override):
     config, found = load_config(None, [override.format(folder=tmp_path)]), []
     for limit in (1, 2):
         (tmp_path / "parts/second.py").write_text(f"LIMIT = {limit}\n")
-        found.append(set(code_pieces(config, []).values()))
+        found.append(set(code_pieces(config, Given()).values()))
     assert [piece.label for piece in found[1] - found[0]] == [str(tmp_path / "parts/second.py")]
 
 
@@ -91,7 +92,7 @@ def test_functions_from_python_and_short_values_from_the_environment_count(monke
         names = {"__name__": "notebook"}
         exec(f"BONUS = 1\ndef part(x): return x + BONUS\ndef score(x): return part(x)\n{source}", names)
         function = {"name": "exact_match", "kwargs": {"scale": "${oc.env:SCALE}", "access": "${oc.env:ACCESS}"}}
-        return code_pieces(load_config({"reward": {"functions": [function]}}), [(names["score"], 2)])
+        return code_pieces(load_config({"reward": {"functions": [function]}}), Given(rewards=[(names["score"], 2)]))
 
     assert pieces() == pieces("def unused(): pass") == pieces(key="other-made-up-key")
     assert pieces() not in [pieces("BONUS = 2"), pieces("def part(x): return -x"), pieces(scale="2")]

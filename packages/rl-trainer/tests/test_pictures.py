@@ -14,6 +14,7 @@ from projects import run_project, write_project
 from rl_config import ConfigError, DataConfig, load_config
 from rl_trainer import load_prompts
 from rl_trainer.data import pictures, read_rows, to_examples
+from rl_trainer.given import Given
 from rl_trainer.run.identity import contents
 from rl_trainer.sampling.experience import Experience
 from tiny_vision import picture
@@ -112,7 +113,7 @@ def test_a_bad_picture_names_its_row(project, monkeypatch, row, message):
 
 def test_a_runs_identity_follows_the_pixels_and_not_the_folder(project, tmp_path_factory):
     def identity(source):
-        return contents(examples(source), [], [])
+        return contents(examples(source), [], Given())
 
     moved = shutil.copytree(project, tmp_path_factory.mktemp("moved") / "project")
     assert identity(moved / "train.jsonl") == identity(project / "train.jsonl")
@@ -139,11 +140,12 @@ def test_a_prompts_length_counts_its_pictures_as_the_processor_is_set(project):
         (None, "model.processor.do_resize=false", "model.processor is for vision-language models"),
         ("idefics3", "data.shuffle=false", "line 3: .* idefics3 models take no videos"),
         ("qwen3_vl", "model.processor.sise=1", "model.processor.sise is no setting"),
-        ("qwen3_vl", "rollout.agent=reward.py:vowels", "line 1: this row has pictures, but rollout.agent"),
+        ("qwen3_vl", "rollout.agent=agent.py:solve", "line 1: this row has pictures, but rollout.agent"),
     ],
 )
 def test_pictures_are_never_dropped(project, monkeypatch, family, override, message):
     monkeypatch.chdir(project)
+    (project / "agent.py").write_text("def solve(row, url):\n    return 1\n")
     path = tiny_vision.model_path(family) if family else tiny.model_path()
     with pytest.raises(ConfigError, match=message):
         load_prompts(load_config(project / "config.yaml", [f"model.path={path}", override]))

@@ -45,6 +45,8 @@ class SamplerCapabilities:
     """It serves sequence classifiers too. Otherwise transformers does."""
     preallocates_cache: bool = False
     """On a GPU it takes all the cache that it is allowed at the start, and its activations are bounded."""
+    frees_behind_windows: bool = False
+    """It lets go of the keys and values of a sample's own tokens once they lie behind a layer's window."""
     library: str | None = None
     """A module that it needs, which the extra of the same name installs."""
     check_options: Callable[[Mapping[str, Any], ParallelConfig, str], None] = _refuse_options
@@ -64,6 +66,7 @@ SAMPLERS = {
         sleeps=True,
         takes_media=True,
         streams=True,
+        frees_behind_windows=True,
         check_options=_check_local_options,
     ),
     "vllm": SamplerCapabilities(

@@ -253,7 +253,9 @@ class Batch:
         tokens = len(self.flat("response_ids"))
         for name, values in flat_tensors.items():
             if values.is_nested or values.shape[:1] != (tokens,):
-                raise ValueError(f"column {name!r} has shape {tuple(values.shape)} for {tokens} response tokens")
+                advice = ". For a value for each row, use with_columns." if values.shape[:1] == (len(self),) else ""
+                shape = tuple(values.shape)
+                raise ValueError(f"column {name!r} has shape {shape} for {tokens} response tokens{advice}")
         offsets = columns.offsets_of(self["response_ids"])
         return self._with({name: columns.pack(values, offsets) for name, values in flat_tensors.items()})
 

@@ -86,8 +86,8 @@ class Estimator:
         rows = min(prompts * rollout.samples_per_prompt, at_once)
         prompt, response = self._lengths(self.policy)
         held, size = self.policy.cache_bytes, self._dtype.itemsize
-        # Only the local sampler is known to let go of what lies behind a window, and only of a sample's own tokens.
-        wanted = min(prompts, rows) * held(prompt, size) + rows * held(response, size, spans=serving.backend == "local")
+        spans = serving.capabilities.frees_behind_windows
+        wanted = min(prompts, rows) * held(prompt, size) + rows * held(response, size, spans=spans)
         if self.device.kind == "cpu":
             plain = self.policy.parameters - self.policy.quantized_parameters
             wanted += plain * self._dtype.itemsize  # Prepacked for the matrix kernel.

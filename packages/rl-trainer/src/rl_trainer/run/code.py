@@ -69,7 +69,7 @@ def has_custom_loop(checksums: Mapping[str, str]) -> bool:
 
 
 def _of_function(function: object) -> Piece:
-    return Piece(f"the function {name_of(function)}", _checksum(repr(list(_definition(function, set())))))
+    return Piece(f"the function `{name_of(function)}`", _checksum(repr(list(_definition(function, set())))))
 
 
 def _short_variables(config: Config) -> dict[str, Piece]:

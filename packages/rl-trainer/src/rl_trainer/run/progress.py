@@ -58,7 +58,7 @@ def _describe_step(config: Config) -> None:
     trainer, algorithm, samples = config.trainer, config.algorithm, config.rollout.samples_per_prompt
     prompts, warmup = trainer.prompts_per_step, config.critic.warmup_steps
     if is_offline(config):
-        say(f"Each step: {prompts} rows.")
+        say("Each step: 1 row." if prompts == 1 else f"Each step: {prompts} rows.")
         return
     text = f"Each step: {prompts} prompts x {samples} samples = {prompts * samples} samples"
     if trainer.mode == "rollout_only":

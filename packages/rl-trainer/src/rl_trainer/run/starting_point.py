@@ -62,6 +62,12 @@ class Parent:
                 f"{_KEY} needs a model to train, and trainer.mode=rollout_only loads none. "
                 f"Write the model with `rl export {source}`, and name that as model.path."
             )
+        begins_dpo = config.algorithm.name == "dpo" and self._saved.algorithm.name != "dpo"
+        if begins_dpo and config.model.path == self._saved.model.path:
+            raise ConfigError(
+                f"{_KEY}: DPO's reference is model.path, which is the model from before {self.run} trained it. "
+                f"Leave {_KEY} out, and set model.path to that run's result, such as {self.run / 'model'}."
+            )
         self._check_adapter(self._saved.model, config.model, "model")
         if has_critic(self._saved) and has_critic(config):
             self._check_adapter(critic_settings(self._saved)[0], critic_settings(config)[0], "critic.model")
@@ -106,7 +112,8 @@ class Parent:
             remedy = f"They were trained from {was['path']}."
             if models[key].lora.rank:
                 raise ConfigError(f"{refusal}: an adapter needs its base, and {difference}. {remedy}")
-            if misfit := _misfit(checkpoint / role, models[key]):
+            trained = origin.models_of(self._saved)[key]
+            if misfit := _misfit(checkpoint / role, models[key]) or _other_token(trained, models[key]):
                 raise ConfigError(f"{refusal}: {misfit}. {remedy}")
 
     def _adapted(self, start: StartingPoint, contents: Mapping[str, str]) -> StartingPoint:
@@ -148,3 +155,17 @@ def _misfit(saved: Path, model: ModelConfig) -> str | None:
     heads = ("lm_head.", "score.") if saved.name == "critic" else ()
     odd = sorted(name for name in wanted.keys() ^ shapes.keys() if not name.startswith(heads))
     return f"only one of them has {odd[0]}" if odd else None
+
+
+def _other_token(trained: ModelConfig, model: ModelConfig) -> str | None:
+    """A token that the weights know by another id than the model's tokenizer gives it."""
+    from rl_controller.models import load_tokenizer
+
+    try:
+        before = load_tokenizer(trained).get_vocab()
+    except ConfigError:
+        log.warning("%s is gone, so its tokenizer can't be compared with that of %s.", trained.path, model.path)
+        return None
+    now = load_tokenizer(model).get_vocab()
+    changed = sorted((number, token) for token, number in before.items() if now.get(token) != number)
+    return f"its tokenizer doesn't give {changed[0][1]!r} the id {changed[0][0]}" if changed else None

@@ -17,6 +17,7 @@ from rl_trainer.errors import LoopError, TrainingError
 from rl_trainer.export import save_model
 from rl_trainer.metrics import Metrics
 from rl_trainer.run.best import validation_interval
+from rl_trainer.run.display import say
 from rl_trainer.run.divergence import GradientGuard, divergence, shows_divergence
 from rl_trainer.run.files import safe_records
 from rl_trainer.run.folder import RunFolder
@@ -93,6 +94,8 @@ class Lifecycle:
 
     def check_step(self, number: int, caller: str) -> None:
         """Refuses any step but the current one, which outside the steps is the last finished."""
+        if not self._has_begun and number != self.saver.step:
+            raise LoopError(f"Take the step for session.{caller} from `for step in session.steps():`.")
         current = self._step.number if self._step else self.saver.step
         if not isinstance(number, int) or number != current:
             shown = number if isinstance(number, int) else f"a {type(number).__name__}"
@@ -205,6 +208,8 @@ class Lifecycle:
     def _end_run(self) -> None:
         step, self._has_ended = self.saver.step, True
         self._save_unless_diverged()
+        if step < self.config.trainer.steps:
+            say(f"The run ends early, after step {step}. Started again, it goes on with step {step + 1}.")
         if not self.roles.engines:
             return
         self._validate_once(step)
@@ -273,11 +278,17 @@ class Lifecycle:
         workers_are_whole = not isinstance(error, WorkerError) or all(g.recover() for g in self.roles.engines.values())
         if self._can_save and not self._has_diverged and workers_are_whole and self.saver.can_save:
             self._save()
-        elif self.saver.step > self._folder.saved_step and not isinstance(error, TrainingError | WorkerError):
+        elif isinstance(error, LoopError) or not isinstance(error, TrainingError | WorkerError):
+            self._warn_of_unsaved_steps()
+
+    def _warn_of_unsaved_steps(self) -> None:
+        if self.saver.step > self._folder.saved_step:
             log.warning(
-                "Step %d can't be saved after this failure, so the same command goes on after step %d.",
+                "Step %d can't be saved%s, so the same command goes on with step %d. For more checkpoints, set "
+                "trainer.save_every.",
                 self.saver.step,
-                self._folder.saved_step,
+                ", because the weights have changed since" if self.saver.weights_changed else " after this failure",
+                self._folder.saved_step + 1,
             )
 
     def _stop_if_signalled(self) -> None:
