@@ -28,8 +28,9 @@ configs:
 """
 
 
-def parquet(answers):
-    pyarrow.parquet.write_table(pyarrow.table({"answer": answers}), file := io.BytesIO())
+def parquet(answers, feature=None):
+    metadata = feature and {"huggingface": json.dumps({"info": {"features": {"answer": feature}}})}
+    pyarrow.parquet.write_table(pyarrow.table({"answer": answers}, metadata=metadata), file := io.BytesIO())
     return file.getvalue()
 
 
@@ -45,6 +46,8 @@ SETS = {
     "converted": {"train.csv": TABLE},
     "lines": {"train.jsonl.gz": gzip.compress(LINES)},
     "card": {"README.md": CARD, "bare.csv": b"a,007\n", "other.csv": b"q;answer\na;1,5\n"},
+    "listed": {"train.parquet": parquet([[1]], {"_type": "List", "feature": {"_type": "Value", "dtype": "int64"}})},
+    "future": {"train.parquet": parquet([1], {"_type": "OfALaterVersion"})},
     "typed": {"train.parquet": parquet(pyarrow.array([0.1], pyarrow.float32()))},
 }
 READ = {
@@ -81,6 +84,7 @@ def read(sources, key):
         return str(error)
 
 asked = json.loads(sys.argv[1])
+newer = [read([f"owner/{name}"], "data.train") for name in ("listed", "future")]
 online = [read([source], key) for source, key in asked]
 for name in "prefetched", "converted":
     datasets.load_dataset(f"owner/{name}")
@@ -89,7 +93,7 @@ datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = True
 offline = [read([source], key) for source, key in asked]
 earlier = [read([f"owner/{name}"], "data.train") for name in ("prefetched", "converted")]
 narrow = datasets.Dataset.from_dict({"answer": [2.7]}, datasets.Features(answer=datasets.Value("float32")))
-print(json.dumps([online, offline, earlier, read(narrow, "data.train")]))
+print(json.dumps([online, offline, earlier, read(narrow, "data.train"), newer]))
 """
 
 
@@ -144,7 +148,7 @@ def results(tmp_path_factory):
             output = subprocess.check_output(command, cwd=folder, env=environment)
         finally:
             server.shutdown()
-    return dict(zip(("online", "offline", "earlier", "in memory"), json.loads(output), strict=True))
+    return dict(zip(("online", "offline", "earlier", "in memory", "newer"), json.loads(output), strict=True))
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
@@ -162,6 +166,13 @@ def test_a_set_that_datasets_has_cached_is_never_read_with_guessed_types(results
     else:
         assert prefetched == ["007", "NA", "1.50"]
     assert "only a converted copy is cached" in converted
+
+
+def test_a_set_that_needs_a_newer_datasets_says_so(results):
+    listed, future = results["newer"]
+    advice = f"datasets {version('datasets')} can't read. Upgrade it"
+    assert advice in future
+    assert advice in listed if int(version("datasets").split(".")[0]) < 4 else listed == [[1]]
 
 
 def test_a_set_in_memory(results):

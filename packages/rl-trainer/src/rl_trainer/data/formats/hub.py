@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import re
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
@@ -46,6 +47,12 @@ def read_hub(dataset: HubDataset, source: str, key: str, config: DataConfig) -> 
     except ConfigError:
         raise
     except Exception as error:  # Its errors for network, access, subset and split share no narrower base.
+        if _has_unknown_feature(error):
+            raise ConfigError(
+                f"{key}: {source} has a type of column that datasets {datasets.__version__} can't read. Upgrade it "
+                "with `pip install --upgrade datasets`, which does no harm to the veomni extra that may hold it back. "
+                "Or download the set's files, and name those."
+            ) from None
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
         raise ConfigError(
             f"{key}: {source} is not a local file, and can't be loaded from the hub: {reason}. "
@@ -60,6 +67,15 @@ def read_hub(dataset: HubDataset, source: str, key: str, config: DataConfig) -> 
     if "Image(" in repr(split.features):  # They stay the bytes of their files. `datasets` would make pixels of them.
         return numbered(row for table in split.with_format("arrow").iter(256) for row in table_rows(table))
     return numbered(dataset_rows(split))
+
+
+def _has_unknown_feature(error: BaseException | None) -> bool:
+    """The error's class and text depend on the version and the feature, but it is always raised in one function."""
+    while error:
+        if any(frame.f_code.co_name == "generate_from_dict" for frame, _ in traceback.walk_tb(error.__traceback__)):
+            return True
+        error = error.__cause__
+    return False
 
 
 def _default_split(splits: Iterable[str], source: str, key: str) -> str:
