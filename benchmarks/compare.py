@@ -21,9 +21,10 @@ import workloads
 from rl_config import ConfigError, load_config
 from rl_controller.models import Device, load_info, load_tokenizer
 from rl_trainer import TrainingError
-from rl_trainer.commands.bench.floors import Floors, Rates
 from rl_trainer.commands.bench.timing import Timing, time_command, time_training
 from rl_trainer.commands.bench.workloads import FOR_CPUS, FOR_GPUS, SHAPES, WORKLOADS, Workload, save_model
+from rl_trainer.planning.floors import Floors
+from rl_trainer.planning.rates import Rates
 
 SIDES = ["ours", "trl", "trl-vllm"]
 TRL_SIDE = Path(__file__).with_name("trl_side.py").resolve()

@@ -13,7 +13,7 @@ from projects import run_project, samples, write_project
 from rl_config import load_config
 from rl_trainer import train
 from rl_trainer.commands.from_verl import convert
-from rl_trainer.planning.plan import Hardware, Plan
+from rl_trainer.planning.summary import summarize
 
 VERL_REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -93,7 +93,7 @@ def test_a_verl_command_line_converts_plans_and_runs(project, algorithm):
     line = f"{VERL_LINE} {algorithm} ARR.model.path={tiny.model_path()} critic.model.path={tiny.model_path()}"
     (project / "converted.yaml").write_text(convert(line.replace("ARR", "actor_rollout_ref").split())[0])
     config = load_config(project / "converted.yaml", ["model.dtype=float32"])
-    assert Plan.of(config).summary(Hardware.described(config))["fits"]
+    assert summarize(config)["fits"]
     assert_trained(history := train(config))
     assert history[-1]["val/openai/gsm8k/reward"] == history[-1]["val/reward"]
 

@@ -17,7 +17,7 @@ import torch
 from rl_config import load_config
 from rl_trainer.commands.bench.timing import time_training
 from rl_trainer.commands.bench.workloads import REWARD_FILE, SHAPES, Workload, save_model
-from rl_trainer.planning.plan import Hardware, Plan
+from rl_trainer.planning.summary import summarize
 from rl_trainer.run.files import json_line
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples" / "gpu"
@@ -50,7 +50,7 @@ def main():
         # A workload's prompts are up to a fifth longer than their mean.
         workload = Workload(PROMPTS[name], 0, config.data.max_prompt_tokens * 5 // 6 - 1, 0)
         data.write_text("".join(map(json_line, workload.rows(shape, STEPS + 1))))
-        planned = Plan.of(config).summary(Hardware.described(config))["memory"][0]["peak_gib"]
+        planned = summarize(config)["memory"][0]["peak_gib"]
         if not dry:
             torch.cuda.empty_cache()
             share = min((config.cluster.device_memory_gib - CONTEXT_GIB) / total_gib, 1)

@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM
 from rl_config import ConfigError, ModelConfig
 from rl_controller.models import ModelInfo, load_tokenizer
 from rl_trainer import TrainingError
-from rl_trainer.commands.bench.floors import Floors, Rates
 from rl_trainer.commands.bench.results import describe
 from rl_trainer.commands.bench.timing import time_command
 from rl_trainer.commands.bench.workloads import SHAPES, WORKLOADS, save_model
+from rl_trainer.planning.floors import Floors
+from rl_trainer.planning.rates import Rates
 
 H100 = Rates(800e12, 3.0e12)
 

@@ -5,11 +5,15 @@ import socket
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import GPT2Config, Qwen3Config
+from transformers import DeepseekV3Config, Gemma3TextConfig, GPT2Config, Qwen3Config, Qwen3MoeConfig
 
 from projects import PLACEMENTS
 from rl_config import ConfigError, load_config
+from rl_trainer.planning.floors import Floors, StepSize
+from rl_trainer.planning.hardware import Hardware
 from rl_trainer.planning.placement import place
+from rl_trainer.planning.plan import Plan
+from rl_trainer.planning.rates import Rates
 
 GPUS = [
     "rollout.backend=local",
@@ -100,33 +104,12 @@ def test_training_state_is_sharded_and_the_samplers_weights_are_not(plan, large)
     assert rollout["parts_gib"]["cache"] == pytest.approx((1024 + 4 * 10) * 147456 / 2**30, rel=0.01)
 
 
-def test_a_model_that_no_sampler_can_hold_is_said_to_be_so(rl, large):
-    assert "Each sampler holds the whole model" in rl("plan", "config.yaml", *large, "cluster.device_memory_gib=12")[1]
-
-
 def test_the_chosen_budget_leaves_room_for_the_critic(plan, large):
     sizes = [*large, "actor.devices=8", "rollout.max_new_tokens=2000"]
     (alone,), (beside,) = (plan(*sizes, f"algorithm.name={name}")["memory"] for name in ("grpo", "ppo"))
     assert beside["parts_gib"]["activations"] < alone["parts_gib"]["activations"] - 4
     (apart,) = plan(*sizes, "algorithm.name=ppo", "critic.options.head_chunk_tokens=512")["memory"]
     assert apart["parts_gib"]["runtime"] == 2 * beside["parts_gib"]["runtime"]
-
-
-@pytest.mark.parametrize(
-    ("overrides", "key"),
-    [
-        ("actor.devices=1", "actor.devices"),
-        ("actor.devices=8 rollout.max_new_tokens=16000 actor.options.gradient_checkpointing=false", "checkpointing"),
-    ],
-)
-def test_what_will_not_fit_comes_with_settings_that_do(plan, rl, large, overrides, key):
-    planned = plan(*large, *overrides.split())
-    assert not planned["fits"]
-    assert any(key in remedy for remedy in planned["remedies"])
-    for remedy in planned["remedies"]:
-        assert plan(*large, *overrides.split(), *remedy.split())["fits"]
-    out = rl("plan", "config.yaml", *large, *overrides.split())[1]
-    assert all(text in out for text in ("won't fit", planned["remedies"][0], "node 0", "[AR]", "gradients"))
 
 
 @pytest.mark.parametrize(
@@ -179,8 +162,16 @@ def test_sft_and_dpo_have_no_sampler_and_are_sized_by_their_rows(plan, rl, proje
     assert activations("dpo") == pytest.approx(activations("sft", "trainer.prompts_per_step=16"), rel=0.01)
     assert activations("sft") < activations("dpo") - 1
 
-    out = rl("plan", "config.yaml", *large, "algorithm.name=sft", "cluster.device_memory_gib=1")[1]
-    assert "Lower data.max_tokens," in out
+    out = rl(
+        "plan",
+        "config.yaml",
+        *large,
+        "algorithm.name=sft",
+        "data.max_tokens=30000",
+        "model.lora.rank=8",
+        "cluster.device_memory_gib=12",
+    )[1]
+    assert "data.max_tokens=" in out
     assert "rollout" not in out
 
 
@@ -203,3 +194,114 @@ def test_a_teacher_is_counted_and_lora_needs_no_reference(plan, large):
     assert taught["parts_gib"]["weights"] > alone["parts_gib"]["weights"] + 1.9
     assert ("teacher" in taught["roles"], adapted["roles"]) == (True, ["actor", "rollout"])
     assert adapted["parts_gib"]["optimizer"] < alone["parts_gib"]["optimizer"] / 100
+
+
+@pytest.fixture
+def planned_for(project, monkeypatch):
+    """Gives the plan, and the device that it is for."""
+    monkeypatch.chdir(project)
+
+    def make(*overrides):
+        config = load_config("config.yaml", overrides)
+        return Plan.of(config), Hardware.described(config).device
+
+    return make
+
+
+def test_auto_is_planned_for_the_gpus_described_whatever_is_installed_here(plan, rl, large, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("rl_config.serving.find_spec", lambda name: None)
+    auto = [*large, "rollout.backend=auto"]
+    planned = plan(*auto, "actor.devices=8")
+    assert planned["backends"] == {"rollout": "vllm"}
+    assert "rollout.backend=local" in planned["notes"][0]
+    assert plan(*auto, "model.lora.rank=8", "model.quantization=nf4")["backends"] == {"rollout": "local"}
+    assert "vLLM's range" in rl("plan", "config.yaml", *auto, "rollout.temperature=3")[2]
+    assert "set cluster.device=cuda" in rl("plan", "config.yaml", "cluster.address=auto", "cluster.device=auto")[1]
+
+
+def test_vllm_has_room_for_new_weights_and_keeps_its_graphs_while_it_sleeps(planned_for, large):
+    def phases(*overrides, at=0):
+        planned, device = planned_for(*large, "actor.devices=8", "rollout.backend=vllm", *overrides)
+        return planned.estimator(device).phases(at)
+
+    embedding, gib = 2 * 151936 * 4096, 2**30
+    shared, eager = phases(), phases("rollout.options.enforce_eager=true")
+    assert (shared["sync"]["weights"] - shared["sampling"]["weights"], shared["sync"]["cache"]) == (5 * embedding, 0)
+    assert (shared["actor"]["runtime"], eager["actor"]["runtime"]) == (4 * gib, 3 * gib)
+    assert phases("rollout.parallel.tensor=2")["actor"]["runtime"] == 4.5 * gib
+
+    # On devices of its own the cache stays through a sync, so by default it leaves room for one.
+    apart = ["cluster.colocate=false", "cluster.device_memory_gib=30"]
+    alone = phases(*apart, at=8)
+    assert alone["sync"]["cache"] == alone["sampling"]["cache"] > 4 * gib
+    assert sum(alone["sync"].values()) <= 28 * gib
+    greedy = phases(*apart, "rollout.memory_fraction=0.3", at=8)
+    assert sum(greedy["sampling"].values()) < 30 * gib < sum(greedy["sync"].values())
+    assert "sync" not in phases(*apart, "trainer.mode=rollout_only")
+
+
+def test_a_cache_smaller_than_one_sequence_is_refused_with_the_fraction_that_does(plan, planned_for, rl, large):
+    settings = [*large, "actor.devices=8", "rollout.backend=vllm", "rollout.max_new_tokens=30000"]
+    status, _, err = rl("plan", "config.yaml", *settings, "rollout.memory_fraction=0.053")
+    assert (status, "Raise it to 0.054 or more" in err) == (2, True)
+    assert plan(*settings, "rollout.memory_fraction=0.054")["fits"]
+    # A worker refuses it too, since only it may know its device. Left to itself, it takes enough.
+    planned, device = planned_for(*settings, "rollout.memory_fraction=0.053")
+    with pytest.raises(ConfigError, match="one whole sequence"):
+        planned.cache_budget(planned.placement.sampler, range(1)).bytes_on(device)
+    planned, device = planned_for(*settings, "cluster.device_memory_gib=36")
+    assert planned.cache_budget(planned.placement.sampler, range(1)).bytes_on(device) >= 31024 * 147456
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "token_bytes"),
+    [
+        ("large", "", 147456),
+        ("large", "rollout.options.kv_cache_dtype=fp8", 147456 / 2),
+        # Each device has at least one of the 8 key heads.
+        ("large", "rollout.parallel.tensor=16 rollout.parallel.pipeline=2", 147456 / 8 / 2),
+        ("latent", "rollout.parallel.tensor=8", 2 * (512 + 64) * 2),
+        # Five of six layers hold only their window and one batch.
+        ("windowed", "rollout.options.max_num_batched_tokens=2048", (1 + 5 * 3072 / 32768) * 2 * 1024 * 2),
+    ],
+)
+def test_one_sequence_takes_what_vllm_keeps_of_it(planned_for, large, project, model, overrides, token_bytes):
+    DeepseekV3Config(num_hidden_layers=2, max_position_embeddings=32768).save_pretrained(project / "latent")
+    Gemma3TextConfig(num_hidden_layers=6, sliding_window=1024).save_pretrained(project / "windowed")
+    settings = [f"model.path=./{model}", "rollout.backend=vllm", "trainer.mode=rollout_only", "rollout.devices=32"]
+    planned, device = planned_for(*large, *settings, f"rollout.max_new_tokens={32768 - 1024}", *overrides.split())
+    least = planned.estimator(device).least_cache(planned.placement.sampler)
+    assert 32768 * token_bytes < least < 1.01 * 32768 * token_bytes
+
+
+def test_a_steps_time_is_estimated_from_the_floors(plan, rl, large):
+    sizes = ["trainer.prompts_per_step=64", "rollout.samples_per_prompt=8", "rollout.max_new_tokens=256"]
+    settings = [*large, *sizes, "data.max_prompt_tokens=93", "model.lora.rank=0", "actor.offload_optimizer=always"]
+
+    def seconds(*overrides):
+        return plan(*settings, *overrides)["estimated_seconds"]
+
+    # The floors of the shape 8B on the workload gsm8k.
+    one = seconds()
+    assert one == pytest.approx({"sampling": 3.5, "training": 7.8, "step": 11.3}, abs=0.06)
+    assert seconds("--tflops=400", "--gb-per-second=1500")["step"] == pytest.approx(2 * one["step"])
+    assert seconds("algorithm.kl_coef=0.1")["training"] == pytest.approx(4 / 3 * one["training"])
+    assert seconds("algorithm.epochs_per_step=2")["training"] == pytest.approx(7 / 3 * one["training"])
+    # Each replica reads all the weights, so 8 don't sample 8 times as fast.
+    ahead = seconds("actor.devices=8", "cluster.colocate=false", "algorithm.max_staleness=1")
+    assert ahead["training"] == pytest.approx(one["training"] / 8)
+    assert ahead["step"] == ahead["sampling"] > one["sampling"] / 3
+
+    out = rl("plan", "config.yaml", *settings)[1]
+    assert all(text in out for text in ("Estimated time", "11 s or more", "800 TFLOP/s", "--tflops"))
+    assert rl("plan", "config.yaml", "--tflops=0")[0] == rl("plan", "config.yaml", "--gb-per-second=nan")[0] == 2
+
+
+def test_a_token_of_a_mixture_costs_only_its_own_experts(planned_for, project):
+    sizes = {"num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 64}
+    Qwen3MoeConfig(**sizes).save_pretrained(project / "mixture")
+    info = planned_for("model.path=./mixture")[0].policy
+    operations = Floors(info, StepSize(1, 1, 0, 1), 2).forward_seconds(Rates(1, 1))
+    # Qwen3-30B-A3B, whose 3.3 billion active parameters include an embedding of 0.3.
+    assert (info.parameters, operations) == pytest.approx((30.5e9, 2 * 3.03e9), rel=0.01)

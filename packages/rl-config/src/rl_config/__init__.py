@@ -6,14 +6,21 @@ as are `checks`, `storage` and `support`.
 
 from rl_config.algorithm import GROUP_ADVANTAGES, LOSSES, AlgorithmConfig, algorithm_parts
 from rl_config.backends import BACKENDS, ENTRY_POINTS, require_library
-from rl_config.checks.rules import require
+from rl_config.checks.rules import require, with_sampler
 from rl_config.critic import critic_settings, has_critic
 from rl_config.errors import ConfigError, renaming
 from rl_config.keys import lookup, with_values
 from rl_config.loading import load_config, load_stored
 from rl_config.paths import HubDataset, hub_dataset, is_hub_model
 from rl_config.roles import has_reference, has_sampler, is_offline
-from rl_config.samplers import SAMPLERS, SamplerCapabilities, installed_sampler, sampler_capabilities
+from rl_config.samplers import (
+    DEFAULT_SAMPLER,
+    GPU_SAMPLER,
+    SAMPLERS,
+    SamplerCapabilities,
+    installed_sampler,
+    sampler_capabilities,
+)
 from rl_config.schema import ClusterConfig, Config, TrainerConfig
 from rl_config.sections.data import DataConfig, SourceConfig
 from rl_config.sections.engine import CriticConfig, EngineConfig, FsdpOptions, OptimizerConfig
@@ -30,7 +37,7 @@ from rl_config.sections.reward import (
 )
 from rl_config.sections.rollout import RolloutConfig
 from rl_config.sections.sandbox import SandboxConfig
-from rl_config.serving import Serving, sampler_of, servings
+from rl_config.serving import Serving, sampler_of, sampler_on, servings
 from rl_config.sources import (
     episode_keys,
     named_sources,
@@ -46,7 +53,9 @@ from rl_config.values import parse_options
 
 __all__ = [
     "BACKENDS",
+    "DEFAULT_SAMPLER",
     "ENTRY_POINTS",
+    "GPU_SAMPLER",
     "GROUP_ADVANTAGES",
     "LOSSES",
     "SAMPLERS",
@@ -98,11 +107,13 @@ __all__ = [
     "reward_sources",
     "sampler_capabilities",
     "sampler_of",
+    "sampler_on",
     "servings",
     "source_configs",
     "source_names",
     "source_settings",
     "source_weights",
     "to_yaml",
+    "with_sampler",
     "with_values",
 ]

@@ -44,7 +44,7 @@ class SamplerCapabilities:
     classifies: bool = False
     """It serves sequence classifiers too. Otherwise transformers does."""
     preallocates_cache: bool = False
-    """On a GPU it takes all the cache that it is allowed at the start, and its activations are bounded."""
+    """On a GPU it takes all the cache that it is allowed at the start, and is planned for as vLLM is."""
     frees_behind_windows: bool = False
     """It lets go of the keys and values of a sample's own tokens once they lie behind a layer's window."""
     library: str | None = None

@@ -40,7 +40,7 @@ class Serving:
     @classmethod
     def for_sampler(cls, model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig) -> "Serving":
         return cls(
-            backend=_sampler_backend(model, rollout, cluster),
+            backend=_sampler_backend(model, rollout, cluster, _seems_cuda(cluster)),
             model=replace(model, lora=LoraConfig()),
             parallel=rollout.parallel,
             options=rollout.options,
@@ -67,6 +67,11 @@ class Serving:
 
 def sampler_of(config: Config) -> Serving:
     return Serving.for_sampler(config.model, config.rollout, config.cluster)
+
+
+def sampler_on(config: Config, *, cuda: bool, installed: bool = False) -> str:
+    """What `rollout.backend` means on a kind of device. `installed`: there the libraries are, even if not here."""
+    return _sampler_backend(config.model, config.rollout, config.cluster, cuda, installed)
 
 
 def servings(config: Config) -> list[Serving]:
@@ -128,16 +133,23 @@ def _size(parallel: ParallelConfig) -> int:
     return parallel.tensor * parallel.pipeline * parallel.data
 
 
-def _sampler_backend(model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig) -> str:
+def _sampler_backend(
+    model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig, on_cuda: bool, installed: bool = False
+) -> str:
     if rollout.backend != "auto":
         return rollout.backend
     if model.quantization:
         return DEFAULT_SAMPLER  # It alone shares the actor's 4 bits.
     if _size(rollout.parallel) > 1:
         return GPU_SAMPLER
-    # Asking torch would take seconds, and this is needed to report a mistake in the settings.
-    has_gpu = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    on_cuda = cluster.device == "cuda" or (cluster.device == "auto" and has_gpu)
-    if on_cuda and cluster.executor != "inline" and find_spec(str(SAMPLERS[GPU_SAMPLER].library)) and find_spec("ray"):
+    if not on_cuda or cluster.executor == "inline":
+        return DEFAULT_SAMPLER
+    if installed or (find_spec(str(SAMPLERS[GPU_SAMPLER].library)) and find_spec("ray")):
         return GPU_SAMPLER
     return DEFAULT_SAMPLER
+
+
+def _seems_cuda(cluster: ClusterConfig) -> bool:
+    """By the settings, or else by this machine. Asking torch or a cluster would delay the report of a mistake."""
+    has_gpu = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return cluster.device == "cuda" or (cluster.device == "auto" and has_gpu)

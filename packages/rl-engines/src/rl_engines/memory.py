@@ -6,6 +6,7 @@ import torch
 
 from rl_config import EngineConfig
 from rl_controller.models import NF4_BYTES, Device, ModelInfo
+from rl_controller.models.vision import Tower
 
 
 def tile_logits(kind: str) -> int:
@@ -84,8 +85,11 @@ class Footprint:
         info, size, budget = self.info, self.dtype.itemsize, self.budget(config)
         tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
         scored = min(response_tokens, tokens)
-        each = self._token_bytes(self.recomputes(tokens)) if trainable else self._layer_bytes
-        tokens, scored = -(-tokens // self.sequence), -(-scored // self.sequence)
+        layers = self._pass_bytes(tokens, 0, trainable)
+        if info.sees:
+            # Prompts may be all pictures, and responses so short that the pass is all prompts.
+            layers = max(layers, self._pass_bytes(tokens, min(pass_tokens - response_tokens, tokens), trainable))
+        scored = -(-scored // self.sequence)
         logits = min(scored, self.head_chunk_tokens) * info.vocab_size
         head = size * logits + 2 * 4 * min(logits, tile_logits(self.device.kind))
         if trainable and not info.adapter:
@@ -96,10 +100,18 @@ class Footprint:
             weights=weights,
             gradients=gradients,
             optimizer=optimizer,
-            activations=tokens * each + head + self._derived_bytes,
+            activations=layers + head + self._derived_bytes,
             max_tokens_per_micro_batch=budget,
             host=self._host_bytes if trainable and self.host_masters else 0,
         )
+
+    def _pass_bytes(self, tokens: int, pictured: int, trainable: bool) -> int:
+        """The layers' activations, with the vision tower's for the `pictured` tokens. Each rank may encode them all."""
+        tower = Tower.of(self.info.config) if pictured else None
+        recomputed = self.recomputes(tokens + (pictured * tower.patches_per_token if tower else 0))
+        each = self._token_bytes(recomputed) if trainable else self._layer_bytes
+        seeing = tower.activation_bytes(pictured, self.dtype.itemsize, trainable, recomputed) if tower else 0
+        return -(-tokens // self.sequence) * each + seeing
 
     def _shard(self, trainable: bool) -> tuple[int, int]:
         """This device's number of parameters that train, and its bytes of frozen ones."""

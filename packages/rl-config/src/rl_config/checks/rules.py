@@ -8,7 +8,7 @@ from rl_config.checks.reward import check_reward
 from rl_config.checks.sources import check_sources
 from rl_config.critic import critic_settings, has_critic
 from rl_config.errors import ConfigError
-from rl_config.keys import lookup, walk
+from rl_config.keys import lookup, walk, with_values
 from rl_config.roles import has_sampler
 from rl_config.schema import Config
 from rl_config.sections.data import DataConfig
@@ -24,6 +24,15 @@ def require(config: Config, *keys: str) -> None:
     for key in keys:
         if lookup(config, key) in (None, "", [], {}):
             raise ConfigError(f"{key} is required. {dict(walk())[key].help}")
+
+
+def with_sampler(config: Config, backend: str) -> Config:
+    """A copy in which `rollout.backend=auto` is settled. Refuses the settings that this backend can't honour."""
+    settled = with_values(config, {"rollout.backend": backend})
+    if backend != sampler_of(config).backend:
+        _check_temperatures(settled)
+        check_serving(sampler_of(settled), config.actor.devices)
+    return settled
 
 
 def check(config: Config) -> None:

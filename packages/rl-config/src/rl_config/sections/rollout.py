@@ -26,7 +26,7 @@ class RolloutConfig:
     parallel: ParallelConfig = setting(ParallelConfig(), "Layout of one replica.")
     memory_fraction: float | None = setting(
         None,
-        "Share of the device's total memory for the sampler's cache. Null: half of what weights and training leave.",
+        "Share of the device's total memory for the sampler's cache. Null: from what weights and training leave.",
         above=0,
         at_most=1,
     )

@@ -55,6 +55,14 @@ class ModelInfo:
         """Whether it is a vision-language model."""
         return sees(self.config)
 
+    @property
+    def active_layer_parameters(self) -> int:
+        """Those of a layer that one token passes through: of a mixture's experts, only the chosen ones."""
+        if not self.routers:
+            return self.layer_parameters
+        active = self.hidden_size * (2 * self.query_size + 2 * self.key_size + 3 * self.mlp_size)
+        return min(active, self.layer_parameters)
+
     def cache_bytes(self, tokens: int, itemsize: int, spans: bool = False) -> int:
         """What a sampler keeps for a sequence of this length. With `spans`, it lets go what lies behind a window."""
         if self.unpackable:

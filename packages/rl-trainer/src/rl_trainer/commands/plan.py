@@ -1,26 +1,38 @@
 """`rl plan`."""
 
 import sys
+from typing import Annotated
 
-from rl_config import load_config
+import typer
+
+from rl_config import ConfigError, load_config
 from rl_trainer.commands.common import ConfigFile, Json, Overrides
 from rl_trainer.data.task import require_model
 from rl_trainer.planning.drawing import draw
 from rl_trainer.run.files import json_line
 
 
-def plan(config_file: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
-    """Show which devices a run would use, and how much memory.
+def plan(
+    config_file: ConfigFile,
+    overrides: Overrides = None,
+    json: Json = False,
+    tflops: Annotated[
+        float | None, typer.Option(help="A device's multiply rate, from rl bench. Default on a GPU: an H100's.")
+    ] = None,
+    gb_per_second: Annotated[float | None, typer.Option(help="Its memory's bandwidth, likewise.")] = None,
+) -> None:
+    """Show which devices a run would use, how much memory, and about how long a step takes.
 
     It reads only the model's configuration. With cluster.device and cluster.device_memory_gib it plans for other
     hardware than this machine's.
     """
+    for option, rate in ("--tflops", tflops), ("--gb-per-second", gb_per_second):
+        if rate is not None and not 1e-6 <= rate <= 1e9:
+            raise ConfigError(f"{option}={rate:g} is no rate of a device. `rl bench` prints this machine's.")
     config = load_config(config_file, overrides or [])
     require_model(config)
 
-    from rl_trainer.planning.plan import Hardware, Plan
+    from rl_trainer.planning.summary import summarize
 
-    planned, hardware = Plan.of(config), Hardware.described(config)
-    planned.check(hardware.device.kind)
-    summary = planned.summary(hardware)
+    summary = summarize(config, tflops, gb_per_second)
     sys.stdout.write(json_line(summary) if json else draw(summary) + "\n")

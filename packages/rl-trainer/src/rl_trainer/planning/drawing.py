@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from rl_config import sampler_capabilities
-
 _LETTERS = {"actor": "A", "critic": "C", "reference": "F", "teacher": "T", "rollout": "R"}
 
 
@@ -26,7 +24,7 @@ def draw(summary: Mapping[str, Any]) -> str:
     ]
     if summary["assumed"]:
         lines.append(f"This machine has no such device, so common values stand for {' and '.join(summary['assumed'])}.")
-    return "\n".join([*lines, "", *_nodes(summary["nodes"]), "", *_memory(summary)])
+    return "\n".join([*lines, *summary["notes"], "", *_nodes(summary["nodes"]), "", *_memory(summary)])
 
 
 def _letter(role: str) -> str:
@@ -57,24 +55,36 @@ def _memory(summary: Mapping[str, Any]) -> list[str]:
         lines.append(f"{_span(*usage['devices']):9}{usage['fullest_in']:11}{sizes}")
     if summary["host_gib"] and summary["device"] != "cpu":
         lines.append(f"For each device that trains, {summary['host_gib']:.1f} GiB more stay in host memory.")
-    return [*lines, "", _verdict(summary)]
+    return [*lines, "", *_time(summary), "", *_verdict(summary)]
 
 
-def _verdict(summary: Mapping[str, Any]) -> str:
+def _time(summary: Mapping[str, Any]) -> list[str]:
+    seconds = summary["estimated_seconds"]
+    parts = ", ".join(f"{name} {_seconds(seconds[name])}" for name in ("sampling", "training") if seconds[name])
+    rates = f"{summary['tflops']:.4g} TFLOP/s and {summary['gb_per_second']:.0f} GB/s"
+    source = "" if summary["rates_given"] else " For your device's, pass --tflops and --gb-per-second from it."
+    return [
+        f"Estimated time of such a step, without rewards and syncs: {_seconds(seconds['step'])} or more ({parts}).",
+        f"These are the floors of rl bench at {rates}.{source}",
+    ]
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def _verdict(summary: Mapping[str, Any]) -> list[str]:
     if summary["fits"]:
-        return "It fits."
+        return ["It fits."]
     peak = max(usage["peak_gib"] for usage in summary["memory"])
     problem = f"It won't fit: a device needs about {peak:.1f} GiB, and has {summary['device_memory_gib']:.1f}."
-    sampler = summary["backends"].get("rollout")
-    too_large = 2 * (summary["parameters"] - summary["quantized_parameters"]) > summary["device_memory_gib"] * 2**30
-    if sampler and too_large and not sampler_capabilities(sampler).splits_replicas:
-        return (
-            f"{problem} Each sampler holds the whole model. Split it with rollout.parallel.tensor, on vLLM. "
-            "On one device, model.lora.rank=16 model.quantization=nf4 holds it in 4 bits."
-        )
     if not summary["remedies"]:
-        return f"{problem} Lower {' or '.join(summary['length_keys'])}, or choose a smaller model.path."
-    return f"{problem} It would with {' or with '.join(summary['remedies'])}."
+        return [f"{problem} No settings were found with which it would. Choose larger devices or a smaller model.path."]
+    remedies = zip(summary["remedies"], summary["remedy_costs"], strict=True)
+    return [
+        f"{problem} It would with any one of these lines:",
+        *(f"  {overrides}  # {cost}" if cost else f"  {overrides}" for overrides, cost in remedies),
+    ]
 
 
 def _span(first: int, last: int) -> str:

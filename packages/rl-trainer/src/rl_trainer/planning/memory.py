@@ -1,17 +1,21 @@
 """The memory that a run needs on each device, from the model's configuration alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
 from transformers import AutoConfig, AutoModel
 
-from rl_config import Config, ConfigError, ModelConfig, Serving, is_offline
+from rl_config import Config, ConfigError, ModelConfig, Serving
 from rl_config.checks import data_size
-from rl_controller.models import NF4_BYTES, Device, ModelInfo, loading
+from rl_controller.models import NF4_BYTES, Device, ModelInfo, load_info, loading
+from rl_controller.models.vision import Tower
 from rl_engines import Engine, EngineMemory, EngineRegistry
 from rl_rollout import rows_that_fit
+from rl_trainer.planning.lengths import largest_step, longest_sequence
 from rl_trainer.planning.placement import Placement
+from rl_trainer.planning.replica import ReplicaNeeds, kept_asleep
 from rl_trainer.planning.sizing import RUNTIME_BYTES, CacheBudget, Held, room_beside
 from rl_trainer.planning.trained import TrainedModel, by_process
 
@@ -45,11 +49,14 @@ class Estimator:
         for serving in guests:
             held = _total(self._resting(trains), self._served_weights(serving, trains))
             name = "sampling" if serving.name == "rollout" else serving.name
-            phases[name] = _total(held, {"cache": self._cache(serving, index)})
+            cache = {"cache": self._cache(serving, index)}
+            phases[name] = _total(held, cache, {"activations": self._serving_activations(serving)})
             if serving.name == "rollout" and trains:
-                # The actor's weights leave only once the sampler has its own.
+                # The cache sleeps. The actor's weights leave only once the sampler has its own.
                 staying = self._engine(*self.engines[0], self.device).weights - self._idle(*self.engines[0])["weights"]
-                phases["sync"] = _total(held, {"weights": staying})
+                phases["sync"] = _total(held, {"weights": staying + self._reload(serving)})
+            elif reload := self._reload(serving):
+                phases["sync"] = _total(held, cache, {"weights": reload})
         for model, info in self.engines if trains else []:
             others = [self._idle(other, size) for other, size in self.engines if other is not model]
             phases[model.role] = _total(self._active(model, info), *others)
@@ -57,6 +64,7 @@ class Estimator:
         if not placement.inline or not processes:
             processes += len(guests) - (index in placement.fused)
         runtime = {"runtime": processes * RUNTIME_BYTES[self.device.kind]}
+        runtime["runtime"] += sum(kept_asleep(serving) for serving in guests if self._preallocates(serving))
         return {name: _total(parts, runtime) for name, parts in phases.items()}
 
     def held_beside(self, role: str) -> int:
@@ -73,25 +81,58 @@ class Estimator:
         trains = index in self.placement.actor
         return sum(_total(self._resting(trains), self._served_weights(serving, trains)).values())
 
+    def least_cache(self, serving: Serving) -> int:
+        """Bytes without which the replica doesn't start. The `local` one goes over its limit for a sequence instead."""
+        needs = self._needs(serving)
+        return needs.least_cache if needs else 0
+
+    def beside_cache(self, serving: Serving, index: int) -> int:
+        """Bytes for taking new weights, on a device where the cache stays meanwhile."""
+        return 0 if index in self.placement.actor else self._reload(serving)
+
+    def _preallocates(self, serving: Serving) -> bool:
+        return serving.capabilities.preallocates_cache and self.device.kind != "cpu"
+
+    def _needs(self, serving: Serving) -> ReplicaNeeds | None:
+        if not self._preallocates(serving) or serving.task != "generate":
+            return None
+        model = serving.model
+        if not (info := self.policy if serving.name == "rollout" else _judge_info(model.path, model.trust_remote_code)):
+            return None
+        limits = filter(None, [longest_sequence(self.config, serving), info.context_length])
+        return ReplicaNeeds(serving, info, self.device, min(limits, default=0))
+
+    def _reload(self, serving: Serving) -> int:
+        needs = self._needs(serving) if serving.name == "rollout" and self.engines else None
+        return needs.reload if needs else 0
+
+    def _serving_activations(self, serving: Serving) -> int:
+        if needs := self._needs(serving):
+            return needs.activations
+        if serving.name == "rollout" and (tower := Tower.of(self.policy.config)):
+            return tower.activation_bytes(largest_step(self.config, self.policy).prompt_tokens, self._dtype.itemsize)
+        return 0
+
     def _cache(self, serving: Serving, index: int) -> int:
-        held = Held({(self.device.kind, self.device.native_bfloat16): self.held_while_serving(serving, index)})
-        rollout, limit = self.config.rollout, cache_budget(self.config, serving, held).bytes_on(self.device)
-        if serving.capabilities.preallocates_cache and self.device.kind != "cpu" and serving.task == "generate":
+        limit = cache_budget(self.config, serving, index, self._here).bytes_on(self.device)
+        if self._preallocates(serving) and serving.task == "generate":
             return limit
         if serving.name != "rollout":
             return 0
-        prompts = -(-self.config.trainer.prompts_per_step // len(self.placement.rollout))
+        step = largest_step(self.config, self.policy)
+        prompts = -(-step.prompts // len(self.placement.rollout)) * (1 + self.config.algorithm.max_staleness)
         at_once = int(serving.options.get("max_sequences") or rows_that_fit(limit, self.policy.vocab_size))
-        prompts *= 1 + self.config.algorithm.max_staleness
-        rows = min(prompts * rollout.samples_per_prompt, at_once)
-        prompt, response = self._lengths(self.policy)
-        held, size = self.policy.cache_bytes, self._dtype.itemsize
-        spans = serving.capabilities.frees_behind_windows
-        wanted = min(prompts, rows) * held(prompt, size) + rows * held(response, size, spans=spans)
+        rows, size = min(prompts * step.samples, at_once), self._dtype.itemsize
+        prompt = self.policy.cache_bytes(step.prompt_tokens, size)
+        response = self.policy.cache_bytes(step.new_tokens, size, spans=serving.capabilities.frees_behind_windows)
+        wanted = min(prompts, rows) * prompt + rows * response
         if self.device.kind == "cpu":
             plain = self.policy.parameters - self.policy.quantized_parameters
-            wanted += plain * self._dtype.itemsize  # Prepacked for the matrix kernel.
-        return max(min(wanted, limit), held(prompt, size) + held(response, size))
+            wanted += plain * size  # Prepacked for the matrix kernel.
+        return max(min(wanted, limit), prompt + self.policy.cache_bytes(step.new_tokens, size))
+
+    def _here(self, count: Callable[["Estimator"], int]) -> Held:
+        return Held({(self.device.kind, self.device.native_bfloat16): count(self)})
 
     def _served_weights(self, serving: Serving, trains: bool) -> Parts:
         if serving.name == "rollout" and trains and self.shares_weights:
@@ -130,13 +171,14 @@ class Estimator:
         return parts
 
     def _engine(self, model: TrainedModel, info: ModelInfo, device: Device) -> EngineMemory:
-        (prompt, response), samples = self._lengths(info), self._responses_per_prompt
+        step = largest_step(self.config, info)
+        prompt, response, samples = step.prompt_tokens, step.new_tokens, step.samples
         shares, group = data_size(model.engine), prompt + samples * response
         if size := model.engine.micro_batch_size:
             rows = size // shares
         else:
             # Groups share a pass until it keeps the device busy.
-            own_groups = -(-self.config.trainer.prompts_per_step // shares)
+            own_groups = -(-step.prompts // shares)
             rows = samples * min(
                 max(device.training_tokens(info.hidden_size) * model.engine.parallel.sequence // group, 1), own_groups
             )
@@ -156,30 +198,30 @@ class Estimator:
             return estimate(replace(model.engine, max_tokens_per_micro_batch=prompt + response))
         return memory
 
-    def _lengths(self, info: ModelInfo) -> tuple[int, int]:
-        """The longest prompt and response."""
-        if is_offline(self.config):
-            # A row costs most if nearly all of it is trained on.
-            longest = self.config.data.max_tokens
-            return 1, min(longest, info.context_length or longest) - 1
-        prompt, response = self.config.data.max_prompt_tokens, self.config.rollout.max_new_tokens
-        context = info.context_length or prompt + response
-        return min(prompt, context), min(response, context)
-
-    @property
-    def _responses_per_prompt(self) -> int:
-        if is_offline(self.config):
-            return 2 if self.config.algorithm.name == "dpo" else 1
-        return self.config.rollout.samples_per_prompt
-
     @property
     def _dtype(self) -> torch.dtype:
         return self.device.compute_dtype(self.config.model.dtype)
 
 
-def cache_budget(config: Config, serving: Serving, held: Held) -> CacheBudget:
-    fraction = config.rollout.memory_fraction if serving.name == "rollout" else None
-    return CacheBudget(held=held, fraction=fraction, preallocated=serving.capabilities.preallocates_cache)
+def cache_budget(
+    config: Config, serving: Serving, index: int, held: Callable[[Callable[[Estimator], int]], Held]
+) -> CacheBudget:
+    """For the replica on device `index`. `held` makes a count for each device that this may turn out to be."""
+    return CacheBudget(
+        held=held(lambda estimator: estimator.held_while_serving(serving, index)),
+        least=held(lambda estimator: estimator.least_cache(serving)),
+        spare=held(lambda estimator: estimator.beside_cache(serving, index)),
+        fraction=config.rollout.memory_fraction if serving.name == "rollout" else None,
+        preallocated=serving.capabilities.preallocates_cache,
+    )
+
+
+@cache
+def _judge_info(path: str, trust_remote_code: bool) -> ModelInfo | None:
+    try:
+        return load_info(ModelConfig(path=path, trust_remote_code=trust_remote_code))
+    except ConfigError:
+        return None
 
 
 @cache

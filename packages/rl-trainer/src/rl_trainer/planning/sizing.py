@@ -1,5 +1,6 @@
 """The parts of a plan with which workers size themselves. Only a worker knows its device."""
 
+import math
 from dataclasses import dataclass, replace
 
 from rl_config import ConfigError
@@ -28,18 +29,36 @@ class CacheBudget:
 
     held: Held
     """The model's own weights, and what the engines keep while they are idle."""
+    least: Held
+    """The smallest cache with which the replica starts."""
+    spare: Held
+    """What must stay free beside the cache, for new weights."""
     fraction: float | None
     """`rollout.memory_fraction`."""
     preallocated: bool
 
     def bytes_on(self, device: Device) -> int:
-        total = device.memory_bytes
+        total, least = device.memory_bytes, self.least.on(device)
         if self.fraction:
+            if total * self.fraction < least:
+                raise ConfigError(_too_small(self.fraction, least, total))
             return int(total * self.fraction)
-        left = total - self.held.on(device)
-        # A cache that grows needs room for a copy of itself, and its sampler's activations have no bound.
-        share = 0.8 * (left - 4 * RUNTIME_BYTES[device.kind]) if self.preallocated else left / 2
-        return int(max(share, total / 20))
+        left, runtime = total - self.held.on(device), RUNTIME_BYTES[device.kind]
+        if self.preallocated:
+            share = min(0.8 * (left - 4 * runtime), left - 3 * runtime - self.spare.on(device))
+        else:
+            # A cache that grows needs room for a copy of itself, and its sampler's activations have no bound.
+            share = left / 2
+        return int(max(share, total / 20, least))
+
+
+def _too_small(fraction: float, least: int, total: int) -> str:
+    enough = math.ceil(1000 * least / total) / 1000
+    advice = f"Raise it to {enough:g} or more, or set it to null." if enough < 1 else "Set it to null."
+    return (
+        f"rollout.memory_fraction={fraction:g} gives a cache of {fraction * total / 2**30:.3g} GiB, and the sampler "
+        f"doesn't start without {least / 2**30:.3g} for one whole sequence. {advice}"
+    )
 
 
 def room_beside(device: Device, held_bytes: int) -> Device:

@@ -5,6 +5,7 @@ from rl_controller import ClassWithInitArgs
 from rl_controller.replicas import ReplicaWorker
 from rl_reward.models import Classifier
 from rl_rollout import ReplicaPlan, SamplerRegistry, SamplerWorker
+from rl_trainer.planning.lengths import longest_sequence
 from rl_trainer.planning.plan import Plan
 from rl_trainer.runtime.workers import Neighbours
 
@@ -15,7 +16,7 @@ def replica_worker(plan: Plan, serving: Serving, devices: range, neighbours: Nei
         serving=serving,
         ranks=len(devices),
         sleeps=plan.placement.takes_turns(devices),
-        max_tokens=plan.longest_sequence(serving),
+        max_tokens=longest_sequence(plan.config, serving),
         select_device=neighbours.device,
         cache_bytes=plan.cache_budget(serving, devices).bytes_on,
     )

@@ -14,7 +14,8 @@ from rl_controller.models import Device
 from rl_controller.transport import BroadcastSender, HandoffSender, Sender, Source
 from rl_engines import EngineRegistry, LossFunction
 from rl_rollout import SamplerWorker
-from rl_trainer.planning.plan import EnginePlan, share_of_host
+from rl_trainer.planning.hardware import share_of_host
+from rl_trainer.planning.plan import EnginePlan
 from rl_trainer.planning.sizing import room_beside
 
 _BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,7 +34,42 @@ def language_model(module: PreTrainedModel) -> PreTrainedModel:
 def patch_count(config: Any, shown: Shown) -> int:
     """What the tower computes, in units that each keep no more activations than a token does."""
     tokens = sum(len(media.places(kind)) for _, media in shown for kind in KINDS)
-    return tokens and tokens * int(getattr(config, "scale_factor", 0) or config.vision_config.spatial_merge_size) ** 2
+    return tokens and tokens * _patches_per_token(config)
+
+
+def _patches_per_token(config: Any) -> int:
+    return int(getattr(config, "scale_factor", 0) or config.vision_config.spatial_merge_size) ** 2
+
+
+@dataclass(frozen=True)
+class Tower:
+    """The sizes of a vision tower, for estimates."""
+
+    layers: int
+    width: int
+    layer_values: int
+    """What a layer keeps of one patch, besides its norms' inputs in float32."""
+    patches_per_token: int
+
+    @classmethod
+    def of(cls, config: Any) -> "Tower | None":
+        if not sees(config):
+            return None
+        own = config.vision_config
+        width = getattr(own, "embed_dim", None) or own.hidden_size
+        mlp_size = getattr(own, "intermediate_size", None) or int(own.mlp_ratio * width)
+        layers = getattr(own, "depth", None) or own.num_hidden_layers
+        values = 8 * width + 3 * mlp_size
+        if own.hidden_act == "silu":
+            values += 4 * width + mlp_size  # Such a tower has a gate, and RMS norms that keep more.
+        return cls(layers, width, values, _patches_per_token(config))
+
+    def activation_bytes(self, tokens: int, itemsize: int, backward: bool = False, recomputed: bool = False) -> int:
+        """For pictures that stand for this many tokens."""
+        layer = itemsize * self.layer_values + 8 * self.width
+        if backward:
+            layer = self.layers * itemsize * self.width + 2 * layer if recomputed else self.layers * layer
+        return tokens * self.patches_per_token * layer
 
 
 @contextlib.contextmanager

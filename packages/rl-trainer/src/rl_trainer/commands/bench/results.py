@@ -11,10 +11,11 @@ import torch
 
 from rl_config import Config, ModelConfig, load_config
 from rl_controller.models import Device, load_info
-from rl_trainer.commands.bench.floors import Floors, Rates
 from rl_trainer.commands.bench.timing import Timing, time_training
 from rl_trainer.commands.bench.workloads import FOR_CPUS, FOR_GPUS, SHAPES, WORKLOADS, Workload, save_model
+from rl_trainer.planning.floors import Floors
 from rl_trainer.planning.placement import place
+from rl_trainer.planning.rates import Rates
 from rl_trainer.run import display
 from rl_trainer.run.files import json_line
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from string import ascii_lowercase
 from typing import TYPE_CHECKING, Any
 
+from rl_trainer.planning.floors import StepSize
+
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedConfig
@@ -66,12 +68,8 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class Workload:
-    prompts: int
-    samples: int
-    prompt_tokens: int
-    """The mean. Prompts are up to a fifth shorter or longer."""
-    new_tokens: int
+class Workload(StepSize):
+    """`prompt_tokens` is the mean. Prompts are up to a fifth shorter or longer."""
 
     def settings(self, model: Path, data: Path, steps: int) -> dict[str, Any]:
         """The config of a run. All that isn't part of the workload is left at its default."""

@@ -18,7 +18,8 @@ from rl_controller.models import base_of, load_info, load_module, load_tokenizer
 from rl_engines import TokenOutputs, initial_value_head, install_adapter
 from rl_rollout import Request, RoutedSampler, SamplingParams, single_turn
 from rl_trainer.commands.check.shrink import fewest_layers, write_shrunken
-from rl_trainer.planning.plan import Hardware, Plan
+from rl_trainer.planning.hardware import Hardware
+from rl_trainer.planning.plan import Plan
 from rl_trainer.planning.trained import TrainedModel
 from rl_trainer.runtime.launch import start_roles
 from rl_trainer.runtime.roles import Roles
