@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl_config import RewardConfig, load_config, paths_of
+from rl_config import LocalSamplerOptions, RewardConfig, load_config, parse_options, paths_of, sampler_of
 from rl_reward.graders.programs import CodeGrader
 from rl_trainer.run.files import read_lines
 
@@ -25,6 +25,19 @@ def test_each_config_loads_and_its_files_exist(file):
     assert config.model.path
     paths = [Path(name) for entry in config.data.train + config.data.val for name in paths_of(entry)]
     assert all(path.is_file() for path in paths if path.is_absolute())
+
+
+@pytest.mark.parametrize("has_vllm", [False, True])
+def test_each_config_loads_as_on_cuda_with_options_that_its_sampler_takes(has_vllm, monkeypatch):
+    monkeypatch.setattr("rl_config.serving.find_spec", lambda name: has_vllm or name == "ray")
+    samplers = {}
+    for file in sorted(EXAMPLES.rglob("*.yaml")):
+        config = load_config(file, ["cluster.device=cuda"])
+        samplers[file.stem] = sampler_of(config).backend
+        # vLLM's own arguments would fail wherever `auto` means the other sampler.
+        parse_options(LocalSamplerOptions, config.rollout.options, "rollout.options")
+    assert {samplers[name] for name in ("gpu", "dense-8b", "moe-30b")} == {"vllm" if has_vllm else "local"}
+    assert {samplers[name] for name in ("one-gpu-16gb", "one-gpu-80gb")} == {"local"}
 
 
 @pytest.mark.parametrize(("name", "billions", "devices"), [("dense-8b", 8.2, 8), ("moe-30b", 30.5, 24)])

@@ -7,8 +7,9 @@ import ray
 
 import local_ray
 from projects import PLACEMENTS
-from rl_config import ConfigError, load_config
+from rl_config import ConfigError, load_config, sampler_of
 from rl_trainer.planning.placement import place
+from rl_trainer.runtime.checks import runnable
 from rl_trainer.runtime.launch import reserve
 
 
@@ -42,6 +43,17 @@ def test_each_row_reserves_its_devices_and_gives_each_worker_one(
         assert [pool.world_size for pool in pools] == sizes
         assert (placement.rollout_offset, list(placement.rollout)) == (offset, list(sampling))
     assert not reserved()
+
+
+@pytest.mark.parametrize(("overrides", "backend"), [("", "vllm"), ("cluster.device=cpu", "local")])
+def test_auto_chooses_the_sampler_for_the_clusters_devices_and_not_the_drivers(
+    settings, monkeypatch, overrides, backend
+):
+    monkeypatch.setattr("rl_config.serving.find_spec", lambda name: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    config = settings(f"model.path=owner/name {overrides}")
+    assert sampler_of(config).backend == "local"
+    assert runnable(config).rollout.backend == backend
 
 
 def test_a_run_that_the_cluster_can_never_hold_is_refused_with_both_counts(settings):

@@ -1,5 +1,7 @@
 """Checks before the start: of the libraries that a run needs, and of the models that read the policy's ids."""
 
+import os
+import sys
 from dataclasses import replace
 
 from rl_config import (
@@ -10,10 +12,12 @@ from rl_config import (
     is_offline,
     renaming,
     sampler_of,
-    with_values,
+    sampler_on,
+    with_sampler,
 )
 from rl_trainer.data.task import require_model
 from rl_trainer.data.vocabulary import Vocabulary
+from rl_trainer.planning.placement import place
 from rl_trainer.planning.requirements import check_requirements
 from rl_trainer.planning.trained import trained_models
 
@@ -24,7 +28,25 @@ def runnable(config: Config) -> Config:
     check_requirements(config)
     if not has_sampler(config):
         return config
-    return with_values(config, {"rollout.backend": sampler_of(config).backend})
+    return with_sampler(config, _sampler_where_it_runs(config))
+
+
+def _sampler_where_it_runs(config: Config) -> str:
+    """A cluster is asked if its kind of device decides, since its head often has no GPU."""
+    cluster = config.cluster
+    depends = cluster.device == "auto" and sampler_on(config, cuda=True) != sampler_on(config, cuda=False)
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
+    uses_ray = not place(config).inline
+    if not (depends and uses_ray and (connected or address != "local")):
+        return sampler_of(config).backend
+    from rl_controller.ray import start_ray
+
+    try:
+        with start_ray(cluster.address) as ray:
+            return sampler_on(config, cuda=any(node.gpus for node in ray.nodes))
+    except ConfigError as error:
+        raise ConfigError(f"With cluster.address={cluster.address}: {error}") from error
 
 
 def refuse_offline(config: Config, command: str) -> None:
