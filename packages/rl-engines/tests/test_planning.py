@@ -12,13 +12,18 @@ from rl_engines import EngineRegistry, FsdpEngine
 H100 = Device(torch.device("cuda"), 80 * 2**30, True)
 QWEN3_8B = 8_190_735_360
 SPLIT_MEGATRON = {"backend": "megatron", "devices": 2, "parallel": ParallelConfig(sequence=2)}
+SHAPES = {
+    "8B": {"model_type": "qwen3", "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8},
+    "14B": {"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 40},
+    "32B": {"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64},
+    "mixture": {"model_type": "qwen3_moe", "num_hidden_layers": 48},
+}
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen3-8b")
-    sizes = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    AutoConfig.for_model("qwen3", **sizes).save_pretrained(folder)
+    AutoConfig.for_model(**SHAPES["8B"]).save_pretrained(folder)
     return load_info(ModelConfig(path=str(folder)))
 
 
@@ -73,7 +78,7 @@ def test_under_lora_only_the_adapter_has_training_state(large):
     assert (one.weights, one.gradients, one.optimizer) == (2 * QWEN3_8B + 6 * count, 4 * count, 8 * count)
     assert eight.optimizer == count
     assert eight.gradients < count
-    assert one.max_tokens_per_micro_batch > estimate(large, 1).max_tokens_per_micro_batch
+    assert one.max_tokens_per_micro_batch > estimate(large, 1, gradient_checkpointing=False).max_tokens_per_micro_batch
     assert estimate(adapted, 1, trainable=False).weights == 2 * QWEN3_8B
 
 
@@ -114,6 +119,35 @@ def test_splitting_sequences_multiplies_the_budget(large):
     whole, split = estimate(large, 8, tokens=2048), estimate(large, 8, sequence=4, tokens=8192)
     assert split.max_tokens_per_micro_batch == 4 * whole.max_tokens_per_micro_batch
     assert split.activations == whole.activations
+
+
+@pytest.mark.parametrize(
+    ("model", "devices", "options", "recomputes"),
+    [
+        ("8B", 8, {}, False),
+        ("8B", 64, {}, False),
+        ("32B", 32, {}, True),
+        # The same few tokens hide a gather within a node, and not one between nodes.
+        ("14B", 16, {"shard_devices": 8}, False),
+        ("14B", 16, {}, True),
+        # Each token uses a tenth of what is gathered.
+        ("mixture", 64, {}, True),
+    ],
+)
+def test_passes_too_small_to_hide_their_gathers_grow_by_recomputing(tmp_path, model, devices, options, recomputes):
+    AutoConfig.for_model(**SHAPES[model], head_dim=128).save_pretrained(tmp_path)
+    info = load_info(ModelConfig(path=str(tmp_path)))
+    chosen, kept, recomputed = (
+        estimate(info, devices, gradient_checkpointing=choice, **options).max_tokens_per_micro_batch
+        for choice in (None, False, True)
+    )
+    assert chosen == (recomputed if recomputes else kept)
+    assert recomputed > 4 * kept
+
+
+def test_the_estimate_covers_a_shorter_pass_that_is_not_recomputed(large):
+    sizes = [estimate(large, 1, tokens=tokens).activations for tokens in (256, 512, 768, 1024, 4096)]
+    assert sizes == sorted(sizes)
 
 
 @pytest.mark.parametrize("checkpointing", [None, True])

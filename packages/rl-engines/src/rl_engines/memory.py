@@ -8,6 +8,10 @@ from rl_config import EngineConfig
 from rl_controller.models import NF4_BYTES, Device, ModelInfo
 from rl_controller.models.vision import Tower
 
+# What a GPU does in a second while it trains, roughly. Only their ratios count, and those vary little.
+_OPERATIONS, _MEMORY_BYTES, _NODE_BYTES, _NETWORK_BYTES = 400e12, 3e12, 300e9, 100e9
+_NODE_DEVICES = 8
+
 
 def tile_logits(kind: str) -> int:
     """Logits that the head turns into float32 at one time: on a CPU, few enough for its cache."""
@@ -73,8 +77,11 @@ class Footprint:
         return self.chosen_chunk_tokens or max(logits // self.info.vocab_size, 16)
 
     def budget(self, config: EngineConfig) -> int:
-        """The token budget: the one given, or else what fits."""
-        return config.max_tokens_per_micro_batch or self._fitting(bool(self.gradient_checkpointing))
+        """The token budget: the one given, or else what fits. That is with recomputation where it is the cheaper."""
+        recomputed = self.gradient_checkpointing
+        if recomputed is None:
+            recomputed = self._fitting(False) < self._break_even_tokens * self.sequence
+        return config.max_tokens_per_micro_batch or self._fitting(recomputed)
 
     def recomputes(self, tokens: int) -> bool:
         """Whether a pass of this size computes its layers again, instead of keeping their activations."""
@@ -86,6 +93,9 @@ class Footprint:
         tokens = pass_tokens if config.micro_batch_size else min(pass_tokens, budget)
         scored = min(response_tokens, tokens)
         layers = self._pass_bytes(tokens, 0, trainable)
+        if trainable and self.gradient_checkpointing is None:
+            # A smaller pass keeps its activations, and so may take more.
+            layers = max(layers, self._pass_bytes(min(tokens, self._fitting(False)), 0, trainable))
         if info.sees:
             # Prompts may be all pictures, and responses so short that the pass is all prompts.
             layers = max(layers, self._pass_bytes(tokens, min(pass_tokens - response_tokens, tokens), trainable))
@@ -149,6 +159,22 @@ class Footprint:
         if recomputed:
             return self.info.layers * self.dtype.itemsize * self.info.hidden_size + 2 * self._layer_bytes
         return self.info.layers * self._layer_bytes
+
+    @property
+    def _break_even_tokens(self) -> int:
+        """A device's tokens in a pass below which moving the weights takes longer than computing the layers again.
+
+        Training takes 6 operations for a weight and a token, and 8 with recomputation.
+        """
+        if self.device.kind == "cpu":
+            return 0
+        if not self.shards or self.shards == 1:
+            # A pass reads each weight three times, and adds its gradient to the sum: 16 bytes, which nothing hides.
+            return int(16 / _MEMORY_BYTES * _OPERATIONS / (8 - 6))
+        # A pass gathers each weight twice and reduces it in float32: 8 bytes, which move while the layers compute.
+        link = _NODE_BYTES if self.shards <= _NODE_DEVICES else _NETWORK_BYTES
+        gathered = self.info.layer_parameters / max(self.info.active_layer_parameters, 1)
+        return int(8 * gathered / link * _OPERATIONS / 8)
 
     def _fitting(self, recomputed: bool) -> int:
         # A frozen model gets the same budget, since it shares its device with one that trains.
