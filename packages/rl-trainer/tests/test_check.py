@@ -5,7 +5,7 @@ import torch
 from transformers import Qwen3MoeConfig
 
 import tiny
-from rl_engines import FsdpEngine, TokenOutputs, inputs
+from rl_engines import Engine, FsdpEngine, TokenOutputs, inputs
 from rl_engines.fsdp.engine import FsdpValueEngine
 
 PPO = ["algorithm.name=ppo", "algorithm.kl_coef=0.1", "rollout.temperature=0.7", "actor.offload_weights=true"]
@@ -76,3 +76,15 @@ def test_a_large_model_is_shrunk_without_its_weights(check, project):
     status, result = check("model.path=./large", "algorithm.name=ppo")
     assert (status, result["shrunken"]) == (0, True)
     assert result["limits"].keys() == NAMES
+
+
+def test_rounding_that_changes_a_mixtures_routes_is_not_taken_for_a_wrong_gradient(check, project, monkeypatch):
+    experts = {"num_experts": 32, "num_experts_per_tok": 2, "norm_topk_prob": True}
+    Qwen3MoeConfig(num_attention_heads=2, num_key_value_heads=2, **experts).save_pretrained(project / "large")
+    tiny.tokenizer().save_pretrained(project / "large")
+    settings = ["model.path=./large", "model.dtype=bfloat16", "--shrink"]
+    replayed = check(*settings, "algorithm.name=ppo")[1]
+    assert max(replayed["grad_rel_diff"], replayed["critic_grad_rel_diff"]) < 0.1
+    # An engine that can't replay is still checked, on its own routes.
+    monkeypatch.setattr(FsdpEngine, "check_routing_replay", Engine.check_routing_replay)
+    assert check(*settings)[1]["grad_rel_diff"] > 0.15

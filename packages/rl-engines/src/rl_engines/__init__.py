@@ -10,6 +10,7 @@ from rl_engines.layout import DataParallel
 from rl_engines.lora import install_adapter, write_peft_merged
 from rl_engines.memory import EngineMemory
 from rl_engines.registry import EngineRegistry
+from rl_engines.routers import Routers
 from rl_engines.schedule import learning_rate
 from rl_engines.value_head import initial_value_head
 
@@ -20,6 +21,7 @@ __all__ = [
     "EngineRegistry",
     "FsdpEngine",
     "LossFunction",
+    "Routers",
     "TokenOutputs",
     "WeightsNotFinite",
     "checked_loss",

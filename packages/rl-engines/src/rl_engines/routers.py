@@ -36,6 +36,11 @@ class Routers:
             raise ConfigError(f"{_REFUSAL}: its layers differ in their numbers of experts.")
         return cls({name: trial[0] for name, trial in trials.items()}, *sizes.pop())
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of recorded routes."""
+        return torch.uint8 if self.experts <= 256 else torch.int16
+
     @contextlib.contextmanager
     def steering(self, module: nn.Module, routes: Tensor, replays: bool) -> Iterator[None]:
         """Inside, the routers follow `routes`, [tokens, layers, chosen], or else write their choice into it."""

@@ -21,7 +21,7 @@ class Routing:
     def __init__(self, routers: Routers, batch: Batch, sequences: list[Sequence], place: torch.device) -> None:
         self.routers, self._sequences, self._place = routers, sequences, place
         self._shape = len(routers.forms), routers.chosen
-        self._dtype = torch.uint8 if routers.experts <= 256 else torch.int16
+        self._dtype = routers.dtype
         self._lengths = [s.prompt_length for s in sequences], [s.length - s.prompt_length for s in sequences]
         self._given = {name: batch[name] for name in ROUTES if name in batch and sequences}
         self.replays = bool(self._given)

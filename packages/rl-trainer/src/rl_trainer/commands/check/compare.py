@@ -1,9 +1,11 @@
 """Starts a run's roles as `rl train` would, and compares what they compute with plain transformers."""
 
 import asyncio
+import contextlib
 import copy
 import random
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +16,17 @@ from transformers import PreTrainedModel
 
 from rl_config import Config, ConfigError, ModelConfig
 from rl_controller import Batch, WorkerGroup
-from rl_controller.models import base_of, load_info, load_module, load_tokenizer, quantized_names, rounded_to_nf4
-from rl_engines import TokenOutputs, initial_value_head, install_adapter
+from rl_controller.columns import ragged
+from rl_controller.models import (
+    ModelInfo,
+    base_of,
+    load_info,
+    load_module,
+    load_tokenizer,
+    quantized_names,
+    rounded_to_nf4,
+)
+from rl_engines import EngineRegistry, Routers, TokenOutputs, initial_value_head, install_adapter
 from rl_rollout import Request, RoutedSampler, SamplingParams, single_turn
 from rl_trainer.commands.check.shrink import fewest_layers, write_shrunken
 from rl_trainer.planning.hardware import Hardware
@@ -31,6 +42,15 @@ LARGE = 500_000_000
 class _Difference(NamedTuple):
     size: float
     limit: float
+
+
+class _Expected(NamedTuple):
+    """What plain transformers gives."""
+
+    scores: Tensor
+    gradients: dict[str, Tensor]
+    routes: dict[str, Tensor]
+    """The experts that each token went to, as a batch's columns, if they were recorded."""
 
 
 def _limits(model: ModelConfig) -> tuple[float, float]:
@@ -61,7 +81,7 @@ def check_run(config: Config, shrink: bool | None) -> dict[str, Any]:
         if shrink:
             _shrink(plan, config, Path(folder))
         plan = Plan.of(config)
-        differences = _differences(plan)
+        differences = _differences(plan, device.kind)
 
     return {
         **{name: difference.size for name, difference in differences.items()},
@@ -86,7 +106,7 @@ def _shrink(plan: Plan, config: Config, folder: Path) -> None:
         config.algorithm.teacher = str(folder / "teacher")
 
 
-def _differences(plan: Plan) -> dict[str, _Difference]:
+def _differences(plan: Plan, kind: str) -> dict[str, _Difference]:
     config, differences = plan.config, {}
     with start_roles(plan) as roles:
         if roles.engines:
@@ -94,15 +114,30 @@ def _differences(plan: Plan) -> dict[str, _Difference]:
                 0, always=True
             )  # The sampler then has what the engine streams, so a fault in a sync shows too.
         batch = _batch(plan, roles)
-        policy = _plain(config.model, batch, config.rollout.temperature)
+        routers = {model.role: _routers_to_replay(model, info, kind) for model, info in plan.engines}
+        policy = _plain(config.model, batch, config.rollout.temperature, routers.get("actor"))
         if roles.sampler:
-            gap = _largest(batch.flat("sampler_logprobs"), policy[0])
+            gap = _largest(batch.flat("sampler_logprobs"), policy.scores)
             differences["sampler_logprob_max_diff"] = _Difference(gap, _limits(config.model)[0])
         for model, _ in plan.engines:
             temperature = None if model.role == "critic" else config.rollout.temperature
-            expected = policy if model.role in ("actor", "reference") else _plain(model.model, batch, temperature)
-            differences |= _compare(model, roles.take_devices_for(model.role), batch, *expected)
+            is_policy = model.role in ("actor", "reference")
+            expected = policy if is_policy else _plain(model.model, batch, temperature, routers[model.role])
+            differences |= _compare(model, roles.take_devices_for(model.role), batch, expected)
     return differences
+
+
+def _routers_to_replay(model: TrainedModel, info: ModelInfo, kind: str) -> Routers | None:
+    """Rounding sends a few tokens to other experts, whose gradients then differ as much as a fault would make them."""
+    if not (model.trainable and info.routers) or model.model.dtype == "float32":
+        return None
+    try:
+        EngineRegistry.get_engine_cls(model.model_type, model.engine.backend, kind).check_routing_replay(
+            info, model.engine
+        )
+        return Routers.of(info)
+    except ConfigError:
+        return None
 
 
 def _batch(plan: Plan, roles: Roles) -> Batch:
@@ -143,7 +178,7 @@ def _plain_module(model: ModelConfig) -> PreTrainedModel:
     return module
 
 
-def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple[Tensor, dict[str, Tensor]]:
+def _plain(model: ModelConfig, batch: Batch, temperature: float | None, routers: Routers | None) -> _Expected:
     """Log-probs, or without a temperature values, and the gradient of their weighted sum. One sequence at a time."""
     module = _plain_module(model)
     weights: dict[str, Tensor] = dict(module.named_parameters())
@@ -152,28 +187,37 @@ def _plain(model: ModelConfig, batch: Batch, temperature: float | None) -> tuple
     if temperature is None:
         head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0][0]))
         weights |= {name: x.requires_grad_() for name, x in initial_value_head(head.in_features).items()}
-    rows = []
+    rows, routes = [], defaultdict(list)
     for prompt, response, factors in zip(*map(batch.rows, ("prompt_ids", "response_ids", "weights")), strict=True):
-        places = slice(len(prompt) - 1, -1)
-        logits = module(torch.cat([prompt, response])[None], use_cache=False).logits[0, places]
+        places = slice(len(prompt) - 1, None)
+        ids = torch.cat([prompt, response[:-1]])
+        with contextlib.ExitStack() as recording:
+            if routers:
+                chosen = torch.zeros(len(ids), len(routers.forms), routers.chosen, dtype=routers.dtype)
+                recording.enter_context(routers.steering(module, chosen, replays=False))
+                routes["prompt_routes"].append(chosen[: len(prompt)])
+                routes["response_routes"].append(chosen[len(prompt) :])
+            logits = module(ids[None], use_cache=False).logits[0, places]
         if temperature is None:
             scores = hidden.pop()[places] @ weights["score.weight"][0] + weights["score.bias"]
         else:
             scores = (logits / temperature).log_softmax(-1).gather(1, response[:, None])[:, 0]
         (scores @ factors).backward()
         rows.append(scores.detach())
-    return torch.cat(rows), {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+    gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+    return _Expected(torch.cat(rows), gradients, {name: ragged(name, own) for name, own in routes.items()})
 
 
-def _compare(
-    model: TrainedModel, engine: WorkerGroup, batch: Batch, scores: Tensor, gradients: dict[str, Tensor]
-) -> dict[str, _Difference]:
+def _compare(model: TrainedModel, engine: WorkerGroup, batch: Batch, expected: _Expected) -> dict[str, _Difference]:
+    scores, gradients, routes = expected
     name = {"actor": "logprob", "critic": "value"}.get(model.role, f"{model.role}_logprob") + "_max_diff"
     absolute, relative = _limits(model.model)
     limit = relative * float(scores.abs().max()) if model.role == "critic" else absolute
     differences = {name: _Difference(_largest(engine.score(batch).flat("scores"), scores), limit)}
     if model.trainable:
-        engine.forward_backward(batch, _weighted_values if model.role == "critic" else _weighted_logprobs)
+        # The scores came from the engine's own choice of experts, so a wrong choice shows there.
+        routed = batch.with_columns(**routes)
+        engine.forward_backward(routed, _weighted_values if model.role == "critic" else _weighted_logprobs)
         actual: dict[str, Tensor] = engine.gradients()[0]
         # Each weight counts alone, so that a fault in a small one shows. The floor is for those whose gradient is 0.
         floor = 1e-3 * max(gradient.norm() for gradient in gradients.values())
