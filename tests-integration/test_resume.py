@@ -3,6 +3,9 @@ import os
 import shutil
 import signal
 import time
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -10,10 +13,12 @@ import pytest
 import tiny
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
+from rl_engines.checkpoint import writer_of
 from rl_trainer import Interrupted, TrainingError
 from rl_trainer.algorithms.update import Updater
 from rl_trainer.errors import WorkerLost
-from rl_trainer.run.checkpoints import Checkpoints
+from rl_trainer.run.checkpoints import Checkpoints, read_checksums
+from rl_trainer.runtime import workers
 
 # Six prompts at two a step, so an epoch ends with step 3.
 SETTINGS = (
@@ -160,6 +165,43 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(run, project, caplog, fin
     shard.write_bytes(shard.read_bytes()[:-8] + b"\1" * 8 * ("changed" in fault))
     finishes_like_an_unbroken_run("trainer.save_every=1")
     assert f"optimizer/{shard.name} {fault}. Resuming after step 1" in caplog.text
+
+
+def test_only_ranks_read_tensors_for_their_sums_and_a_branch_passes_over_damage(run, project, caplog, monkeypatch):
+    opened, by_ranks, open_file = [], [], Path.open
+
+    def noting_open(file, mode="r", *arguments, **options):
+        if mode == "rb" and file.name.startswith("shard-"):
+            opened.append(file)
+        return open_file(file, mode, *arguments, **options)
+
+    def noting_read(folder, names):
+        by_ranks.extend(folder / name for name in names)
+        return read_checksums(folder, names)
+
+    monkeypatch.setattr(Path, "open", noting_open)
+    monkeypatch.setattr(workers, "read_checksums", noting_read)
+    run("trainer.save_every=1")
+    shard = next((project / "run/checkpoints/step-000002/actor/weights").glob("*.safetensors"))
+    with open(shard, "r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(b"\1" * 8)
+    lines = run(f"trainer.resume_from={project / 'run'}", "trainer.steps=3", name="branch")
+    assert [line["step"] for line in lines if "time/step" in line] == [2, 3]
+    assert caplog.text.count(f"weights/{shard.name} has changed since it was written. Resuming after step 1") == 1
+    assert shard in opened
+    assert sorted(opened) == sorted(by_ranks)
+    assert writer_of(str(shard)) == 0
+
+
+@pytest.mark.parametrize(("ranks", "shares"), [(3, [[1], [2, 4], [0, 3]]), (2, [[0, 1, 4], [2, 3]])])
+def test_each_file_is_summed_once_and_by_its_writer_if_that_rank_runs(tmp_path, ranks, shares):
+    names = [f"shard-0000{rank + 1}-model-0000{file}.safetensors" for file, rank in enumerate([2, 0, 1, 5])] + ["other"]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    for rank, share in enumerate(shares):
+        found = workers.EngineWorker.checksums(SimpleNamespace(rank=rank, world_size=ranks), tmp_path, names)
+        assert found == {names[place]: zlib.crc32(names[place].encode()) for place in share}
 
 
 def test_a_checkpoint_without_checksums_is_damaged(tmp_path):

@@ -7,6 +7,7 @@ A checkpoint has two such folders: `weights`, keyed by transformers' in-memory n
 
 import contextlib
 import json
+import re
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -64,6 +65,12 @@ def save_pieces(pieces: Mapping[str, Piece], folder: Path, world: World) -> None
     writer = _Writer(str(folder), files, save_distributed=True)
     with _plain_errors():
         save({}, storage_writer=writer, planner=_Saver(pieces), process_group=world.host_group, no_dist=world.size == 1)
+
+
+def writer_of(file: str) -> int | None:
+    """The rank that wrote a file of `save_pieces`. None for any other file."""
+    found = re.match(r"shard-(\d+)-", Path(file).name)
+    return int(found[1]) - 1 if found else None
 
 
 class SavedPieces:

@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +17,23 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
+
+Checksums = Callable[[Path, Sequence[str]], dict[str, int]]
+"""Gives the CRC-32 of each of these files in a folder. A run has its ranks read them, each those that it wrote."""
+
+
+def read_checksums(folder: Path, names: Sequence[str]) -> dict[str, int]:
+    """`Checksums` that this process reads by itself."""
+
+    def of(name: str) -> int:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while chunk := file.read(2**22):
+                checksum = zlib.crc32(chunk, checksum)
+        return checksum
+
+    with ThreadPoolExecutor(16) as threads:
+        return dict(zip(names, threads.map(of, names), strict=True))
 
 
 class Checkpoints:
@@ -30,16 +47,16 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def last_whole(self) -> int:
-        """The step to resume after, or 0 if nothing was saved."""
+    def last_whole(self, checksums: Checksums | None = read_checksums) -> int:
+        """The step to resume after, or 0 if nothing was saved. Without `checksums` it is only a first, quiet look."""
         faults: list[str] = []
         for step in reversed(self.steps()):
             with _locked(self.path(step), fcntl.LOCK_SH):
-                fault = self.fault(step)
+                fault = self.fault(step, checksums)
             if fault and step not in self.steps():
-                return self.last_whole()  # A run has pruned it meanwhile, so there is a newer one.
+                return self.last_whole(checksums)  # A run has pruned it meanwhile, so there is a newer one.
             if not fault:
-                for passed_over in faults:
+                for passed_over in faults if checksums else ():
                     log.warning("%s Resuming after step %d instead.", passed_over, step)
                 return step
             faults.append(f"Checkpoint {self.path(step)} is damaged: {fault}.")
@@ -56,11 +73,12 @@ class Checkpoints:
                 raise ConfigError(f"{self._folder.parent} has no checkpoint of step {step}{others}.")
             yield
 
-    def save(self, step: int, write: Callable[[Path], None]) -> None:
+    def save(self, step: int, write: Callable[[Path], None], checksums: Checksums = read_checksums) -> None:
         def write_all(folder: Path) -> None:
             write(folder)
             sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": sizes, "crc32": _crc32(folder, sizes)}
+            sums = _checksums_of(folder, sizes, checksums)
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": sizes, "crc32": sums}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True))
 
         for leftover in self._folder.glob(".step-*"):
@@ -91,14 +109,14 @@ class Checkpoints:
                     file.rename(kept)
         remove_folder(folder)
 
-    def fault(self, step: int) -> str | None:
-        """What is wrong with a checkpoint, if anything is."""
+    def fault(self, step: int, checksums: Checksums | None = read_checksums) -> str | None:
+        """What is wrong with a checkpoint, if anything is. Without `checksums`, its tensors go by size alone."""
         folder = self.path(step)
         try:
             manifest = json.loads((folder / _MANIFEST).read_text())
             version = int(manifest["format_version"])
             if version <= FORMAT_VERSION:
-                sizes, checksums = dict(manifest["files"]), dict(manifest["crc32"])
+                sizes, written = dict(manifest["files"]), dict(manifest["crc32"])
         except (OSError, ValueError, KeyError, TypeError):
             return f"{_MANIFEST} can't be read"
         if version > FORMAT_VERSION:
@@ -106,8 +124,10 @@ class Checkpoints:
         for name, size in sizes.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 return f"{name} is missing or has the wrong size"
-        changed = [name for name, checksum in _crc32(folder, sizes).items() if checksums.get(name) != checksum]
-        return f"{changed[0]} has changed since it was written" if changed else None
+        changed = [
+            name for name, found in _checksums_of(folder, sizes, checksums).items() if written.get(name) != found
+        ]
+        return f"{min(changed)} has changed since it was written" if changed else None
 
 
 @contextlib.contextmanager
@@ -125,16 +145,11 @@ def _locked(checkpoint: Path, how: int) -> Iterator[None]:
         yield
 
 
-def _crc32(folder: Path, names: Collection[str]) -> dict[str, int]:
-    def of(name: str) -> int:
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while chunk := file.read(2**22):
-                checksum = zlib.crc32(chunk, checksum)
-        return checksum
-
-    with ThreadPoolExecutor(16) as threads:
-        return dict(zip(names, threads.map(of, names), strict=True))
+def _checksums_of(folder: Path, names: Collection[str], checksums: Checksums | None) -> dict[str, int]:
+    """The JSON files are small, and are read here. The others go to `checksums`, or else are left out."""
+    small = [name for name in names if name.endswith(".json")]
+    large = [name for name in names if not name.endswith(".json")]
+    return read_checksums(folder, small) | (checksums(folder, large) if checksums and large else {})
 
 
 def run_of(source: Path) -> tuple[Path, int | None] | None:

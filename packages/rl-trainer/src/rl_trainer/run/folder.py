@@ -13,7 +13,7 @@ import filelock
 from rl_config import Config, ConfigError, load_stored, to_yaml, with_values
 from rl_trainer.run import identity, origin
 from rl_trainer.run.best import best_among, by_code, check_metric
-from rl_trainer.run.checkpoints import Checkpoints, run_of
+from rl_trainer.run.checkpoints import Checkpoints, Checksums, run_of
 from rl_trainer.run.code import Piece
 from rl_trainer.run.files import (
     has_validation,
@@ -53,8 +53,8 @@ def open_run(
     except OSError as error:
         raise ConfigError(f"trainer.output_dir: can't write to {path}: {error.strerror}.") from None
     try:
-        with parent.held(contents) if parent else contextlib.nullcontext(StartingPoint()) as beginning:
-            yield RunFolder(path, config, contents, code, warnings, parent, beginning)
+        with contextlib.ExitStack() as holds:
+            yield RunFolder(path, config, contents, code, warnings, parent, holds)
     finally:
         lock.release()
         if created and {entry.name for entry in path.glob("*")} <= {".lock"}:
@@ -100,11 +100,13 @@ class RunFolder:
         code: Mapping[str, Piece],
         warnings: Warnings,
         parent: Parent | None,
-        beginning: StartingPoint,
+        holds: contextlib.ExitStack,
     ) -> None:
         self.path, self.checkpoints, self.warnings = path, Checkpoints(path / "checkpoints"), warnings
         self._contents, self._code, self._metrics = contents, code, path / "metrics.jsonl"
-        self.config, self._parent, self._beginning = config, parent, beginning
+        self.config, self._parent, self._holds = config, parent, holds
+        self._beginning = holds.enter_context(parent.held(contents, None)) if parent else StartingPoint()
+        self._beginning_is_checked = False
         if parent and not config.model.revision:
             self.config = with_values(config, {"model.revision": parent.revision})
         self._models: dict[str, origin.ModelRecord] = {}
@@ -115,9 +117,16 @@ class RunFolder:
         """The step before the run's first: 0, or its parent's."""
         return self._origin["parent"]["step"] if "parent" in self._origin else 0
 
-    def find_start(self) -> None:
-        """Finds the step to go on after, and refuses a run that this one can't continue."""
-        self.resume_step = self._last_checkpoint()
+    def find_start(self, checksums: Checksums | None = None) -> None:
+        """Finds the step to go on after, and refuses a run that this one can't continue.
+
+        Only the ranks read a checkpoint's tensors. So once they run, it is called again with their `checksums`, and
+        may then find an earlier step.
+        """
+        self.resume_step = self._last_checkpoint(checksums)
+        if self._parent and checksums and not self._beginning_is_checked:
+            self._beginning = self._holds.enter_context(self._parent.held(self._contents, checksums))
+            self._beginning_is_checked = True
         self.last_line: dict[str, Any] = {}
         self._origin = origin.Origin(models={}, code={}, edits=[], versions={}, earlier_versions=[])
         # A run that failed before its first step has nothing to protect, and its settings may be what failed.
@@ -190,11 +199,11 @@ class RunFolder:
     def write_samples(self, kind: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         write_records(samples_file(self.path, kind, step), records)
 
-    def save_checkpoint(self, step: int, write: Callable[[Path], None], *, prune: bool) -> None:
+    def save_checkpoint(self, step: int, write: Callable[[Path], None], checksums: Checksums, *, prune: bool) -> None:
         """Writes nothing if that step is saved already, or is step 0. Older ones go only once this one is whole."""
         if step > self.saved_step:
             sync(self._metrics)
-            self.checkpoints.save(step, write)
+            self.checkpoints.save(step, write, checksums)
             self.saved_step, self._saved_at = step, time.monotonic()
         if step and prune:
             self.checkpoints.prune(
@@ -216,7 +225,7 @@ class RunFolder:
         found = (best_among(part, metric, among) for part in by_code(history, self._origin["edits"]))
         return [best.step for best in found if best]
 
-    def _last_checkpoint(self) -> int:
+    def _last_checkpoint(self, checksums: Checksums | None) -> int:
         for link in (self.path / name for name in _OUTPUTS if name != "model"):
             if link.is_symlink() and not link.exists():
                 raise ConfigError(f"{link} is a link to {link.readlink()}, which doesn't exist.")
@@ -225,7 +234,7 @@ class RunFolder:
                 raise ConfigError(f"{self.path} is not a run folder, and its {taken[0]} would be lost. {_ELSEWHERE}.")
             return 0
         self._saved_contents()
-        step = self.checkpoints.last_whole()
+        step = self.checkpoints.last_whole(checksums)
         if not step and self._has_model():
             raise ConfigError(f"{self.path} holds a trained model, but no checkpoint to resume from. {_ELSEWHERE}.")
         return step

@@ -11,7 +11,7 @@ from typing import Any
 from rl_config import Config, ConfigError, ModelConfig, critic_settings, has_critic, load_stored
 from rl_trainer.data.pools import ALL_ROWS
 from rl_trainer.run import origin
-from rl_trainer.run.checkpoints import Checkpoints, run_of
+from rl_trainer.run.checkpoints import Checkpoints, Checksums, run_of
 from rl_trainer.run.divergence import diverged_after
 from rl_trainer.run.identity import pool_checksums
 
@@ -78,14 +78,14 @@ class Parent:
         return self._saved.model.revision if self._saved.model.path == self._config.model.path else None
 
     @contextlib.contextmanager
-    def held(self, contents: Mapping[str, str]) -> Iterator[StartingPoint]:
+    def held(self, contents: Mapping[str, str], checksums: Checksums | None) -> Iterator[StartingPoint]:
         """Its checkpoint, which it doesn't prune meanwhile. `contents` are the new run's."""
         checkpoints, steps = Checkpoints(self.run / "checkpoints"), self._config.trainer.steps
-        step = checkpoints.last_whole() if self._named_step is None else self._named_step
+        step = checkpoints.last_whole(checksums) if self._named_step is None else self._named_step
         if not checkpoints.steps():
             raise ConfigError(f"{_KEY}: {self.run} has no checkpoint yet.")
         with checkpoints.held(step):
-            if self._named_step is not None and (fault := checkpoints.fault(step)):
+            if self._named_step is not None and (fault := checkpoints.fault(step, checksums)):
                 raise ConfigError(f"{_KEY}: checkpoint {checkpoints.path(step)} is damaged: {fault}.")
             if diverged_after(self.run, step):
                 raise ConfigError(f"{_KEY}: {self.run} diverged at step {step}. Name an earlier checkpoint.")

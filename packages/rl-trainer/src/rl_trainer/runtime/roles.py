@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -116,6 +116,11 @@ class Roles:
             if (checkpoint / role).is_dir():
                 self.take_devices_for(role, keep_weights=False).load(checkpoint / role)
         self.publish(step, always=True)
+
+    def checksums(self, folder: Path, names: Sequence[str]) -> dict[str, int]:
+        """The CRC-32 of these files of a checkpoint. The actor's ranks read them, since all engines share its nodes."""
+        shares = self.engines["actor"].checksums(folder, names)
+        return {name: checksum for share in shares for name, checksum in share.items()}
 
     @property
     def _trained(self) -> list[str]:

@@ -17,6 +17,7 @@ from rl_rollout import SamplerWorker
 from rl_trainer.planning.hardware import share_of_host
 from rl_trainer.planning.plan import EnginePlan
 from rl_trainer.planning.sizing import room_beside
+from rl_trainer.run.checkpoints import read_checksums
 
 _BY_DATA_RANK = make_nd_compute_dataproto_dispatch_fn("engine")
 
@@ -154,6 +155,15 @@ class EngineWorker(Worker):
     def load(self, folder: Path) -> None:
         self.engine.load(folder)
         self.rest()
+
+    @register(Dispatch.ONE_TO_ALL)
+    def checksums(self, folder: Path, names: list[str]) -> dict[str, int]:
+        """Those of this rank's own files, which its node has just written or is about to load. Others are dealt out."""
+        from rl_engines.checkpoint import writer_of  # It is slow to import, and a driver needs none of it.
+
+        readers = (place if (writer := writer_of(name)) is None else writer for place, name in enumerate(names))
+        own = [name for name, reader in zip(names, readers, strict=True) if reader % self.world_size == self.rank]
+        return read_checksums(folder, own)
 
     @register(Dispatch.ONE_TO_ALL)
     def export(self, folder: Path, master: bool = True) -> None:

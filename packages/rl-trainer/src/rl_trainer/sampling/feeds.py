@@ -134,11 +134,13 @@ class SampledFeed(Feed):
 class ReplayFeed(Feed):
     def __init__(self, vocabulary: Vocabulary, start: int) -> None:
         super().__init__(vocabulary.config, [], 0, "trainer.mode=train_only has no sampler for prompts of your own.")
-        self._files = replay_files(vocabulary.config)
+        self._files, self._vocabulary = replay_files(vocabulary.config), vocabulary.checksum
         for file in self._files[start:]:
             check_file(file, vocabulary.checksum)
 
     def sample(self, step: int) -> Experience:
+        # After a damaged checkpoint, the run starts with files that weren't checked.
+        check_file(self._files[step - 1], self._vocabulary)
         return Experience.load(self._files[step - 1])
 
 

@@ -49,6 +49,7 @@ def _attempt(config: Config, plan: Plan, vocabulary: Vocabulary, folder: RunFold
     with contextlib.ExitStack() as stack:
         with phase("start-up"):
             roles = stack.enter_context(start_roles(plan))
+            folder.find_start(roles.checksums)
         check_signals = stack.enter_context(deferred_signals())
         config, hardware = _with_choices(config, plan, roles)
         announce(config, hardware, feed.sizes, folder, own_loop=given.loop is not None)

@@ -54,4 +54,4 @@ class Saver:
             self._roles.save(checkpoint)
 
         with phase("saving"):
-            self._folder.save_checkpoint(self.step, write, prune=prune)
+            self._folder.save_checkpoint(self.step, write, self._roles.checksums, prune=prune)
