@@ -1,13 +1,14 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 
-from rl_controller import Batch, DataProto, Trajectory
+from rl_controller import Batch, DataProto, Trajectory, columns
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 row_lengths = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), max_size=9)
@@ -257,3 +258,25 @@ def test_results_are_independent_of_the_original(batch):
 def test_mistakes_are_named(batch, action, error, message):
     with pytest.raises(error, match=message):
         action(batch)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rows_copied_in_runs_are_those_picked_one_by_one(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+
+    def part(size):
+        lengths = random.integers(0, 4, size).tolist()
+        wide = [torch.randn(length, 2, 3).bfloat16() for length in lengths]
+        flags = [torch.rand(length) > 0.5 for length in lengths]
+        return Batch.from_dict({"wide": wide, "flags": flags, "dense": torch.randn(size, 2)})
+
+    parts = [part(size) for size in random.integers(1, 6, 1 + seed % 3)]
+    starts = random.integers(0, total := sum(map(len, parts)), 4)
+    rows = [row for start in starts for row in range(start, min(start + 3, total))]
+    expected = Batch.concat(parts)[rows]
+    monkeypatch.setattr(columns, "_HUGE_PAGE_BYTES", 0)
+    monkeypatch.setattr(columns, "_RUN_BYTES", 0)
+    found = Batch._join(parts, rows)
+    for name in ("wide", "flags", "dense"):
+        assert found[name].dtype == expected[name].dtype
+        assert columns.equal(found[name], expected[name])

@@ -1,4 +1,7 @@
 import asyncio
+from collections import Counter
+from contextlib import ExitStack
+from random import Random
 
 import pytest
 
@@ -124,3 +127,51 @@ def test_a_cancelled_request_is_dropped_on_the_replica_and_the_others_go_on():
         assert await cancelled.get() == 3
 
     asyncio.run(main())
+
+
+def test_the_router_chooses_as_a_look_at_every_replica_would():
+    random, router, held, among = Random(0), Router(), [], frozenset(range(7))
+    for turn in range(3000):
+        if turn % 400 == 399:
+            among = frozenset(random.sample(range(7), 4))
+        if held and random.random() < 0.47:
+            held.pop(random.randrange(len(held)))[1].close()
+            continue
+        loads, stay = Counter(index for index, _ in held), ExitStack()
+        held.append((stay.enter_context(router.route(turn, among)), stay))
+        assert held[-1][0] == min(sorted(among), key=loads.__getitem__)
+
+
+def test_a_request_costs_the_same_however_many_replicas_there_are():
+    class Echo:
+        async def serve(self, request):
+            await asyncio.sleep(0)
+
+    async def lines(count):
+        replicas = ReplicaSet("rollout", [Echo() for _ in range(count)])
+        with counting_lines() as events:
+            await asyncio.gather(*(replicas.serve(number, None) for number in range(1024)))
+        return events()
+
+    assert asyncio.run(lines(512)) < 1.1 * asyncio.run(lines(2))
+
+
+class Timed(ReplicaWorker):
+    async def serve(self, seconds):
+        await asyncio.sleep(seconds)
+        return seconds
+
+
+@pytest.mark.parametrize("replicas", [2, 5000])
+def test_many_replicas_let_results_gather_but_not_beyond_the_last(replicas, monkeypatch):
+    served, calls = ServedReplica(WorkerGroup(cls_with_init=ClassWithInitArgs(Timed))), []
+    call = served.call
+    monkeypatch.setattr(served, "call", lambda *arguments: calls.append(arguments) or call(*arguments))
+    ReplicaSet("rollout", [served] * replicas)
+
+    async def main():
+        async with asyncio.timeout(10):
+            return await asyncio.gather(*map(served.serve, [0, 0.1, 0.2]))
+
+    assert asyncio.run(main()) == [0, 0.1, 0.2]
+    assert (len(calls) == 1) == (replicas > 2)

@@ -32,4 +32,4 @@ class PerToken[T]:
 
 def array_of(record: object, field: str, dtype: DTypeLike) -> NDArray[Any]:
     """A `PerToken` field as an array, which is not to be changed."""
-    return np.asarray(vars(record)[field], dtype=dtype)
+    return np.asarray(record.__dict__[field], dtype)

@@ -6,7 +6,7 @@ hundreds of lines of Python, which the first functions here avoid.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor, nested_view_from_values_offsets
 
 _HUGE_PAGE_BYTES = 2**22
-_RUN_BYTES = 2**15
+_RUN_BYTES = 2**8
 """From this size on, copying a run of rows as one slice is faster than indexing its values."""
 
 
@@ -66,12 +66,15 @@ def join_rows(name: str, rows: Sequence[Any], dtype: torch.dtype | None = None) 
 
 def _cat(parts: list[Tensor]) -> Tensor:
     """`torch.cat`. A large result comes from numpy, whose huge pages make it several times faster to fill."""
-    kind = parts[0].dtype, parts[0].shape[1:]
-    alike = (p.is_cpu and not p.requires_grad and not p.is_nested and (p.dtype, p.shape[1:]) == kind for p in parts)
-    if not all(alike) or sum(part.nbytes for part in parts) < _HUGE_PAGE_BYTES:
+    if not _are_plain_and_alike(parts) or sum(part.nbytes for part in parts) < _HUGE_PAGE_BYTES:
         return torch.cat(parts)
     joined = np.concatenate([bytes_of(part) for part in parts])
-    return torch.from_numpy(joined).view(kind[0]).view(-1, *kind[1]).detach()
+    return torch.from_numpy(joined).view(parts[0].dtype).view(-1, *parts[0].shape[1:]).detach()
+
+
+def _are_plain_and_alike(parts: list[Tensor]) -> bool:
+    kind = parts[0].dtype, parts[0].shape[1:]
+    return all(p.is_cpu and not p.requires_grad and not p.is_nested and (p.dtype, p.shape[1:]) == kind for p in parts)
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray:
@@ -124,21 +127,25 @@ def _take(columns: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
 
 def gather(parts: Sequence[Mapping[str, Tensor]], rows: list[int]) -> dict[str, Tensor]:
     """A copy of the given rows of the parts laid end to end. Large columns are copied once, in runs of rows."""
-    values = [{name: values_of(c) if is_ragged(c) else c for name, c in part.items()} for part in parts]
-    large = [name for name in parts[0] if sum(part[name].nbytes for part in values) >= _HUGE_PAGE_BYTES]
-    runs = _runs([part[large[0]].size(0) for part in parts], rows) if large else []
-    gathered = {}
-    for name in large:
-        nested = {is_ragged(part[name]) for part in parts}
-        if not runs or len(nested) > 1 or sum(part[name].nbytes for part in values) < _RUN_BYTES * len(runs):
+    gathered, runs = {}, None
+    for name in parts[0] if rows else ():
+        pieces = [part[name] for part in parts]
+        values = [values_of(piece) if is_ragged(piece) else piece for piece in pieces]
+        size = sum(each.nbytes for each in values)
+        if size < _HUGE_PAGE_BYTES or len(set(map(is_ragged, pieces))) > 1:
             continue
-        if not is_ragged(parts[0][name]):
-            gathered[name] = join_rows(name, [values[part][name][start:end] for part, start, end in runs])
+        runs = runs or _Runs([piece.size(0) for piece in pieces], rows)
+        if size < _RUN_BYTES * len(runs.parts):
             continue
-        ends = [offsets_of(part[name]).tolist() for part in parts]
-        slices = [values[part][name][ends[part][start] : ends[part][end]] for part, start, end in runs]
-        lengths = torch.cat([offsets_of(part[name]).diff() for part in parts])
-        gathered[name] = pack(join_rows(name, slices), _offsets_from(lengths[rows]))
+        if is_ragged(pieces[0]):
+            # Each part has one more offset than rows.
+            offsets = np.concatenate([offsets_of(piece).cpu().numpy() for piece in pieces])
+            starts, ends = (offsets[runs.rows + runs.part_of_row + shift] for shift in (0, 1))
+            joined = _join_spans(name, values, runs.parts, starts[runs.firsts], ends[runs.lasts])
+            gathered[name] = pack(joined, _offsets_from(torch.from_numpy(ends - starts)))
+        else:
+            places = runs.place_in_part
+            gathered[name] = _join_spans(name, values, runs.parts, places[runs.firsts], places[runs.lasts] + 1)
     rest = {
         name: concat(name, [part[name] for part in parts]) if len(parts) > 1 else column
         for name, column in parts[0].items()
@@ -148,12 +155,33 @@ def gather(parts: Sequence[Mapping[str, Tensor]], rows: list[int]) -> dict[str, 
     return {name: gathered[name] for name in parts[0]}
 
 
-def _runs(sizes: list[int], rows: list[int]) -> list[tuple[int, int, int]]:
-    """`rows` as runs of consecutive ones, each given as its part and its start and end there."""
-    places = [(part, row) for part, size in enumerate(sizes) for row in range(size)]
-    steps = groupby(enumerate(places[row] for row in rows), lambda step: (step[1][0], step[1][1] - step[0]))
-    runs = [[place for _, place in run] for _, run in steps]
-    return [(*run[0], run[-1][1] + 1) for run in runs]
+class _Runs:
+    """Rows of parts that are laid end to end, as runs of consecutive ones within a part.
+
+    Attributes:
+        firsts: For each run, the place in `rows` of its first row.
+        lasts: The same of its last row.
+        parts: Each run's part.
+    """
+
+    def __init__(self, sizes: list[int], rows: list[int]) -> None:
+        self.rows, starts = np.array(rows), np.cumsum([0, *sizes])
+        self.part_of_row = np.searchsorted(starts, self.rows, side="right") - 1
+        self.place_in_part = self.rows - starts[self.part_of_row]
+        breaks = np.flatnonzero((np.diff(self.rows) != 1) | (np.diff(self.part_of_row) != 0))
+        self.firsts, self.lasts = np.append(0, breaks + 1), np.append(breaks, len(rows) - 1)
+        self.parts: list[int] = self.part_of_row[self.firsts].tolist()
+
+
+def _join_spans(name: str, values: list[Tensor], parts: list[int], starts: np.ndarray, ends: np.ndarray) -> Tensor:
+    """`values[part][start:end]` of each span, end to end."""
+    spans = zip(parts, starts.tolist(), ends.tolist(), strict=True)
+    if not _are_plain_and_alike(values) or not (ends > starts).any():
+        return join_rows(name, [values[part][start:end] for part, start, end in spans])
+    shape, data = values[0].shape[1:], list(map(bytes_of, values))
+    width = values[0].element_size() * shape.numel()
+    joined = np.concatenate([data[part][start * width : end * width] for part, start, end in spans])
+    return torch.from_numpy(joined).view(values[0].dtype).view(-1, *shape).detach()
 
 
 def narrow(columns: Mapping[str, Tensor], start: int, count: int) -> dict[str, Tensor]:
@@ -191,6 +219,8 @@ def move(column: Tensor, device: torch.device | str | int) -> Tensor:
 
 def equal(left: Tensor, right: Tensor) -> bool:
     """Whether two columns hold the same rows, with NaN equal to NaN."""
+    if left is right:
+        return True
     if is_ragged(left) and is_ragged(right):
         return equal(offsets_of(left), offsets_of(right)) and equal(values_of(left), values_of(right))
     if is_ragged(left) or is_ragged(right) or left.shape != right.shape:

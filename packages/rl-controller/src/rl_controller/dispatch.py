@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -113,16 +114,21 @@ def split_over_mesh(name: str, places: Sequence[tuple[int, bool] | None], call: 
         raise ValueError(f"rank {places.index(None)} has not called _register_dispatch_collect_info({name!r}, ...)")
     dp_ranks = [place[0] for place in places if place]
     order = sorted(set(dp_ranks))
-    for dp_rank in order:
-        if (count := places.count((dp_rank, True))) != 1:
-            raise ValueError(f"in mesh {name!r}, dp_rank {dp_rank} has {count} ranks with is_collect=True, not 1")
+    collectors: dict[int, list[int]] = {dp_rank: [] for dp_rank in order}
+    for rank, dp_rank in enumerate(dp_ranks):
+        if places[rank] == (dp_rank, True):
+            collectors[dp_rank].append(rank)
+    for dp_rank, ranks in collectors.items():
+        if len(ranks) != 1:
+            raise ValueError(f"in mesh {name!r}, dp_rank {dp_rank} has {len(ranks)} ranks with is_collect=True, not 1")
     shares, calls = _split_batches(call, len(order), copy)
+    call_of = dict(zip(order, calls, strict=True))
 
     def join(results: list[Any]) -> Any:
-        kept = [results[places.index((dp_rank, True))] for dp_rank in order]
+        kept = [results[rank] for (rank,) in collectors.values()]
         return _join_batches(shares, copy, kept) if all(map(_is_batch, kept)) else kept
 
-    return Split([calls[order.index(dp_rank)] for dp_rank in dp_ranks], join)
+    return Split([call_of[dp_rank] for dp_rank in dp_ranks], join)
 
 
 def split_custom(mode: CustomDispatch, execute: Execute, group: Any, call: Call) -> Split:
@@ -150,13 +156,17 @@ def _split_batches(call: Call, ranks: int, copy: bool) -> tuple[list[list[int]],
     if not batches:
         raise TypeError("a data-parallel call needs a Batch among its arguments")
     shares = share_out([Outline.of(batch) if isinstance(batch, Batch) else batch.outline for batch in batches], ranks)
-    return shares, [call.map(partial(_take_rows, rows, copy)) for rows in shares]
+    divided = call.map(partial(_divided, shares, copy))
+    return shares, [divided.map(itemgetter(rank)) for rank in range(ranks)]
 
 
-def _take_rows(rows: list[int], copy: bool, value: Any) -> Any:
+def _divided(shares: list[list[int]], copy: bool, value: Any) -> list[Any]:
+    """What each rank gets of an argument."""
     if isinstance(value, Batch) and not copy:
-        return value._view(rows)
-    return value[rows] if _is_batch(value) else value
+        # One copy in the ranks' order, if they aren't in it already, is much quicker than one for each rank.
+        ordered, ends = value._view([row for rows in shares for row in rows]), accumulate(map(len, shares), initial=0)
+        return [ordered._view(list(range(start, end))) for start, end in pairwise(ends)]
+    return [value[rows] if _is_batch(value) else value for rows in shares]
 
 
 def _join_proto(shares: list[list[int]], copy: bool, results: list[Any]) -> Any:

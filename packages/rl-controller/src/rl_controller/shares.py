@@ -1,7 +1,9 @@
 """Which rows of a batch each data-parallel rank gets."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import heapreplace
 from itertools import accumulate
 from typing import Any
 
@@ -61,19 +63,21 @@ def share_rows(groups: list[list[int]], ranks: int, divide: bool = True) -> list
     """
     capacity = -(-sum(map(len, groups)) // ranks)
     shares: list[list[int]] = [[] for _ in range(ranks)]
-    divided = []
+    divided, emptiest = deque[int](), [(0, rank) for rank in range(ranks)]
+
+    def give_to_emptiest(rows: list[int]) -> None:
+        size, rank = emptiest[0]
+        shares[rank] += rows
+        heapreplace(emptiest, (size + len(rows), rank))
+
     # Large groups go first and divided ones last, so that neither loses its room to rows that could go anywhere.
     for group in sorted(groups, key=len, reverse=True):
-        emptiest = min(shares, key=len)
-        if not divide or len(emptiest) + len(group) <= capacity:
-            emptiest += group
+        if not divide or emptiest[0][0] + len(group) <= capacity:
+            give_to_emptiest(group)
         else:
             divided += group
     while divided:
-        emptiest = min(shares, key=len)
-        room = capacity - len(emptiest)
-        emptiest += divided[:room]
-        del divided[:room]
+        give_to_emptiest([divided.popleft() for _ in range(min(capacity - emptiest[0][0], len(divided)))])
     return [sorted(share) for share in shares]
 
 
@@ -101,10 +105,12 @@ def share_tokens(
                 moved.append(row)
         return high, low, moved
 
+    emptiest = [(0, rank) for rank in range(ranks)]
     for group in sorted(range(len(groups)), key=totals.__getitem__, reverse=True):
-        rank = loads.index(min(loads))
+        rank = emptiest[0][1]
         held[rank][group] = sorted(groups[group], key=cost.__getitem__, reverse=True)
         loads[rank] += totals[group]
+        heapreplace(emptiest, (loads[rank], rank))
     whole, whole_peak = shares(), max(loads)
     # Consecutive rows travel without being gathered first, so groups go in their order where that is as even.
     in_order: list[list[int]] = [[] for _ in range(ranks)]

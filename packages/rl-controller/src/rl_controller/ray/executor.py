@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 _CLOSE_SECONDS = 3
 _CAUSE_SECONDS = 2
 """How long an error that looks like an effect waits for its cause to be reported."""
+_LOOKS_PER_SECOND = 250
+"""Of all groups' watchers together, since each of a thousand replicas may be a group. A report wakes one at once."""
 _HOST: Any = ray.remote(Host)
 # Every call in flight counts towards the limit, and one held back by it could be the one that the others wait for.
 _ASYNC_HOST: Any = ray.remote(max_concurrency=1_000_000)(AsyncHost)  # type: ignore[call-overload]
@@ -197,8 +199,9 @@ class RayExecutor:
                 if self.abandoned and not self._closing and not self._open:
                     self._closing = True
                     threading.Thread(target=self.shutdown, daemon=True).start()
+                pause = max(POLL_SECONDS, len(self._connection.cleanups) / _LOOKS_PER_SECOND)
                 try:
-                    report = self._reports.get(timeout=POLL_SECONDS)
+                    report = self._reports.get(timeout=pause)
                 except queue.Empty:
                     report = self._find_death()
                 if report:

@@ -8,6 +8,7 @@ takes over the large buffers where they lie: nobody will look at them again.
 import io
 import pickle
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from rl_controller.remote import Remote
 
 _LARGE = 2**20
 """Ray keeps anything of this many bytes in its store. What is smaller may share an immutable message."""
+_SMALL = 2**14
+"""A buffer below this size is quicker to copy into the pickle than to keep track of."""
 
 
 class Parcel(NamedTuple):
@@ -42,7 +45,7 @@ class _Pickler(CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[pickle.PickleBuffer] = []
         self.handles: list[Any] = []
-        super().__init__(file, protocol=5, buffer_callback=self.buffers.append)  # type: ignore[no-untyped-call]
+        super().__init__(file, protocol=5, buffer_callback=partial(_inside, self.buffers))  # type: ignore[no-untyped-call]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and _is_plain(value):
@@ -56,6 +59,14 @@ class _Pickler(CloudPickler):
             self.handles.append(value)
             return _handle, (len(self.handles) - 1,)
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+def _inside(beside: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:
+    """Whether a buffer goes into the pickle. If not, it is added to those `beside` it."""
+    if buffer.raw().nbytes < _SMALL:
+        return True
+    beside.append(buffer)
+    return False
 
 
 class _Unpickler(pickle.Unpickler):

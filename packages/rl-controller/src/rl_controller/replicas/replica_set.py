@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 
@@ -39,38 +41,90 @@ class StreamingReplica(Protocol):
         """As `serve`, and meanwhile passes on the partial results that the replica reports."""
 
 
+@runtime_checkable
+class PacedReplica(Protocol):
+    def pace_for(self, replicas: int) -> None:
+        """Tells it how many replicas its set has."""
+
+
+@dataclass(slots=True)
+class _Home:
+    """Where the requests with one key go, and how many requests and episodes hold it."""
+
+    key: Hashable
+    index: int | None = None
+    users: int = 0
+
+
 class Router:
     """Requests with one key share a replica while any of them is in progress. Others go to the least loaded."""
 
     def __init__(self) -> None:
-        self._loads: Counter[int] = Counter()
-        self._homes: dict[Hashable, int] = {}
-        self._users: Counter[Hashable] = Counter()
+        self._loads: dict[int, int] = defaultdict(int)
+        self._homes: dict[Hashable, _Home] = {}
+        self._among: Collection[int] = ()
+        # A heap of (load, index). The entries of those in `_changed` are out of date, and so may others be.
+        self._lightest: list[tuple[int, int]] = []
+        self._changed: set[int] = set()
 
-    @contextlib.contextmanager
-    def route(self, key: Hashable, among: Sequence[int]) -> Iterator[int]:
-        """The replica for a request, which counts as its load until the block ends."""
-        with self.staying(key):
-            if self._homes.get(key) not in among:
-                self._homes[key] = min(among, key=self._loads.__getitem__)
-            index = self._homes[key]
-            self._loads[index] += 1
-            try:
-                yield index
-            finally:
-                self._loads[index] -= 1
+    def route(self, key: Hashable, among: Collection[int]) -> "_Route":
+        """Gives the replica for a request, which counts as its load until the block ends. Don't change `among`."""
+        home = self._enter(key)
+        if home.index is None or home.index not in among:
+            home.index = self._least_loaded(among)
+        self._loads[home.index] += 1
+        self._changed.add(home.index)
+        return _Route(self, home, home.index)
 
     @contextlib.contextmanager
     def staying(self, key: Hashable) -> Iterator[None]:
         """The key keeps its replica inside, also between requests."""
-        self._users[key] += 1
+        home = self._enter(key)
         try:
             yield
         finally:
-            self._users[key] -= 1
-            if not self._users[key]:
-                del self._users[key]
-                self._homes.pop(key, None)
+            self._leave(home)
+
+    def _enter(self, key: Hashable) -> _Home:
+        home = self._homes.get(key) or self._homes.setdefault(key, _Home(key))
+        home.users += 1
+        return home
+
+    def _leave(self, home: _Home) -> None:
+        home.users -= 1
+        if not home.users:
+            del self._homes[home.key]
+
+    def _least_loaded(self, among: Collection[int]) -> int:
+        """The first of them, if several are."""
+        loads = self._loads
+        if among is not self._among or len(self._lightest) > 4 * len(among):
+            self._among, self._lightest = among, sorted((loads[index], index) for index in among)
+        else:
+            for index in self._changed:
+                if index in among:
+                    heapq.heappush(self._lightest, (loads[index], index))
+        self._changed.clear()
+        while self._lightest[0][0] != loads[self._lightest[0][1]]:
+            heapq.heappop(self._lightest)
+        return self._lightest[0][1]
+
+
+@dataclass(slots=True)
+class _Route:
+    """A request's stay on a replica. A context manager from a generator would cost more than the routing."""
+
+    router: Router
+    home: _Home
+    index: int
+
+    def __enter__(self) -> int:
+        return self.index
+
+    def __exit__(self, *exception: object) -> None:
+        self.router._loads[self.index] -= 1
+        self.router._changed.add(self.index)
+        self.router._leave(self.home)
 
 
 class ReplicaSet[R: Replica]:
@@ -84,12 +138,15 @@ class ReplicaSet[R: Replica]:
         self, name: str, replicas: Sequence[R], start: Callable[[int], R] | None = None, max_restarts: int = 0
     ) -> None:
         self.name, self.replicas, self.router = name, list(replicas), Router()
+        for replica in self.replicas:
+            self._introduce(replica)
         self.down: dict[int, ReplicaDown] = {}
         self.restarts: Counter[int] = Counter()
         """Clear it once the replicas have proved themselves."""
         self._start, self._max_restarts = start, max_restarts
         self._paused = False
-        self._open, self._busy = asyncio.Event(), set[asyncio.Future[None]]()
+        self._open, self._in_progress = asyncio.Event(), 0
+        self._idle: asyncio.Future[None] | None = None
         self._update()
 
     async def serve(self, key: Hashable, request: Any, on_partial: Callable[[Any], None] | None = None) -> Any:
@@ -97,29 +154,34 @@ class ReplicaSet[R: Replica]:
         while True:
             while not self._open.is_set():
                 await self._open.wait()
-            if not self._up():
+            if not self._up:
                 error = next(reversed(self.down.values()))
                 raise ReplicaDown(f"Every replica of {self.name} is down. {error}") from error
-            self._busy.add(ended := asyncio.get_running_loop().create_future())
-            try:
-                with self.router.route(key, self._up()) as index, self._watching(index):
-                    replica = self.replicas[index]
+            with self.router.route(key, self._up) as index:
+                replica = self.replicas[index]
+                self._in_progress += 1
+                try:
                     if on_partial and isinstance(replica, StreamingReplica):
                         return await replica.stream(request, on_partial)
                     return await replica.serve(request)
-            finally:
-                self._busy.discard(ended)
-                ended.set_result(None)
+                except ReplicaDown as error:
+                    self._note_down(index, replica, error)
+                finally:
+                    self._in_progress -= 1
+                    if self._idle and not self._in_progress:
+                        self._idle.set_result(None)
+                        self._idle = None
 
     async def pause(self) -> None:
         """Holds new requests back, and aborts those in progress."""
         self._paused = True
         self._update()
-        while self._busy:
+        while self._in_progress:
             # Again and again, since a request may have been on its way.
             await self.each(lambda replica: replica.abort())
-            if self._busy:
-                await asyncio.wait(self._busy, timeout=0.5)
+            if self._in_progress:
+                self._idle = self._idle or asyncio.get_running_loop().create_future()
+                await asyncio.wait([self._idle], timeout=0.5)
 
     def resume(self) -> None:
         self._paused = False
@@ -129,10 +191,13 @@ class ReplicaSet[R: Replica]:
         """Awaits a call on each replica that is up. Those that don't survive it are in `down` afterwards."""
 
         async def one(index: int) -> None:
-            with self._watching(index):
-                await call(self.replicas[index])
+            replica = self.replicas[index]
+            try:
+                await call(replica)
+            except ReplicaDown as error:
+                self._note_down(index, replica, error)
 
-        await asyncio.gather(*(one(index) for index in self._up() if among is None or index in among))
+        await asyncio.gather(*map(one, sorted(self._up if among is None else self._up.intersection(among))))
 
     def restart(self, index: int) -> None:
         """Starts a replica in the place of one that is down. It gets no requests before `rejoin`."""
@@ -146,6 +211,7 @@ class ReplicaSet[R: Replica]:
             self.restarts[index] += 1
             try:
                 self.replicas[index] = self._start(index)
+                self._introduce(self.replicas[index])
                 return
             except ReplicaDown as error:
                 self.down[index] = error
@@ -164,22 +230,19 @@ class ReplicaSet[R: Replica]:
         for replica in self.replicas:
             replica.close()
 
-    def _up(self) -> list[int]:
-        return [index for index in range(len(self.replicas)) if index not in self.down]
+    def _introduce(self, replica: R) -> None:
+        if isinstance(replica, PacedReplica):
+            replica.pace_for(len(self.replicas))
 
     def _update(self) -> None:
-        awaits_restart = not self._up() and self._start is not None
+        self._up = frozenset(range(len(self.replicas))).difference(self.down)
+        awaits_restart = not self._up and self._start is not None
         if self._paused or awaits_restart:
             self._open.clear()
         else:
             self._open.set()
 
-    @contextlib.contextmanager
-    def _watching(self, index: int) -> Iterator[None]:
-        replica = self.replicas[index]
-        try:
-            yield
-        except ReplicaDown as error:
-            if self.replicas[index] is replica:
-                self.down.setdefault(index, error)
-                self._update()
+    def _note_down(self, index: int, replica: R, error: ReplicaDown) -> None:
+        if self.replicas[index] is replica and index not in self.down:
+            self.down[index] = error
+            self._update()

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import math
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ from rl_controller.worker import Worker, register
 
 # How long a replica may go on with a request that was cancelled.
 _POLL_SECONDS = 0.25
+_EXCHANGES_PER_SECOND = 250
+"""For all replicas of a model together. Each costs the driver a call, so many replicas let their results gather."""
+_FEW_REPLICAS = 8
 _LIFE_CYCLE = ("abort", "check_health", "sleep", "wake", "connect", "receive")
 
 
@@ -44,7 +48,7 @@ class _Running:
                 self.tasks[place] = asyncio.create_task(worker.serve(request))
         self._partials: dict[int, _Partials] = {}
         self._ended: set[int] = set()
-        self._has_news = asyncio.Event()
+        self._has_news, self._all_ended, self._streams = asyncio.Event(), asyncio.Event(), bool(streamed)
         for place, task in self.tasks.items():
             task.add_done_callback(partial(self._note_end, place))
 
@@ -54,12 +58,13 @@ class _Running:
             if task := self.tasks.pop(place, None):
                 task.cancel()
 
-    async def results(self) -> dict[int, Any]:
+    async def results(self, gather_seconds: float) -> dict[int, Any]:
+        """What is new. Unless all have ended or one is streamed, it first lets results gather for so long."""
+        if gather_seconds and not self._streams and len(self._ended) < len(self.tasks):
+            await _wait(self._all_ended, gather_seconds)
         if self.tasks and not self._ended and not self._partials:
             self._has_news.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._has_news.wait()
+            await _wait(self._has_news, _POLL_SECONDS)
         ended = {place: self.tasks.pop(place) for place in sorted(self._ended)}
         self._ended.clear()
         partials, self._partials = self._partials, {}
@@ -73,6 +78,14 @@ class _Running:
         if place in self.tasks:
             self._ended.add(place)
             self._has_news.set()
+            if len(self._ended) == len(self.tasks):
+                self._all_ended.set()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 class ReplicaWorker(Worker):
@@ -130,7 +143,12 @@ class ReplicaWorker(Worker):
 
     @register(execute_mode=Execute.RANK_ZERO)
     async def exchange(
-        self, order: int, new: Sequence[Any], dropped: Sequence[int], streamed: Collection[int] = ()
+        self,
+        order: int,
+        new: Sequence[Any],
+        dropped: Sequence[int],
+        streamed: Collection[int] = (),
+        gather_seconds: float = 0,
     ) -> tuple[dict[int, Any], int]:
         """Starts `new`, cancels those at the places `dropped`, and waits briefly for results, by place in the order.
 
@@ -139,7 +157,7 @@ class ReplicaWorker(Worker):
         running = self._orders.pop(order, None) or _Running(self, new, streamed)
         running.drop(dropped)
         try:
-            results = await running.results()
+            results = await running.results(gather_seconds)
         except asyncio.CancelledError:
             running.drop(list(running.tasks))
             raise
@@ -167,11 +185,16 @@ class ServedReplica:
     """The driver's end. With `timeout_seconds`, the group has processes of its own, which may die or get stuck."""
 
     def __init__(self, group: WorkerGroup, timeout_seconds: float | None = None) -> None:
-        self.group, self._timeout = group, timeout_seconds
+        self.group, self._timeout, self._gather_seconds = group, timeout_seconds, 0.0
         self._numbers, self._progress, self._moved_at = itertools.count(), 0, 0.0
         self._unsent = _Order()
         # The event loop holds its tasks only weakly.
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def pace_for(self, replicas: int) -> None:
+        """Makes it one of so many replicas, which share the driver's time."""
+        if replicas > _FEW_REPLICAS:
+            self._gather_seconds = min(replicas / _EXCHANGES_PER_SECOND, (self._timeout or math.inf) / 4)
 
     async def serve(self, request: Any) -> Any:
         loop, order = asyncio.get_running_loop(), self._unsent
@@ -239,7 +262,7 @@ class ServedReplica:
         try:
             while order.waiting or order.dropped:
                 dropped, order.dropped = order.dropped, []
-                results, progress = await self.call("exchange", number, new, dropped, streamed)
+                results, progress = await self.call("exchange", number, new, dropped, streamed, self._gather_seconds)
                 for place, result in results.items():
                     if isinstance(result, _Partials):
                         if place in order.waiting:
