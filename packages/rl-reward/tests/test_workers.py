@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rl_config.support.process import ChildProcess
 from rl_reward import Sample, pool, silence
 
 
@@ -221,3 +222,29 @@ def test_a_function_that_always_hangs_is_named_and_given_up_on(make_loop, score,
 def test_a_group_that_hangs_costs_no_other_samples(make_loop, score):
     loop = make_loop(lambda completion: len(completion) or os._exit(1))
     assert [s.reward for s in score(loop, *[""] * 7, *"a" * 14)] == [None] * 7 + [1] * 14
+
+
+def test_quick_calls_travel_many_to_a_message(make_loop, score, monkeypatch):
+    loop, messages, send = make_loop(lambda completion: len(completion)), [], ChildProcess.send
+    monkeypatch.setattr(ChildProcess, "send", lambda child, message: messages.append(1) or send(child, message))
+    assert [s.reward for s in score(loop, *("a" * (n % 9) for n in range(2000)))] == [n % 9 for n in range(2000)]
+    assert len(messages) < 200
+
+
+def test_a_bad_call_among_quick_ones_costs_only_its_sample(make_loop, score, misbehave):
+    completions = ["fine"] * 300
+    completions[100], completions[200] = "os._exit", "spin"
+    scores = score(make_loop(misbehave, timeout=0.4), *completions)
+    assert [s.reward for s in scores] == [1 if completion == "fine" else None for completion in completions]
+    assert "exit code 3" in scores[100].error
+    assert "time limit" in scores[200].error
+
+
+def test_slow_calls_among_quick_ones_are_spread_over_the_workers(make_loop, score):
+    def worker_of(completion):
+        time.sleep(float(completion))
+        return os.getpid()
+
+    loop = make_loop(worker_of, workers=2)
+    score(loop, *["0"] * 200)
+    assert len({s.reward for s in score(loop, *["0.1"] * 6, *["0"] * 200)[:6]}) == 2

@@ -34,7 +34,7 @@ class Trl(Convention):
         offered |= {
             "prompts": [shown(sample) if text else asked(sample) for sample, text in as_text],
             "completions": [sample.completion if text else _typed_turns(sample) for sample, text in as_text],
-            "completion_ids": [list(sample.completion_ids) for sample in batch],
+            "completion_ids": [list(sample.completion_ids) for sample in batch if self.takes("completion_ids")],
             "trainer_state": SimpleNamespace(
                 global_step=occasion.step, max_steps=occasion.total_steps, epoch=occasion.epoch
             ),
@@ -78,7 +78,8 @@ class Verl(Convention):
         rows = []
         for sample in samples.values():
             positional = (sample.row.get("data_source"), _response(sample), sample.answer)
-            rows.append((*positional, _extra_info(sample), *map({**further(sample), **sample.row}.get, columns)))
+            named = (further(sample, c) if c in FURTHER and c not in sample.row else sample.row.get(c) for c in columns)
+            rows.append((*positional, _extra_info(sample), *named))
         values = rows[0] if self.scope == "sample" else map(list, zip(*rows, strict=True))
         return self.taken(dict(zip([*self.provided, *columns], values, strict=True)))
 

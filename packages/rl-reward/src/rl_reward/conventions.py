@@ -14,6 +14,13 @@ type Logged = dict[str, list[Any]]
 
 FURTHER = ("thinking", "reply", "truncated", "completion_ids")
 """Arguments that a column of the same name replaces."""
+_STANDARD: dict[str, Callable[[Sample], Any]] = {
+    "prompt": shown,
+    "completion": lambda sample: sample.completion,
+    "answer": lambda sample: sample.answer,
+    "messages": lambda sample: asked(sample) + replied(sample),
+    "row": lambda sample: dict(sample.row),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Occasion:
 class Convention:
     """What the parent knows of a function that only the workers have imported. Itself, the native convention."""
 
-    provided: ClassVar[tuple[str, ...]] = ("prompt", "completion", "answer", "messages", "row")
+    provided: ClassVar[tuple[str, ...]] = tuple(_STANDARD)
     scope: ClassVar[Literal["sample", "group", "batch"]] = "sample"
 
     named: frozenset[str]
@@ -61,8 +68,17 @@ class Convention:
     def arguments(self, samples: Mapping[int, Sample], occasion: Occasion) -> Arguments:
         """`samples` are those of one call, by their place in the batch."""
         (sample,) = samples.values()
-        standard = (shown(sample), sample.completion, sample.answer, asked(sample) + replied(sample), dict(sample.row))
-        return self.taken({**further(sample), **sample.row, **dict(zip(self.provided, standard, strict=True))})
+        arguments = {}
+        for name in [*FURTHER, *sample.row, *self.provided] if self.takes_any else self.named:
+            if name in self.bound:
+                continue
+            if name in _STANDARD:
+                arguments[name] = _STANDARD[name](sample)
+            elif name in sample.row:
+                arguments[name] = sample.row[name]
+            elif name in FURTHER:
+                arguments[name] = further(sample, name)
+        return arguments
 
     def call(self, function: Callable[..., Any], arguments: Arguments, kwargs: Arguments, logged: Logged) -> Any:
         return function(**(arguments | kwargs))
@@ -96,5 +112,6 @@ class BuiltIn(Convention):
         return value if isinstance(value, Score) else read_one(value)
 
 
-def further(sample: Sample) -> Arguments:
-    return {**parts_of(sample), "completion_ids": list(sample.completion_ids)}
+def further(sample: Sample, name: str) -> Any:
+    """The value of one of `FURTHER`."""
+    return list(sample.completion_ids) if name == "completion_ids" else parts_of(sample)[name]

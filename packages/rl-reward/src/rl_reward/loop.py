@@ -25,13 +25,14 @@ from rl_reward.requirements import Requirements
 from rl_reward.results import Combiner
 from rl_reward.served import Replicas, Served
 from rl_reward.sources import Source
-from rl_reward.tasks import together
+from rl_reward.tasks import Crew, together
 
 if TYPE_CHECKING:
     from rl_reward.models.manager import RewardModels
 
 type RewardFunction = Callable[..., Any]
 
+_MANY_SAMPLES, _WAVE_SECONDS = 2048, 0.1
 # What `completion[0]["content"]` and `completion[0].get("content")` raise for a text.
 _EXPECTED_MESSAGES = re.compile(r"string indices must be integers|'str' object has no attribute 'get'")
 _MESSAGES_ADVICE = "If it is written for messages and the prompts are text, set reward.as_messages=true."
@@ -153,34 +154,54 @@ class RewardLoop:
         batched = [index for index, convention in self._conventions.items() if convention.scope != "sample"]
         at_once = [index for index in range(len(self.names)) if index not in (*shared, *batched)]
         scores = [[Score(None)] * len(samples) for _ in self.names]
+        places, occasion = range(len(samples)), Occasion(step, total_steps, epoch)
+        crew, arrived, wave = Crew(), dict[int, Sample](), list[int]()
 
-        async def run(indices: Iterable[int], places: Iterable[int], occasion: Occasion) -> None:
-            live = {place: sample for place in places if (sample := await arrivals[place]).error is None}
+        async def run(indices: Iterable[int], places: Iterable[int]) -> None:
+            live = {place: sample for place in places if (sample := arrived[place]).error is None}
             for index in indices:
                 if covered := {p: sample for p, sample in live.items() if self._coverage.scores(index, sample.source)}:
                     for place, score in (await self._score(index, covered, occasion, served)).items():
                         scores[index][place] = score
 
-        places, occasion = range(len(samples)), Occasion(step, total_steps, epoch)
-        arrivals = [asyncio.create_task(_arrival(item)) for item in samples]
-        await together(
-            *arrivals,
-            *(run([index], [place], occasion) for place in places for index in at_once),
-            *(run([index], places, occasion) for index in batched),
-            # One after another, since they have the same devices.
-            run(shared, places, occasion),
-        )
-        return self._combiner.combine([arrival.result() for arrival in arrivals], scores)
+        async def arrive(place: int, item: Sample | Awaitable[Sample]) -> None:
+            arrived[place] = item if isinstance(item, Sample) else await item
+            if not wave:
+                crew.start(start_wave())
+            wave.append(place)
+
+        async def start_wave() -> None:
+            """Samples that arrive close together are scored together, which costs less for each."""
+            if len(samples) >= _MANY_SAMPLES and len(arrived) < len(samples):
+                await asyncio.sleep(_WAVE_SECONDS)
+            for index in at_once:
+                crew.start(run([index], wave.copy()))
+            wave.clear()
+            if len(arrived) == len(samples):
+                for index in batched:
+                    crew.start(run([index], places))
+                # One after another, since they have the same devices.
+                crew.start(run(shared, places))
+
+        for place, item in enumerate(samples):
+            crew.start(arrive(place, item))
+        await crew.wait()
+        return self._combiner.combine([arrived[place] for place in places], scores)
 
     async def _score(
         self, index: int, samples: Mapping[int, Sample], occasion: Occasion, served: Mapping[int, Served]
     ) -> dict[int, Score]:
         if index in self._services:
-            return {place: await self._services[index](sample) for place, sample in samples.items()}
+            return dict(zip(samples, await together(*map(self._services[index], samples.values())), strict=True))
         if index in served:
             scores = await self._models.score(index - self._first_model, served[index], list(samples.values()))
             return dict(zip(samples, scores, strict=True))
-        convention, groups = self._conventions[index], _groups(samples)
+        convention = self._conventions[index]
+        if convention.scope == "sample":
+            calls = (convention.arguments({place: sample}, occasion) for place, sample in samples.items())
+            outcomes = zip(samples, await self._pool.call(index, calls), strict=True)
+            return {place: outcome if isinstance(outcome, Score) else outcome[0] for place, outcome in outcomes}
+        groups = _groups(samples)
         if convention.scope == "batch":
             columns = self._known_columns.union(*(sample.row for sample in samples.values()))
             if any(sample.answer is not None for sample in samples.values()):
@@ -188,7 +209,7 @@ class RewardLoop:
             occasion = replace(occasion, columns=columns, as_messages=self._as_messages)
 
         async def call(part: Mapping[int, Sample]) -> Outcome:
-            outcome = await self._pool.call(index, convention.arguments(part, occasion), len(part))
+            (outcome,) = await self._pool.call(index, [convention.arguments(part, occasion)], len(part))
             if isinstance(outcome, Score) and isinstance(convention, Trl) and not self._as_messages:
                 got_text = any(isinstance(sample.prompt, str) for sample in part.values())
                 if got_text and _EXPECTED_MESSAGES.search(outcome.error or ""):
@@ -207,7 +228,7 @@ class RewardLoop:
             rest = {place: sample for place, sample in group.items() if place not in lost}
             return lost | _spread(await call(rest), rest)
 
-        if convention.scope != "group":
+        if convention.scope == "batch":
             outcome = await call(samples)
             if isinstance(outcome, list):
                 return _spread(outcome, samples)
@@ -224,10 +245,6 @@ def _reward_models(config: RewardConfig) -> "RewardModels":
     from rl_reward.models.manager import RewardModels
 
     return RewardModels(config)
-
-
-async def _arrival(item: Sample | Awaitable[Sample]) -> Sample:
-    return item if isinstance(item, Sample) else await item
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

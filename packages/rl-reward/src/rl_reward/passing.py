@@ -1,5 +1,6 @@
 """Chooses the sources whose full marks make a pass, so that a bonus for format or length makes none."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -41,15 +42,16 @@ def pass_sources(
     ranks = [*((kind(index), -weight) for index, weight in enumerate(weights)), (_EPISODE, -1.0)]
     episode, named = len(weights), None if config.pass_source is None else names.index(config.pass_source)
 
-    def graders(sample: Sample) -> list[int]:
-        asked = coverage.of(sample.source)
+    @functools.cache
+    def graders(source: str | None, rewards_itself: bool) -> list[int]:
+        asked = coverage.of(source)
         if named is not None and named in (*asked, episode):
             return [named]
-        if sample.reward is not None:
+        if rewards_itself:
             asked.append(episode)
         return [index for index in asked if ranks[index] == min(ranks[other] for other in asked)]
 
-    return graders
+    return lambda sample: graders(sample.source, sample.reward is not None)
 
 
 def full_marks(count: int, models: range, judges: Mapping[int, Judge]) -> list[float | None]:

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import pickle
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from rl_config import ConfigError
 from rl_config.support.event_loop import LoopThread
 from rl_config.support.process import IMPORT_SECONDS, ChildProcess, import_path, located
 from rl_reward.conventions import Convention
-from rl_reward.protocol import Outcome, Request, failure, over_limit
+from rl_reward.protocol import LIST_SECONDS, Outcome, Reply, Request, failure, over_limit
 from rl_reward.records import Score
 from rl_reward.silence import Silence
 from rl_reward.sources import Source
@@ -24,14 +25,26 @@ from rl_reward.tracebacks import OUR_FOLDER
 
 _POLL_SECONDS = 0.1
 _ASYNC_CALLS_PER_WORKER = 256
+_LONGEST_LIST = 256
+_PLAIN = {str, int, float, bool, type(None)}
 # A function is given up on when it loses this many calls in a row: one that has never answered, and one that has.
 _LOSSES_AT_FIRST, _LOSSES_LATER = 6, 32
 
 
 @dataclass
+class _Wave:
+    """Calls that were made together, and whose caller waits for them all."""
+
+    size: int
+    outcomes: dict[int, Outcome]
+    """By the id of the request."""
+    ended: asyncio.Future[None]
+
+
+@dataclass
 class _Call:
     request: Request
-    future: asyncio.Future[Outcome]
+    wave: _Wave
     shares: bool
     # It was in a worker that was lost, perhaps through its fault. Running it alone settles that.
     suspect: bool = False
@@ -45,6 +58,8 @@ class _Record:
     silence: Silence
     losses: int = 0
     first_loss_at: float = 0.0
+    list_length: int = 1
+    """How many of its calls a worker is likely to finish in `LIST_SECONDS`."""
 
 
 @dataclass
@@ -80,12 +95,18 @@ class Pool:
             self.close()
             raise
 
-    async def call(self, function: int, arguments: dict[str, Any], samples: int) -> Outcome:
-        try:
-            request = Request(next(self._ids), function, samples, cloudpickle.dumps(arguments))
-        except Exception as error:
-            return Score(None, error=f"needs a value that can't be sent to a worker process: {error}")
-        return await self._background.run(self._outcome(request))
+    async def call(self, function: int, calls: Iterable[dict[str, Any]], samples: int = 1) -> list[Outcome]:
+        """The outcome of each call, given its arguments. Each is about this many `samples`."""
+        numbers, requests, outcomes = [], [], dict[int, Outcome]()
+        for arguments in calls:
+            numbers.append(number := next(self._ids))
+            try:
+                requests.append(Request(number, function, samples, _pickled(arguments)))
+            except Exception as error:
+                outcomes[number] = Score(None, error=f"needs a value that can't be sent to a worker process: {error}")
+        if requests:
+            outcomes |= await self._background.run(self._outcomes(function, requests))
+        return [outcomes[number] for number in numbers]
 
     def close(self) -> None:
         self._background.close()
@@ -95,10 +116,12 @@ class Pool:
             conventions = await asyncio.wrap_future(future)
         return conventions
 
-    async def _outcome(self, request: Request) -> Outcome:
-        self._enqueue(call := _Call(request, asyncio.Future(), self.conventions[request.function].is_async))
-        with self._records[request.function].silence.waiting():
-            return await call.future
+    async def _outcomes(self, function: int, requests: list[Request]) -> dict[int, Outcome]:
+        wave, shares = _Wave(len(requests), {}, asyncio.Future()), self.conventions[function].is_async
+        self._enqueue([_Call(request, wave, shares) for request in requests])
+        with self._records[function].silence.waiting():
+            await wave.ended
+        return wave.outcomes
 
     async def _supervise(self) -> None:
         await together(*map(self._keep_worker, self._started))
@@ -164,20 +187,34 @@ class Pool:
                 task.cancel()
 
     async def _collect(self, worker: _Worker) -> bool:
-        while (worker.calls or not worker.retiring) and (reply := await worker.process.receive()):
-            call = worker.calls.pop(reply.id)
-            if reply.abandoned and isinstance(reply.outcome, Score):
-                self._lose(call, reply.outcome)
-            else:
-                record = self._records[call.request.function]
-                record.losses = 0
-                record.silence.answered()
-                _settle(call, reply.outcome)
-            worker.retiring |= reply.abandoned
+        while (worker.calls or not worker.retiring) and (replies := await worker.process.receive()):
+            self._take(worker, replies)
             if not worker.calls:
                 worker.busy.clear()
             self._dispatch()
         return False
+
+    def _take(self, worker: _Worker, replies: list[Reply]) -> None:
+        """The replies of one message, which are those of one function."""
+        record, handed_back, seconds = self._records[worker.calls[replies[0].id].request.function], [], 0.0
+        for reply in replies:
+            call = worker.calls.pop(reply.id)
+            worker.retiring |= reply.abandoned
+            if reply.outcome is None:
+                handed_back.append(call)
+            elif reply.abandoned and isinstance(reply.outcome, Score):
+                self._lose(call, reply.outcome)
+            else:
+                record.losses = 0
+                record.silence.answered()
+                seconds += LIST_SECONDS if reply.seconds is None else reply.seconds
+                _settle(call, reply.outcome)
+        self._exclusive.extendleft(reversed(handed_back))
+        if handed_back:
+            self._demand.set()
+        # Half of what would fit, so that few are handed back.
+        fitting = (len(replies) - len(handed_back)) * LIST_SECONDS / 2 / seconds if seconds else 1
+        record.list_length = min(max(int(fitting), 1), _LONGEST_LIST)
 
     async def _watch(self, worker: _Worker) -> bool:
         overdue_since = None
@@ -205,7 +242,7 @@ class Pool:
                 continue
             if culprit is None or call is culprit:
                 call.suspect, call.shares = True, False
-            self._enqueue(call)
+            self._enqueue([call])
 
     def _lose(self, call: _Call, outcome: Score) -> None:
         """Fail a call that hung or crashed. If its function does nothing else, end the calls that wait for it too."""
@@ -216,7 +253,7 @@ class Pool:
             record.silence.warn("lost", str(outcome.error))
         if not record.losses:
             record.first_loss_at = time.monotonic()
-        record.losses += 1
+        record.losses, record.list_length = record.losses + 1, 1
         # Calls that ran side by side may have met the same passing trouble.
         persists = call.sent_at > record.first_loss_at
         hopeless = persists and record.losses >= (_LOSSES_LATER if record.silence.answers else _LOSSES_AT_FIRST)
@@ -232,25 +269,46 @@ class Pool:
                 else:
                     queue.append(waiting)
 
-    def _enqueue(self, call: _Call) -> None:
-        (self._shared if call.shares else self._exclusive).append(call)
+    def _enqueue(self, calls: list[_Call]) -> None:
+        for call in calls:
+            (self._shared if call.shares else self._exclusive).append(call)
         self._demand.set()
         self._dispatch()
 
     def _dispatch(self) -> None:
         for queue in (self._exclusive, self._shared):
             while queue and (free := [worker for worker in self._workers if worker.has_room(queue[0])]):
-                call = queue.popleft()
-                if call.future.cancelled():
+                calls = [call for call in self._next_list(queue) if not call.wave.ended.cancelled()]
+                if not calls:
                     continue
-                worker = min(free, key=lambda worker: len(worker.calls))
+                worker, now = min(free, key=lambda worker: len(worker.calls)), time.monotonic()
                 if not worker.calls:
-                    worker.busy_since = time.monotonic()
+                    worker.busy_since = now
                     worker.busy.set()
-                worker.calls[call.request.id], call.sent_at = call, time.monotonic()
-                worker.process.send(call.request)
+                for call in calls:
+                    worker.calls[call.request.id], call.sent_at = call, now
+                worker.process.send([call.request for call in calls])
+
+    def _next_list(self, queue: deque[_Call]) -> list[_Call]:
+        """The next call, and those after it that may go with it. It leaves each other worker as many."""
+        calls = [first := queue.popleft()]
+        if not first.shares and not first.suspect:
+            function = first.request.function
+            most = min(self._records[function].list_length, 1 + len(queue) // len(self._workers))
+            while len(calls) < most and queue[0].request.function == function and not queue[0].suspect:
+                calls.append(queue.popleft())
+        return calls
+
+
+def _pickled(arguments: dict[str, Any]) -> bytes:
+    """cloudpickle takes several times as long to start, and texts and numbers don't need it."""
+    pickler = pickle if _PLAIN.issuperset(map(type, arguments.values())) else cloudpickle
+    pickled: bytes = pickler.dumps(arguments)
+    return pickled
 
 
 def _settle(call: _Call, outcome: Outcome) -> None:
-    if not call.future.cancelled():
-        call.future.set_result(outcome)
+    wave = call.wave
+    wave.outcomes[call.request.id] = outcome
+    if len(wave.outcomes) == wave.size and not wave.ended.cancelled():
+        wave.ended.set_result(None)

@@ -16,6 +16,7 @@ from rl_reward.records import Sample, Score
 
 # Parts such as 0.7, 0.2 and 0.1 add up to just under 1.
 _ROUNDING = 1e-9
+_NO_SCORE = Score(None)
 _CUT_OFF = "The episode was cut off (rollout.max_turns, rollout.max_new_tokens) before it got a reward."
 
 
@@ -82,7 +83,7 @@ class Combiner:
         self._lock = threading.Lock()
 
     def combine(self, samples: Sequence[Sample], by_source: Sequence[Sequence[Score]]) -> list[Score]:
-        parsed = [read_one({**s.metrics, "score": s.reward}, may_abstain=s.reward is None) for s in samples]
+        parsed = list(map(_own_score, samples))
         named = zip(self._names, [*by_source, parsed], strict=True)
         self._label((name, key) for name, scores in named for score in scores for key in score.metrics)
         return [self._total(sample, parts) for sample, *parts in zip(samples, *by_source, parsed, strict=True)]
@@ -99,7 +100,8 @@ class Combiner:
         terms, errors = list[float](), list[str]()
         several = len(parts) - (sample.reward is None) > 1
         for name, weight, part in zip(self._names, self._weights, parts, strict=True):
-            metrics |= {self._labels[name, key]: value for key, value in part.metrics.items()}
+            for key, value in part.metrics.items():
+                metrics[self._labels[name, key]] = value
             if part.error:
                 # What failed comes first, since it decides the sample's reward.
                 errors.insert(0 if part.failed else len(errors), f"Reward `{name}` {part.error}")
@@ -109,29 +111,47 @@ class Combiner:
                     metrics.setdefault(name, part.reward)
         if sample.error is not None:
             return Score(None, metrics, redacted(sample.error or "The episode failed"), failed=not sample.outage)
-        if self._episodes and not errors and not terms and sample.truncated:
-            return Score(None, metrics, _CUT_OFF, failed=True)
-        asked = [self._names[index] for index in self._coverage.of(sample.source)]
-        if self._episodes and not asked and not errors and not terms:
-            rest = "reward.functions is empty" if len(parts) == 1 else "no other reward scores its source"
-            errors = [f"The agent or environment gave no reward, and {rest}."]
-        if not errors and not terms and not asked and len(parts) > 1:
-            errors = [f"No reward scores the source {sample.source!r}."]
         if not errors and not terms:
-            errors = [f"Reward `{name}` returned None or NaN" for name in asked]
+            if self._episodes and sample.truncated:
+                return Score(None, metrics, _CUT_OFF, failed=True)
+            errors = self._why_no_reward(sample)
         if not math.isfinite(sum(terms)):
             errors.append(f"The weighted sum of {', '.join(self._names[:-1])} is not finite")
         if errors:
             return Score(None, metrics, redacted("\n".join(errors)), failed=any(part.failed for part in parts))
         return Score(sum(terms, 0.0), metrics, passed=self._passed(parts, self._graders(sample)))
 
+    def _why_no_reward(self, sample: Sample) -> list[str]:
+        """For a sample to which no source gave a reward or an error. Nothing, if it is to score 0."""
+        has_sources = len(self._names) > 1
+        if asked := self._coverage.of(sample.source):
+            return [f"Reward `{self._names[index]}` returned None or NaN" for index in asked]
+        if self._episodes:
+            rest = "no other reward scores its source" if has_sources else "reward.functions is empty"
+            return [f"The agent or environment gave no reward, and {rest}."]
+        return [f"No reward scores the source {sample.source!r}."] if has_sources else []
+
     def _passed(self, parts: Sequence[Score], graders: Sequence[int]) -> bool | None:
-        marks = [(mark, self._full_marks[index]) for index in graders if (mark := _mark(parts[index])) is not None]
-        if any(full is None and mark > 1 for mark, full in marks):
-            return None
-        return bool(marks) and all(mark >= (1 if full is None else full) - _ROUNDING for mark, full in marks)
+        passed = None
+        for index in graders:
+            if (mark := _mark(parts[index])) is None:
+                continue
+            if (full := self._full_marks[index]) is None and mark > 1:
+                return None
+            passed = passed is not False and mark >= (1 if full is None else full) - _ROUNDING
+        return bool(passed)
+
+
+def _own_score(sample: Sample) -> Score:
+    """What its agent or environment gave it."""
+    if sample.reward is None and not sample.metrics:
+        return _NO_SCORE
+    return read_one({**sample.metrics, "score": sample.reward}, may_abstain=sample.reward is None)
 
 
 def _mark(part: Score) -> float | None:
     """How right a source found the answer. One that adds bonuses of its own can say so apart from its score."""
-    return next((part.metrics[key] for key in ("correct", "acc", "accuracy") if key in part.metrics), part.reward)
+    for key in ("correct", "acc", "accuracy"):
+        if key in part.metrics:
+            return part.metrics[key]
+    return part.reward

@@ -21,7 +21,7 @@ from rl_reward.adapters import recognise
 from rl_reward.conventions import Convention
 from rl_reward.graders import verl
 from rl_reward.graders.references import UnreadableReference
-from rl_reward.protocol import Outcome, Reply, Request, failure, over_limit
+from rl_reward.protocol import LIST_SECONDS, Outcome, Reply, Request, failure, over_limit
 from rl_reward.records import Score
 from rl_reward.tracebacks import own_traceback, waiting_at
 
@@ -99,9 +99,21 @@ class _Server:
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()
             if select.select([self._parent], [], [], 0)[0]:
-                self._start(_Call(self._receive(), self._loop.free_time()))
+                self._run_list(self._receive())
 
-    def _start(self, call: _Call) -> None:
+    def _run_list(self, requests: list[Request]) -> None:
+        replies, deadline = [], time.monotonic() + LIST_SECONDS
+        for place, request in enumerate(requests):
+            # Nothing starts beside a call that waits, unless the parent has sent it for that.
+            if place and (self._tasks or time.monotonic() > deadline):
+                replies.append(Reply(request.id, None))
+            elif reply := self._start(_Call(request, self._loop.free_time())):
+                replies.append(reply)
+        if replies:
+            self._parent.send(replies)
+
+    def _start(self, call: _Call) -> Reply | None:
+        """None if the call waits, and so replies later."""
         function, kwargs, convention = self._functions[call.request.function]
         with self._loop.held_by(call):
             try:
@@ -110,12 +122,12 @@ class _Server:
                 outcome = None if pending else self._read(call, result)
             except BaseException as error:
                 outcome = _raised(error)
-        if outcome is None:
-            task = self._loop.create_task(self._supervise(call, result))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        else:
-            self._finish(call, outcome)
+        if outcome is not None:
+            return self._reply(call, outcome)
+        task = self._loop.create_task(self._supervise(call, result))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return None
 
     async def _supervise(self, call: _Call, result: Awaitable[Any]) -> None:
         async def outcome() -> Outcome:
@@ -131,11 +143,11 @@ class _Server:
             # Waking at least twice within the limit shows the parent that the loop still turns.
             await asyncio.wait([task], timeout=min(self._seconds_left(call), self._limit / 2))
             if task.done():
-                return self._finish(call, failure("was cancelled") if task.cancelled() else task.result())
+                reply = self._reply(call, failure("was cancelled") if task.cancelled() else task.result())
+                return self._parent.send([reply._replace(seconds=None)])
             if self._seconds_left(call) <= 0:
-                self._parent.send(
-                    Reply(call.request.id, failure(located(over_limit(self._limit), waiting_at(result))), True)
-                )
+                problem = located(over_limit(self._limit), waiting_at(result))
+                self._parent.send([Reply(call.request.id, failure(problem), abandoned=True)])
                 task.cancel()
                 return None
 
@@ -146,11 +158,11 @@ class _Server:
         _, kwargs, convention = self._functions[call.request.function]
         return convention.read(result, call.request.samples, kwargs, call.logged)
 
-    def _finish(self, call: _Call, outcome: Outcome) -> None:
+    def _reply(self, call: _Call, outcome: Outcome) -> Reply:
         # The parent only looks now and then, and whether a late result counts shouldn't depend on that.
         if self._seconds_left(call) <= 0:
             outcome = failure(over_limit(self._limit))
-        self._parent.send(Reply(call.request.id, outcome, False))
+        return Reply(call.request.id, outcome, seconds=call.held_seconds)
 
     def _receive(self) -> Any:
         try:
