@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rl_config.support.thinking import MARKERS, open_marker, split_thinking
 from rl_rollout.stops import vocabulary_size
 from rl_rollout.template import ChatTemplate, any_of
+from rl_rollout.token_bytes import Decoder
 
 Ids = Sequence[int] | NDArray[np.int64]
 
@@ -52,17 +53,14 @@ class Reader:
         self.has_special_markers = bool(kept)
         self.unshown = any_of(template.special.keys() - kept)
         # The last place stands for the ids of a padded vocabulary, which the tokenizer lacks.
-        self._known = np.arange((size := vocabulary_size(self._tokenizer)) + 1) < size
-        self._shown = self._known.copy()
-        self._shown[[number for token, number in template.special.items() if token not in kept and number < size]] = (
-            False
-        )
+        known = np.arange((size := vocabulary_size(self._tokenizer)) + 1) < size
+        shown = known.copy()
+        shown[[number for token, number in template.special.items() if token not in kept and number < size]] = False
+        self._all_text, self._shown_text = Decoder(self._tokenizer, known), Decoder(self._tokenizer, shown)
 
     def decode(self, ids: Ids, special: bool = False) -> str:
         """The markers of thinking are kept, also where they are special tokens."""
-        array = np.asarray(ids, dtype=np.int64)
-        wanted = (self._known if special else self._shown).take(array, mode="clip")
-        return str(self._tokenizer.decode(array[wanted], skip_special_tokens=False))
+        return (self._all_text if special else self._shown_text)(np.asarray(ids, dtype=np.int64))
 
     def written(
         self,

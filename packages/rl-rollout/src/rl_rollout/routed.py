@@ -41,6 +41,8 @@ class RoutedSampler:
         key, rest = prompt_key(request.prompt_ids, request.media), request
         while True:
             part: Generation = await self._replicas.serve(key, rest, on_partial if on_ids else None)
+            if rest is request and part.finish_reason != "abort" and len(part.id_array):
+                return part
             versions += [(len(ids) + start, version) for start, version in part.versions if len(part.id_array)]
             ids, logprobs = np.concatenate([ids, part.id_array]), np.concatenate([logprobs, part.logprob_array])
             if part.finish_reason != "abort":

@@ -67,13 +67,14 @@ def without_keys[T](value: T) -> T:
     keys = {key for key in _all_keys() if len(key) >= _PIECE}
 
     def mask(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {mask(name): mask(inner) for name, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [mask(inner) for inner in item]
         if isinstance(item, str):
             for form in forms:
                 item = item.replace(form, MASK)
+            return item
+        if isinstance(item, list | tuple):
+            return [mask(inner) for inner in item]
+        if isinstance(item, Mapping):
+            return {mask(name): mask(inner) for name, inner in item.items()}
         return item
 
     forms = _forms(keys)

@@ -48,7 +48,7 @@ def split_thinking(text: str, *, opened: bool = False) -> Parts:
 def open_marker(prompt: str) -> str:
     """The marker with which a rendered prompt ends, if it opens the thinking for the model; else nothing."""
     end = prompt.rstrip()
-    return next((marker for marker in MARKERS if end.endswith(marker)), "")
+    return next(filter(end.endswith, MARKERS), "")
 
 
 def has_marker(text: str) -> bool:
