@@ -24,6 +24,9 @@ from rl_controller.ray.reply import RayReply
 from rl_controller.replicas import ReplicaWorker
 from rl_rollout import Generation
 from rl_trainer.runtime import launch
+from rl_trainer.runtime.events import Events
+from rl_trainer.runtime.roles import Roles
+from rl_trainer.runtime.sync import StreamSync
 from rl_trainer.runtime.workers import EngineWorker, Neighbours
 
 
@@ -165,16 +168,16 @@ def cluster(channel):
     """Inside, a run gets its workers from `run_workers` at the other end of `channel`. Gives their executor."""
     executor = SimulatedExecutor(channel)
 
-    @contextlib.contextmanager
-    def reserve(config, placement):
-        yield len, Neighbours(config.cluster)
+    class Launcher(launch._Launcher):
+        def _group(self, devices, worker):
+            return WorkerGroup(ResourcePool([len(devices)]), worker, executor=lambda *_: executor)
 
-    def group(launcher, devices, worker):
-        return WorkerGroup(ResourcePool([len(devices)]), worker, executor=lambda *_: executor)
+    def start(plan, stack, *_):
+        launcher = Launcher(plan, stack, len, Neighbours(plan.config.cluster))
+        engines = launcher.start_engines()
+        sampler = launcher.serve(plan.placement.sampler, engines.pop("rollout"))
+        stack.callback((events := Events()).close)
+        return Roles(events, engines, sampler, [], StreamSync(engines["actor"], {}))
 
-    with (
-        contextlib.closing(executor),
-        mock.patch.object(launch, "reserve", reserve),
-        mock.patch.object(launch._Launcher, "_group", group),
-    ):
+    with contextlib.closing(executor), mock.patch.object(launch, "_start", start):
         yield executor

@@ -12,7 +12,6 @@ import multiprocessing
 import resource
 import socket
 import tempfile
-import time
 import zlib
 from pathlib import Path
 
@@ -74,8 +73,9 @@ def measure(ranks, options, results):
     marks, profile = [], cProfile.Profile()
 
     def after_step(executor, line):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        marks.append((time.process_time(), peak, executor.calls.total(), executor.bytes_sent / 2**30, line))
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        totals = np.array([used.ru_utime + used.ru_stime, used.ru_stime, executor.calls.total(), executor.bytes_sent])
+        marks.append((totals, used.ru_maxrss / 2**20, line))
         if options.profile and line.get("step", 0) == options.steps - 1:
             profile.enable()
         elif line.get("step") == options.steps:
@@ -88,16 +88,18 @@ def measure(ranks, options, results):
     workers.join()
     if options.profile:
         profile.dump_stats(options.profile)
-    before, (seconds, peak, calls, sent, line) = marks[-2:]
+    totals, peak, line = marks[-1]
+    seconds, in_kernel, calls, sent = (totals - marks[-2][0]).tolist()
     outcome = {name: value for name, value in sorted(line.items()) if not name.startswith("time/")}
     figures = {
         "ranks": ranks,
         "samples": len(rows) * SAMPLES,
         "tokens a response": round(line["response/length"]),
-        "CPU seconds": round(seconds - before[0], 2),
+        "CPU seconds": round(seconds, 2),
+        "of them in the kernel": round(in_kernel, 2),
         "GiB added": round(peak - marks[0][1], 3),
-        "calls": calls - before[2],
-        "GiB sent": round(sent - before[3], 3),
+        "calls": int(calls),
+        "GiB sent": round(sent / 2**30, 3),
         "checksum": f"{zlib.crc32(repr(outcome).encode(), samples):08x}",
     }
     print(json.dumps(figures), flush=True)

@@ -1,5 +1,6 @@
 """From rewards to advantages."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from rl_config import AlgorithmConfig, algorithm_parts
 from rl_controller import Batch
-from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
+from rl_controller.columns import grouped
+from rl_trainer.algorithms.parts import call_part, episodes_of, over_policy_tokens, policy_tokens
 from rl_trainer.rounding import differ, levelled
 
 
@@ -37,15 +39,17 @@ def advantages(batch: Batch, config: AlgorithmConfig) -> Tensor:
     result = call_part(config.advantage, "advantage", _ESTIMATORS, offered)
     # Where each episode has a single token, the two shapes mean the same.
     if result.shape == rewards.shape:
-        result = result[episode].repeat_interleave(lengths)
-    elif result.shape != mask.shape:
+        result = over_policy_tokens(batch, result[episode])
+    elif result.shape == mask.shape:
+        result = torch.where(mask, result.double(), 0)
+    else:
         raise ValueError(
             f"algorithm.advantage returned the shape {tuple(result.shape)}, for {len(rewards)} episodes "
             f"with {len(mask)} response tokens."
         )
     always = config.advantage in ("reinforce_pp", "reinforce_pp_baseline")
     whitens = always or (config.advantage == "gae" and config.whiten_advantages)
-    return whiten(result, mask) if whitens else torch.where(mask, result.double(), 0)
+    return whiten(result, mask) if whitens else result
 
 
 def _with_level_rewards(batch: Batch) -> Batch:
@@ -59,10 +63,16 @@ def _within_groups(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Ten
     """A group of one, or one whose rewards are all equal, gets exactly 0."""
 
     def estimate(rewards: Tensor, groups: Tensor) -> Tensor:
-        result = torch.zeros_like(rewards)
-        for group in groups.unique():
-            if (in_group := rewards[members := groups == group]).max() > in_group.min():
-                result[members] = formula(in_group - in_group.mean())
+        @functools.cache  # Rewards of 0 or 1 give few different groups.
+        def of_group(values: tuple[float, ...]) -> list[float]:
+            in_group = torch.tensor(values, dtype=rewards.dtype)
+            if in_group.max() > in_group.min():
+                return formula(in_group - in_group.mean()).tolist()
+            return [0.0] * len(values)
+
+        values, members, result = rewards.tolist(), grouped(groups.tolist()), torch.zeros_like(rewards)
+        estimates = [each for rows in members for each in of_group(tuple(values[row] for row in rows))]
+        result[[row for rows in members for row in rows]] = torch.tensor(estimates, dtype=rewards.dtype)
         return result
 
     return estimate

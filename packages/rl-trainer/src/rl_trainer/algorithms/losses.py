@@ -16,7 +16,7 @@ from torch import Tensor
 from rl_config import LOSSES, AlgorithmConfig, algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
-from rl_trainer.algorithms.parts import call_part, episodes_of, policy_tokens
+from rl_trainer.algorithms.parts import call_part, episodes_of, over_policy_tokens, policy_tokens
 
 # Bounds a log-ratio before it is exponentiated: past 88 the result is infinite in float32, and its gradient NaN.
 _MAX_LOG_RATIO = 20.0
@@ -38,9 +38,7 @@ def token_weights(batch: Batch, aggregation: str = "token-mean", max_new_tokens:
         "seq-mean-token-sum": sequences,
         "seq-mean-token-sum-norm": sequences * max_new_tokens,
     }[aggregation]
-    by_row = torch.ones_like(counts) / divisor.clamp(min=1)
-    lengths = torch.tensor(batch.lengths("loss_mask"), dtype=torch.long)
-    return by_row.repeat_interleave(lengths) * batch.flat("loss_mask")
+    return over_policy_tokens(batch, torch.ones_like(counts) / divisor.clamp(min=1))
 
 
 def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Any) -> tuple[Tensor, Tensor]:

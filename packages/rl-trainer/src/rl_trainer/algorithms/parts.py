@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,9 +48,18 @@ def policy_tokens(batch: Batch) -> Tensor:
 
 def row_counts(batch: Batch, flags: Tensor) -> Tensor:
     """For each row, how many of its response tokens have their flag set."""
-    running = torch.nn.functional.pad(flags.cumsum(0), (1, 0))
-    counts: Tensor = running[batch["loss_mask"].offsets()].diff()
-    return counts
+    offsets = batch["loss_mask"].offsets().numpy()
+    # Most flags are set, and a running sum of them would take eight times their memory.
+    unset_before = np.searchsorted(np.flatnonzero(~flags.bool().numpy()), offsets)
+    return torch.from_numpy(np.diff(offsets - unset_before))
+
+
+def over_policy_tokens(batch: Batch, by_row: Tensor) -> Tensor:
+    """Each row's value for each of its tokens that is trained on, and 0 for the others."""
+    # numpy repeats without first making an index for each token.
+    spread = np.repeat(by_row.detach().double().numpy(), batch.lengths("loss_mask"))
+    spread[~batch.flat("loss_mask").bool().numpy()] = 0
+    return torch.from_numpy(spread)
 
 
 @functools.cache

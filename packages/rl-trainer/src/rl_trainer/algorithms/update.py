@@ -82,7 +82,7 @@ class Updater:
         kl_in_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
         token_passes = self._token_passes(parts)
         if algorithm.loss in LOSSES and not (kl_in_loss or algorithm.entropy_coef or algorithm.teacher):
-            parts = [part[row_counts(part, part.flat("advantages") != 0) > 0] for part in parts]
+            parts = [_rows_of(part, row_counts(part, part.flat("advantages") != 0) > 0) for part in parts]
         # The first update that changes the weights sees the old ones, so its own pass gives the old log-probs,
         # unless a later epoch needs them again.
         unscored = [index for index, part in enumerate(parts) if len(part) and "old_logprobs" not in part]
@@ -107,7 +107,8 @@ class Updater:
 
     def _token_passes(self, parts: list[Batch]) -> int:
         """The policy tokens of all of a step's updates, and at least 1."""
-        return max(sum(int(part.flat("loss_mask").sum()) for part in parts) * self._algorithm.epochs_per_step, 1)
+        tokens = sum(int(part.flat("loss_mask").count_nonzero()) for part in parts)
+        return max(tokens * self._algorithm.epochs_per_step, 1)
 
     def _optimize(
         self, model: TrainableModel, parts: list[Batch], loss: LossFunction, entropy: bool = False
@@ -134,9 +135,14 @@ class Updater:
         trained = torch.ones(len(batch), dtype=torch.bool)
         if self._algorithm.mask_truncated:
             trained = ~torch.isin(batch["episode_id"], batch["episode_id"][batch["truncated"]])
-        parts = [batch[(update_of_row == update) & trained] for update in range(updates)]
+        parts = [_rows_of(batch, (update_of_row == update) & trained) for update in range(updates)]
         aggregation, new_tokens = self._algorithm.aggregation, config.rollout.max_new_tokens
         return [part.with_tokens(weights=token_weights(part, aggregation, new_tokens)) for part in parts]
+
+
+def _rows_of(batch: Batch, chosen: torch.Tensor) -> Batch:
+    """Without a copy if all are chosen."""
+    return batch if chosen.all() else batch[chosen]
 
 
 def with_length_penalty(batch: Batch, config: Config) -> Batch:

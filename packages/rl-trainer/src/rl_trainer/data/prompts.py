@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class Prompt:
     _render: Callable[[Example], str] = field(repr=False, compare=False)
     media: Media | None = None
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         return self._render(self.example)
 

@@ -1,5 +1,6 @@
 """The user's data and rewards, read and checked in order of cost: files, then rewards, then the tokenizer."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,8 @@ from rl_trainer.data.sources import per_source
 from rl_trainer.given import Rows
 
 if TYPE_CHECKING:
+    from rl_controller import Trajectory
     from rl_rollout import Rollout
-
-_FROM_ROLLOUT = ("messages", "reward", "metrics", "error", "outage", "environment", "tool_rewards", "thinking", "reply")
 
 
 def require_model(config: Config) -> None:
@@ -75,26 +75,42 @@ def as_sample(
 def episode_sample(prompt: Prompt, rollout: "Rollout", group: int, tokenizer: Any, stops: Sequence[str] = ()) -> Sample:
     """An episode as the rewards see it."""
     trajectories = rollout.trajectories
-    own_ids: list[int] = []
-    for trajectory in trajectories:
-        own_ids += trajectory.id_array[trajectory.mask_array].tolist()
     transcript = None
     if len(rollout.messages) > 1 or any(message.get("tool_calls") for message in rollout.messages):
         texts = (tokenizer.decode(each.id_array, skip_special_tokens=True) for each in trajectories)
         transcript = "\n".join(texts)
-    return as_sample(
-        prompt.example,
-        rollout.completion,
-        own_ids,
-        group,
+    example = prompt.example
+    return Sample(
+        prompt=example.prompt,
+        completion=rollout.completion,
+        answer=example.answer,
+        row=example.columns,
+        source=example.source,
+        completion_ids=_own_ids(trajectories),
+        group=group,
+        messages=rollout.messages,
         text=prompt.text,
+        truncated=any(trajectory.truncated for trajectory in trajectories),
         stops=stops,
+        reward=rollout.reward,
+        metrics=rollout.metrics,
+        error=rollout.error,
+        outage=rollout.outage,
+        thinking=rollout.thinking,
+        reply=rollout.reply,
         opening=prompt.prompt if rollout.opening is None else rollout.opening,
         transcript=transcript,
+        environment=rollout.environment,
         tool_results=rollout.tool_results,
-        truncated=any(trajectory.truncated for trajectory in trajectories),
-        **{name: getattr(rollout, name) for name in _FROM_ROLLOUT},
+        tool_rewards=rollout.tool_rewards,
     )
+
+
+def _own_ids(trajectories: Sequence["Trajectory"]) -> Sequence[int]:
+    """The ids that the policy wrote. As lists, they would take more memory than all else of a step."""
+    if len(trajectories) == 1 and trajectories[0].mask_array.all():
+        return trajectories[0].id_array.data
+    return array("q", b"".join(each.id_array[each.mask_array].tobytes() for each in trajectories))
 
 
 def check_rewards(rewards: RewardLoop, examples: Iterable[Example]) -> None:

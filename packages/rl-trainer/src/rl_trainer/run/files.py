@@ -13,6 +13,9 @@ from rl_config import ConfigError
 from rl_config.storage import read_file, without_secrets
 from rl_config.support.redaction import redacted, without_keys
 
+_ENCODER = json.JSONEncoder(allow_nan=False, default=str)
+_AS_THEY_ARE = {str, int, bool, type(None)}
+
 
 def step_name(step: int) -> str:
     return f"step-{step:06d}"
@@ -20,15 +23,17 @@ def step_name(step: int) -> str:
 
 def json_line(value: Any) -> str:
     """Strict JSON: a number that isn't finite becomes null, and an object that JSON lacks becomes its text."""
-    return json.dumps(_strict(value), allow_nan=False, default=str) + "\n"
+    return _ENCODER.encode(_strict(value)) + "\n"
 
 
 def _strict(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, dict | Mapping):
+        return {str(key): item if type(item) in _AS_THEY_ARE else _strict(item) for key, item in value.items()}
+    return value
 
 
 def read_lines(path: Path) -> list[Any]:
@@ -73,7 +78,7 @@ def safe_records(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    write_text(path, "".join(map(json_line, safe_records(records))))
+    _write_pieces(path, (json_line(record).encode() for record in safe_records(records)))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -81,9 +86,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, contents: bytes) -> None:
+    _write_pieces(path, [contents])
+
+
+def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_bytes(contents)
+    with draft.open("wb", buffering=2**20) as file:
+        file.writelines(pieces)
     sync(draft)
     draft.replace(path)
 

@@ -20,7 +20,9 @@ class SourceAgents:
 
     async def run(self, source: str | None, sampler: Sampler, task: Task) -> Rollout:
         name = source if source in self._agents else None
-        async with self._slots if name in self._hosted else contextlib.nullcontext():
+        if name not in self._hosted:
+            return await self._agents[name].run(sampler, task)
+        async with self._slots:
             return await self._agents[name].run(sampler, task)
 
     async def aclose(self) -> None:

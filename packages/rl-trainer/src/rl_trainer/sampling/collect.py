@@ -155,11 +155,12 @@ class Collector:
     ) -> list[Episode]:
         """`first` is the number of the first group."""
         sampled: dict[int, tuple[Prompt, int, Rollout]] = {}
+        copied = self._rewards.reads_environments
 
         async def sample(episode: int) -> Sample:
             group = episode // samples
             prompt, seed = prompts[group - first], derive_seed(self._config.trainer.seed, occasion.name, episode)
-            row, copied = prompt.example.columns, self._rewards.reads_environments
+            row = prompt.example.columns
             task = Task(prompt.prompt, prompt.ids, row, params, seed, group, episode, prompt.media, copied)
             rollout = await self._agents.run(prompt.example.source_name, self._sampler, task)
             sampled[episode] = prompt, group, rollout

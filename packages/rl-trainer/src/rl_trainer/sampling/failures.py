@@ -32,6 +32,8 @@ def failure_reward(others: Sequence[float]) -> float | None:
 
 def settle(episodes: Sequence[Episode], *, by_group: bool) -> list[Episode]:
     """Gives each failed episode its reward, from the scored ones of its group, or else from all scored ones."""
+    if not any(e.score.failed or e.greedy or e.rollout.unfinished for e in episodes):
+        return list(episodes)
     episodes = _capped(episodes, by_group)
     earned = defaultdict(list)
     for episode in episodes:
@@ -44,9 +46,10 @@ def settle(episodes: Sequence[Episode], *, by_group: bool) -> list[Episode]:
     def settled(score: Score, group: int) -> Score:
         return replace(score, reward=of_group.get(group, overall), passed=False) if score.failed else score
 
-    return [
-        replace(e, score=settled(e.score, e.group), greedy=e.greedy and settled(e.greedy, e.group)) for e in episodes
-    ]
+    def with_rewards(e: Episode) -> Episode:
+        return replace(e, score=settled(e.score, e.group), greedy=e.greedy and settled(e.greedy, e.group))
+
+    return [with_rewards(e) if e.score.failed or e.greedy else e for e in episodes]
 
 
 def _capped(episodes: Sequence[Episode], by_group: bool) -> list[Episode]:

@@ -23,6 +23,7 @@ from rl_trainer.run.watch import Watch
 from rl_trainer.runtime.launch import start_roles
 from rl_trainer.runtime.roles import Roles
 from rl_trainer.sampling.feeds import Feed
+from rl_trainer.session.garbage import collecting_between_steps
 from rl_trainer.session.lifecycle import Lifecycle
 from rl_trainer.session.models import models_of
 from rl_trainer.session.session import Session
@@ -70,6 +71,7 @@ def _attempt(config: Config, plan: Plan, vocabulary: Vocabulary, folder: RunFold
             Watch(config, folder.history()),
             *map(CallbackObserver, given.callbacks),
         ]
+        lifecycle.before_step = stack.enter_context(collecting_between_steps(config, plan.placement.inline))
         loop = given.loop or built_in_loop(config)
         lifecycle.run(lambda: loop(session), observers)
 

@@ -42,6 +42,7 @@ class Lifecycle:
 
     Attributes:
         validation: That of `data.val`, if there is any.
+        before_step: Is called when nothing of the step before is held here any more.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Lifecycle:
         self.config, self.vocabulary, self.roles, self.feed = config, vocabulary, roles, feed
         self.saver = Saver(folder, roles, feed.cursor)
         self.validation: Validation | None = None
+        self.before_step: Callable[[], object] = lambda: None
         self._folder, self._check_signals = folder, check_signals
         self._guard = GradientGuard(config, folder.history_to_start())
         self._observers: Sequence[Observer] = ()
@@ -168,6 +170,7 @@ class Lifecycle:
             self._validate_once(start)
         for number in range(start + 1, last + 1):
             self._stop_if_signalled()
+            self.before_step()
             self._step = Step(number)
             yield number
             if self._end_step():
