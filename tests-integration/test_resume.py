@@ -187,7 +187,7 @@ def test_only_ranks_read_tensors_for_their_sums_and_a_branch_passes_over_damage(
         file.seek(-8, os.SEEK_END)
         file.write(b"\1" * 8)
     lines = run(f"trainer.resume_from={project / 'run'}", "trainer.steps=3", name="branch")
-    assert [line["step"] for line in lines if "time/step" in line] == [2, 3]
+    assert [line["step"] for line in lines if "reward/mean" in line] == [2, 3]
     assert caplog.text.count(f"weights/{shard.name} has changed since it was written. Resuming after step 1") == 1
     assert shard in opened
     assert sorted(opened) == sorted(by_ranks)
