@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 PACKAGES = Path(__file__).parents[1] / "packages"
 COMPAT = PACKAGES / "rl-controller/src/rl_controller/models/compat.py"
-COLUMNS = PACKAGES / "rl-controller/src/rl_controller/columns.py"  # It must load without transformers.
+WITHOUT_TRANSFORMERS = {PACKAGES / "rl-controller/src/rl_controller" / name for name in ("compat.py", "columns.py")}
 LIBRARIES = ("torch", "transformers")
 NOT_THEIRS = "torch.ops._C"  # vLLM's operators.
 
@@ -57,7 +57,7 @@ def private_uses(source):
 
 
 def test_only_compat_uses_private_names_of_torch_and_transformers():
-    files = set(PACKAGES.glob("*/src/**/*.py")) - {COMPAT, COLUMNS}
+    files = set(PACKAGES.glob("*/src/**/*.py")) - {COMPAT, *WITHOUT_TRANSFORMERS}
     assert len(files) > 100
     uses = {str(file.relative_to(PACKAGES)): private_uses(file.read_text()) for file in files}
     assert {file: names for file, names in uses.items() if names} == {}

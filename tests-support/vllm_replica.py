@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import os
 from collections import deque
 
 import torch
@@ -58,6 +59,10 @@ class Probed(VllmWorker):
         return self._engine.engine_core.resources.engine_manager.processes[0].pid
 
     @register(Dispatch.ONE_TO_ALL)
+    def pid(self):
+        return os.getpid()
+
+    @register(Dispatch.ONE_TO_ALL)
     def gpu_uuid(self):
         return str(torch.cuda.get_device_properties(0).uuid)
 
@@ -93,10 +98,13 @@ async def _all(*calls):
 
 
 @contextlib.contextmanager
-def replica(path, *, dtype="float32", task="generate", options=None, cache_bytes=2**26, max_tokens=None, **parallel):
+def replica(
+    path, *, dtype="float32", task="generate", options=None, cache_bytes=2**26, max_tokens=None, nodes=None, **parallel
+):
+    """`nodes` has the number of its devices on each node."""
     model, parallel = ModelConfig(path=path, dtype=dtype), ParallelConfig(**parallel)
     serving = Serving(backend="vllm", model=model, task=task, parallel=parallel, options=options or {})
-    pool = RayResourcePool([serving.replica_size], use_gpu=torch.cuda.is_available())
+    pool = RayResourcePool(nodes or [serving.replica_size], use_gpu=torch.cuda.is_available())
     plan = ReplicaPlan(
         serving=serving,
         ranks=serving.replica_size,

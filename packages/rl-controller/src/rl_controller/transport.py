@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from rl_config.support.endpoints import is_loopback
+from rl_controller.meeting import join_meeting, open_meeting
 
 Source = dict[str, Any]
 """What `open_receiver` needs to reach a sender. It holds only what JSON can."""
@@ -79,16 +79,7 @@ class BroadcastSender(Sender):
     def __init__(self, host: str, receivers: int, device: torch.device, bucket_bytes: int = 2**28) -> None:
         super().__init__(device, bucket_bytes)
         self._size = 1 + receivers
-        self._store: Store
-        place: Source
-        if is_loopback(host):
-            # A TCPStore asks DNS for its peers' names even then. A FileStore removes its file when all have left.
-            descriptor, file = tempfile.mkstemp(prefix="rl-weights-")
-            os.close(descriptor)
-            self._store = _open_store(place := {"file": file, "size": self._size})
-        else:
-            self._store = store = TCPStore(host, 0, is_master=True, timeout=_TIMEOUT, wait_for_workers=False)
-            place = {"host": host, "port": store.port, "size": self._size}
+        self._store, place = open_meeting(host, self._size, _TIMEOUT)
         self.sources = [place | {"rank": rank} for rank in range(1, self._size)]
 
     def connect(self) -> None:
@@ -152,7 +143,8 @@ def open_receiver(source: Source, device: torch.device) -> Receiver:
 
 class _BroadcastReceiver(Receiver):
     def __init__(self, source: Source, device: torch.device) -> None:
-        self._group, self._device = _Group(_open_store(source), source["rank"], source["size"], device), device
+        store = join_meeting(source, _TIMEOUT)
+        self._group, self._device = _Group(store, source["rank"], source["size"], device), device
 
     def _buckets(self) -> Iterator[tuple[Tensor, int]]:
         while True:
@@ -185,20 +177,14 @@ class _Group:
     def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._group, self._device = backend(store, rank, size, _TIMEOUT), device
+        # NCCL connects at the first collective, and reads its variables then.
+        self.share(torch.zeros(1))
 
     def share(self, tensor: Tensor) -> Tensor:
         """The sender's values."""
         tensor = tensor.to(self._device)
         self._group.broadcast(tensor, 0).wait()
         return tensor
-
-
-def _open_store(place: Source) -> Store:
-    if "file" not in place:
-        return TCPStore(place["host"], place["port"], timeout=_TIMEOUT)
-    store = FileStore(place["file"], place["size"])
-    store.set_timeout(_TIMEOUT)
-    return store
 
 
 def _wait(peer: "Connection[Any, Any]") -> Any:

@@ -91,7 +91,10 @@ def _start_on_ray(
     on_gpus = cluster.device == "cuda" or (cluster.device == "auto" and any(node.gpus for node in ray.nodes))
     if not on_gpus:
         plan = replace(plan, select_device=partial(_share_of_host, cluster, count * plan.ranks))
-    pools = [stack.enter_context(RayResourcePool([plan.ranks], use_gpu=on_gpus)) for _ in range(count)]
+    most = cluster.devices_per_node or max(node.gpus if on_gpus else node.cpus for node in ray.nodes) or plan.ranks
+    per_node = max(size for size in range(1, most + 1) if plan.ranks % size == 0)
+    nodes = [per_node] * (plan.ranks // per_node)
+    pools = [stack.enter_context(RayResourcePool(nodes, use_gpu=on_gpus)) for _ in range(count)]
     for pool in pools:
         pool.get_placement_groups()
     with ThreadPoolExecutor(count) as threads:

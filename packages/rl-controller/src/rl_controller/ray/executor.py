@@ -29,6 +29,7 @@ from rl_controller.ray.environment import given_runtime_env, passed_on, with_dri
 from rl_controller.ray.host import HOST, AsyncHost, Failure, Host, Request
 from rl_controller.ray.pool import RayResourcePool
 from rl_controller.ray.reply import RayReply
+from rl_controller.signing import TOKEN, drivers_token
 from rl_controller.worker import ClassWithInitArgs
 
 log = logging.getLogger(__name__)
@@ -110,15 +111,16 @@ class RayExecutor:
         shared = passed_on() if self._connection.is_private else {}
         shared |= head.LOOPBACK if is_loopback(self.master_address) else {}
         shared |= runtime_env["env_vars"] | {"MASTER_ADDR": self.master_address, "MASTER_PORT": self.master_port}
-        shared |= {"WORLD_SIZE": str(len(everyone))}
+        shared |= {"WORLD_SIZE": str(len(everyone)), TOKEN: drivers_token()}
         neighbours, calls = Counter(machines), {}
         for rank, local, size in zip(everyone, pool.local_rank_list(), pool.local_world_size_list(), strict=True):
             variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(local), "LOCAL_WORLD_SIZE": str(size)}
             calls[rank] = Call((variables, neighbours[machines[rank]], os.getcwd() if here else None), {})
         set_up("prepare", calls)
+        files = None
         if here and is_loopback(self.master_address):
             files = os.path.join(self._connection.node.get_session_dir_path(), f"meeting-{uuid.uuid4().hex}")
-            set_up("meet_in_files", dict.fromkeys(everyone, Call((files,), {})))
+        set_up("meet", dict.fromkeys(everyone, Call((files,), {})))
         self.submit(HOST, "build", dict.fromkeys(everyone, Call((cls_with_init,), {}))).values()
 
     def submit(self, role: str | None, method: str, calls: Mapping[int, Call], keep: bool = False) -> RayReply:

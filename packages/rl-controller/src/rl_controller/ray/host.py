@@ -3,13 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import importlib
 import inspect
 import os
 import pickle
 import queue
 import re
-import socket
 import threading
 import traceback
 from collections import Counter
@@ -22,11 +20,15 @@ import ray
 import torch
 from ray._private import worker as ray_worker
 from ray.exceptions import RayError
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from rl_config.support.host import usable_cpus
 from rl_config.support.threads import sharing_cores
+from rl_controller.compat import wrap_rendezvous
+from rl_controller.meeting import join_meeting, reserve_port, serve_store
 from rl_controller.ray import wire
 from rl_controller.remote import Remote, describe
+from rl_controller.signing import sign_object_collectives
 from rl_controller.worker import ClassWithInitArgs, Worker
 
 HOST = "<host>"
@@ -102,6 +104,7 @@ class Host:
         self._name = name
         self._worker = Worker()
         self._failure: Failure | None = None
+        self._server: Store | None = None
 
     def __repr__(self) -> str:
         # Ray labels the process's output with this.
@@ -140,10 +143,8 @@ class Host:
         return self._failure.answer(keep) if self._failure else None
 
     def reserve_port(self, address: str) -> int:
-        """A port that stays taken for everyone who asks for a free one, but that a server may still bind."""
-        self._port = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._port.bind((address, 0))
+        """Where the group's ranks will meet."""
+        self._port = reserve_port(address)
         return int(self._port.getsockname()[1])
 
     def prepare(self, variables: dict[str, str], neighbours: int, folder: str | None) -> None:
@@ -152,8 +153,13 @@ class Host:
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         os.environ.update(variables, OMP_NUM_THREADS=str(threads), CUDA_VISIBLE_DEVICES=gpus)
         # Left to itself gloo offers the address of the host's name, which on many systems is a loopback one.
+        # NCCL would take the first interface that it finds, which may face the internet.
         if interface := interface_of(ray_worker.global_worker.node_ip_address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        # NCCL's diagnostic service takes commands from anyone on the machine.
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+        sign_object_collectives()
         torch.set_num_threads(threads)
         if not gpus:
             # For as long as this process lives.
@@ -165,23 +171,25 @@ class Host:
             # Until CUDA is in use, a DeviceMesh would select the device numbered LOCAL_RANK, and only 0 is visible.
             torch.cuda.init()
 
-    def meet_in_files(self, prefix: str) -> None:
-        """Have `init_process_group` use files where it would use MASTER_PORT.
+    def meet(self, files: str | None) -> None:
+        """Have `init_process_group` meet at MASTER_ADDR alone, or in files whose names start with `files`.
 
-        Even for a loopback address, torch's TCPStore listens on every interface and asks DNS for its peers' names.
+        Left to itself, it listens on every interface. And even for a loopback address it asks DNS for its peers' names.
         """
-        rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
-        usual, ours, meetings = rendezvous._create_c10d_store, int(os.environ["MASTER_PORT"]), Counter[int]()
+        ours, meetings = int(os.environ["MASTER_PORT"]), Counter[int]()
 
-        def create(host: str, port: int, rank: int, size: int, timeout: timedelta, *args: Any, **kwargs: Any) -> Any:
+        def create(usual: Any, host: str, port: int, rank: int, size: int, timeout: timedelta, *more: Any) -> Any:
             if port != ours:
-                return usual(host, port, rank, size, timeout, *args, **kwargs)
+                return usual(host, port, rank, size, timeout, *more)
             meetings[size] += 1
-            store = rendezvous.FileStore(f"{prefix}-{size}-{meetings[size]}", size)
-            store.set_timeout(timeout)
-            return store
+            name = f"{size}-{meetings[size]}"
+            if files:
+                return join_meeting({"file": f"{files}-{name}", "size": size}, timeout)
+            if os.environ["RANK"] == "0" and self._server is None:
+                self._server = serve_store(self._port, timeout)
+            return PrefixStore(name, join_meeting({"host": os.environ["MASTER_ADDR"], "port": port}, timeout))
 
-        rendezvous._create_c10d_store = create
+        wrap_rendezvous(create)
 
     def build(self, cls_with_init: ClassWithInitArgs) -> None:
         self._worker = cls_with_init.build(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))

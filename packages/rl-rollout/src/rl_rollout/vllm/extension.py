@@ -1,8 +1,6 @@
 """What runs inside vLLM's own processes."""
 
-import importlib
 import logging
-import os
 import traceback
 import warnings
 from collections import deque
@@ -10,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import FileStore  # type: ignore[attr-defined]
+from vllm.utils.nccl import unpinned_nccl_env
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from rl_config import ModelConfig
@@ -19,20 +17,10 @@ from rl_controller.models.vision import sees
 from rl_controller.transport import Source, open_receiver
 from rl_rollout.vllm import loading as loading  # Registers our loader, before a worker loads its model.
 from rl_rollout.vllm.media import use_given_positions
-from rl_rollout.vllm.processes import FOLDER
+from rl_rollout.vllm.network import secure
 from rl_rollout.weights import checked_weights
 
-
-class _Store(FileStore):
-    """For data-parallel engines, which meet in a TCPStore. That listens everywhere and asks DNS for peers' names."""
-
-    def __init__(self, host_name: str, port: int, *_: Any, **__: Any) -> None:
-        self.port = port or os.getpid()
-        super().__init__(f"{os.environ[FOLDER]}/store-{self.port}", -1)
-
-
-for module in ("vllm.distributed.utils", "torch.distributed.rendezvous"):
-    vars(importlib.import_module(module))["TCPStore"] = _Store
+secure()
 # Said of every tied head and table of rotations at each reload, of every cast, and of a tokenizer that isn't needed.
 _HARMLESS = ("%s: Failed to load weights", "Attempted to load weight %s with dtype", "Using None for EOS")
 for module in ("model_executor.model_loader.reload.layerwise", "model_executor.models.utils", "renderers.base"):
@@ -62,9 +50,10 @@ class Extension:
 
     def rl_connect(self: Any, sources: list[Source]) -> None:
         layout = self.parallel_config
-        self.rl_receiver = open_receiver(
-            sources[layout.data_parallel_index * layout.world_size + self.rank], self.device
-        )
+        source = sources[layout.data_parallel_index * layout.world_size + self.rank]
+        # With VLLM_BATCH_INVARIANT=1, vLLM gives NCCL settings that the sender lacks, and the two would never agree.
+        with unpinned_nccl_env():
+            self.rl_receiver = open_receiver(source, self.device)
 
     def rl_receive(self: Any) -> str | None:
         """Returns what went wrong. Raising it would leave the other workers' answers for the next call to find."""

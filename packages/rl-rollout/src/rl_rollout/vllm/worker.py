@@ -1,4 +1,4 @@
-"""A replica whose rank 0 runs one vLLM engine over the devices of all its ranks."""
+"""A replica whose rank 0 runs one vLLM engine over the devices of all its ranks, on one node or several."""
 
 import asyncio
 import functools
@@ -21,7 +21,7 @@ from rl_rollout.base import REPORT_SECONDS, Generation, Request
 from rl_rollout.contract import SamplerWorker
 from rl_rollout.stops import kept_length
 from rl_rollout.vllm.arguments import check_argument_names
-from rl_rollout.vllm.processes import confine, gather_gpus, note_shared_memory
+from rl_rollout.vllm.processes import note_shared_memory, take_node
 
 _DEAD = "Its vLLM engine has died. The cause is in the output above."
 # Looking for stop strings after each token would take longer than sampling a few tokens in vain.
@@ -39,24 +39,30 @@ class VllmWorker(SamplerWorker):
 
     def start(self) -> None:
         serving, sleeps = self.plan.serving, self.plan.sleeps
-        gpus = gather_gpus(serving.key, self.world_size)
-        if self.rank:
+        self._node = node = take_node(serving, self.rank)
+        if node is None:
             return
         device, cache_bytes = self.device, self.cache_bytes
         self._model, self._generates, self._sleeps = serving.model, serving.task == "generate", sleeps
         info = load_info(serving.model) if self._generates else None
         self._stop_ids = info.stop_ids if info else frozenset()
         self._vision = info.config if info and info.sees else None
-        confine(gpus)
         # The collector would go through all that is imported many times, and find nothing.
         gc.disable()
-        from rl_rollout.vllm.engine import start_engine
+        from rl_rollout.vllm.engine import engine_config, start_engine
+        from rl_rollout.vllm.follower import follow, report_start
 
         gc.freeze()
         gc.enable()
         limits = [self.plan.max_tokens, info.context_length if info else None]
-        self._engine = start_engine(serving, device, cache_bytes, limits, sleeps, self._vision is not None)
+        config = engine_config(serving, node, device, cache_bytes, limits, sleeps, self._vision is not None)
+        if node.rank:
+            self._follower = follow(serving, node, config)
+            note_shared_memory()
+            return
+        self._engine = start_engine(serving, config)
         note_shared_memory()
+        report_start(node)
         self._version, self._steps, self._numbers = 0, 0, itertools.count()
         self._running: set[str] = set()
         self._asleep: set[str] = set()
