@@ -29,7 +29,7 @@ def speaks_zmq(address):
 
 
 def zmq_admits(address, key=None):
-    """Whether any kind of client completes a handshake, in plain or by CURVE with this 32-byte key. It sends no more."""
+    """Whether any kind of client completes a handshake, in plain or by CURVE with this key. It sends no more."""
     import zmq
     from zmq.utils import z85
     from zmq.utils.monitor import recv_monitor_message

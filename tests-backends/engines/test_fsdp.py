@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import threading
+import warnings
 
 import pytest
 import torch
@@ -132,6 +133,16 @@ def test_ranks_with_less_work_cut_it_more_finely(path):
         return seen
 
     assert ranks.run(3, sizes) == [[3, 3, 3], [2, 2, 2], [1]]
+
+
+def test_no_layer_returns_a_view_of_which_fsdp_would_warn():
+    paths = [tiny.model_path(family) for family in ("llama", "qwen3-moe", "softcap", "gpt2")]
+
+    def rank():
+        warnings.filterwarnings("error", ".*returned a view tensor")
+        return [build(path).forward_backward(distinct_rows(2, 5), likelihood) for path in paths]
+
+    ranks.run(2, rank)
 
 
 def test_copies_add_up_their_gradients_once_for_a_batch(path):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import pickle
 import signal
 import sys
 import time
@@ -27,6 +28,7 @@ from rl_controller import (
     WorkerError,
     make_nd_compute_dataproto_dispatch_fn,
     register,
+    signing,
 )
 from rl_controller.ray import (
     RayClassWithInitArgs,
@@ -43,6 +45,10 @@ pytestmark = pytest.mark.timeout(180)
 # Workers cannot import a test module.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 LARGE = 2**19
+PASSED_ON = {"HF_HOME": "/somewhere", "NCCL_IB_PKEY": "0x8001", "FI_PROVIDER": "efa", "TRITON_CACHE_DIR": "/cache"}
+PASSED_ON |= {"VLLM_BATCH_INVARIANT": "1", "VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE": "163840"}
+KEPT_BACK = {"HF_TOKEN": "a-secret", "VLLM_API_KEY": "12345678", "HF_ENDPOINT": "http://me:word@127.0.0.1:1"}
+KEPT_BACK |= {"VLLM_HOST_IP": "127.0.0.9"}
 
 
 def spread(group, text):
@@ -144,8 +150,8 @@ def pool():
         cluster([{"num_cpus": 3, "num_gpus": 2}, {"num_cpus": 3, "num_gpus": 2}]),
         RayResourcePool(process_on_nodes=[2, 2]) as pool,
     ):
-        patch.setenv("HF_HOME", "/somewhere")
-        patch.setenv("HF_TOKEN", "a-secret")
+        for name, value in (PASSED_ON | KEPT_BACK).items():
+            patch.setenv(name, value)
         yield pool
 
 
@@ -210,8 +216,28 @@ def test_the_environment_is_set_before_the_constructor(four, actor):
     assert (four.run(total), actor.run(total)) == ([4] * 4, [2] * 2)
     assert four.run(lambda _: torch.get_num_threads()) == [max(1, usable_cpus() // 4)] * 4
     variables = four.run(lambda worker: worker.built_with)[0]
-    assert (variables["HOME"], variables["HF_HOME"]) == (os.environ["HOME"], "/somewhere")
-    assert "a-secret" not in variables.values()
+    assert variables.items() >= (PASSED_ON | {"HOME": os.environ["HOME"], "NCCL_RAS_ENABLE": "0"}).items()
+    assert not set(KEPT_BACK.values()) & set(variables.values())
+
+
+def test_ranks_load_only_pickles_that_are_signed_with_a_token_that_ray_does_not_show(four):
+    def gather(worker, stranger):
+        """The stranger is a rank that signs with another token."""
+        values, token = [None] * 4, os.environ[signing.TOKEN]
+        os.environ[signing.TOKEN] = "another run's" if worker.rank == stranger else token
+        try:
+            dist.all_gather_object(values, {"rank": worker.rank})
+        except pickle.UnpicklingError as error:
+            return str(error)
+        finally:
+            os.environ[signing.TOKEN] = token
+        return [value["rank"] for value in values]
+
+    assert all("not signed with this run's token" in result for result in four.run(gather, 2))
+    assert four.run(gather, None) == [[0, 1, 2, 3]] * 4
+    shown = four.run(lambda _: ray.get_runtime_context().get_runtime_env_string())
+    assert "HF_HOME" in shown[0]
+    assert signing.drivers_token() not in shown[0]
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4])

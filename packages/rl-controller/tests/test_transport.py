@@ -1,9 +1,12 @@
+import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from rl_controller.transport import BroadcastSender, HandoffSender, open_receiver
+from rl_controller import transport
+from rl_controller.transport import BroadcastSender, HandoffSender, Sender, open_receiver
 
 CPU = torch.device("cpu")
 
@@ -23,7 +26,13 @@ def test_each_receiver_gets_each_stream_whole_in_bounded_buckets(bucket_bytes, h
 
     def receive(source):
         receiver = open_receiver(source, CPU)
-        return [dict(receiver.receive()) for _ in range(3)]
+        streams = [{}, {}, {}]
+        for stream in streams:
+            for name, weight in receiver.receive():
+                assert weight.untyped_storage().nbytes() <= max(bucket_bytes, weights["large"].nbytes) + 200
+                assert handoff or weight.untyped_storage().nbytes() <= max(bucket_bytes, weight.nbytes) + 200
+                stream[name] = weight.clone()
+        return streams
 
     with ThreadPoolExecutor(2) as threads:
         results = threads.map(receive, sender.sources)
@@ -32,5 +41,36 @@ def test_each_receiver_gets_each_stream_whole_in_bounded_buckets(bucket_bytes, h
             assert [name for name, _ in sender.passing(stream.items())] == list(stream)
     for received in results:
         torch.testing.assert_close(received, [weights, {}, weights], atol=0, rtol=0)
-        for weight in received[0].values():
-            assert weight.untyped_storage().nbytes() <= max(bucket_bytes, weight.nbytes) + 200
+
+
+def test_a_handoff_shares_its_memory_once_for_a_stream_and_then_lets_go_of_it(monkeypatch):
+    sender, shared, share = HandoffSender(CPU, 2**16), [], HandoffSender._shared
+
+    def recording(sender, size):
+        memory, handle = share(sender, size)
+        shared.append(weakref.ref(memory))
+        return memory, handle
+
+    monkeypatch.setattr(HandoffSender, "_shared", recording)
+    weights = {f"layer.{index}": torch.full((2**12 + index,), float(index)) for index in range(20)}
+    with ThreadPoolExecutor(1) as thread:
+        received = thread.submit(lambda: {n: w.clone() for n, w in open_receiver(*sender.sources, CPU).receive()})
+        sender.connect()
+        deque(sender.passing(weights.items()), maxlen=0)
+    torch.testing.assert_close(received.result(), weights, atol=0, rtol=0)
+    assert [memory() for memory in shared] == [None]
+
+
+def test_the_memory_for_cuda_ipc_is_allocated_without_expandable_segments(monkeypatch):
+    """The allocator's settings are real. Only what needs a GPU is left out."""
+    settings, given = torch._C._accelerator_getAllocatorSettings, "max_split_size_mb:64, expandable_segments:{}"
+    before, sender = settings(), HandoffSender(torch.device("cuda", 0))
+    monkeypatch.setattr(Sender, "_allocate", lambda *_: settings())
+    monkeypatch.setattr(transport, "reduce_tensor", lambda memory: (None, "handle"))
+    monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
+    torch._C._accelerator_setAllocatorSettings(given.format(True))
+    try:
+        assert (sender._shared(16)[0], settings()) == (given.format(False), given.format(True))
+    finally:
+        for restored in (given.format(False), before):
+            torch._C._accelerator_setAllocatorSettings(restored)

@@ -28,7 +28,7 @@ def without_expandable_segments() -> Iterator[None]:
     """What is allocated inside lies in a segment of fixed size, whatever `PYTORCH_ALLOC_CONF` says."""
     settings = torch._C._accelerator_getAllocatorSettings()
     # Setting one option resets some others, so all are given again.
-    fixed, changes = re.subn(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    fixed, changes = re.subn(r"(?<=expandable_segments)(\s*:\s*)True", r"\1False", settings)
     if not changes:
         yield
         return

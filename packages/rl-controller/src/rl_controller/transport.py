@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from rl_controller.compat import without_expandable_segments
 from rl_controller.meeting import join_meeting, open_meeting
 
 Source = dict[str, Any]
@@ -92,7 +93,10 @@ class BroadcastSender(Sender):
 
 
 class HandoffSender(Sender):
-    """To one other process on the same device, which reads each bucket where it lies: CUDA IPC, or a shared file."""
+    """To one other process on the same device, which reads each bucket where it lies: CUDA IPC, or a shared file.
+
+    The buckets of a stream use the same memory. On CUDA, `torch.cuda.ipc_collect` frees it once both ends are done.
+    """
 
     def __init__(self, device: torch.device, bucket_bytes: int = 2**28) -> None:
         super().__init__(device, bucket_bytes)
@@ -100,23 +104,41 @@ class HandoffSender(Sender):
         self._folder = tempfile.TemporaryDirectory(prefix="rl-weights-", dir="/tmp")
         self._listener, self._file = Listener(f"{self._folder.name}/socket"), f"{self._folder.name}/bucket"
         self.sources = [{"socket": self._listener.address}]
+        self._memory: Tensor | None = None
+        self._handle: Any = None
+        """What opens the memory, until the receiver has it."""
 
     def connect(self) -> None:
         with self._listener:
             self._peer = self._listener.accept()
 
     def _allocate(self, size: int) -> Tensor:
-        return _mapped(self._file, size) if self._device.type == "cpu" else super()._allocate(size)
+        if self._memory is None or len(self._memory) < size:
+            self._memory = None
+            # With room for padding and the list of contents, so that only a larger weight needs more.
+            self._memory, self._handle = self._shared(max(size, self._bucket_bytes + self._bucket_bytes // 64))
+        return self._memory[:size]
+
+    def _shared(self, size: int) -> tuple[Tensor, Any]:
+        if self._device.type == "cpu":
+            return _mapped(self._file, size), (self._file, size)
+        torch.cuda.ipc_collect()
+        # To open an expandable segment takes `pidfd_getfd`, which an unprivileged container forbids.
+        with without_expandable_segments():
+            memory = super()._allocate(size)
+        return memory, reduce_tensor(memory)[1]
 
     def _send(self, buffer: Tensor | None, size: int) -> None:
         if buffer is None:
+            self._memory = None
             self._peer.send(None)
             return
         if buffer.is_cuda:
             torch.cuda.synchronize(buffer.device)
-        self._peer.send((size, reduce_tensor(buffer)[1] if buffer.is_cuda else (self._file, len(buffer))))
+        handle, self._handle = self._handle, None
+        self._peer.send((size, len(buffer), handle))
         _wait(self._peer)
-        if not buffer.is_cuda:
+        if handle and not buffer.is_cuda:
             os.unlink(self._file)
 
 
@@ -160,15 +182,19 @@ class _HandoffReceiver(Receiver):
 
     def _buckets(self) -> Iterator[tuple[Tensor, int]]:
         while message := _wait(self._peer):
-            size, handle = message
-            if self._device.type == "cpu":
-                yield _mapped(*handle), size
-            else:
-                # The two processes number the same GPU differently.
-                handle = [*handle[:6], self._device.index, *handle[7:]]
-                yield rebuild_cuda_tensor(*handle), size
+            size, total, handle = message
+            if handle:
+                memory = self._open(handle)
+            yield memory[:total], size
+            if memory.is_cuda:
                 torch.cuda.synchronize(self._device)
             self._peer.send(None)
+
+    def _open(self, handle: Any) -> Tensor:
+        if self._device.type == "cpu":
+            return _mapped(*handle)
+        # The two processes number the same GPU differently.
+        return cast(Tensor, rebuild_cuda_tensor(*handle[:6], self._device.index, *handle[7:]))
 
 
 class _Group:

@@ -1,6 +1,6 @@
 """The private names of torch and transformers that we use. Check this file first when either is upgraded.
 
-The one other place is `rl_controller.columns`, which needs torch's nested tensors and must load without transformers.
+The other places are `rl_controller.compat` and `rl_controller.columns`, which must load without transformers.
 Imports that are slow, or that only one backend needs, are inside the functions.
 """
 

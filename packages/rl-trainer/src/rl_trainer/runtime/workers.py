@@ -107,13 +107,16 @@ class EngineWorker(Worker):
         offload = {"weights": weights and settings.offload_weights, "optimizer": bool(settings.offload_optimizer)}
         if any(offload.values()):
             self.engine.offload(**offload)
-        elif weights:
+        if weights:
             self.empty_cache()
 
     @register(Dispatch.ONE_TO_ALL)
     def empty_cache(self) -> None:
         """Gives the memory that this process has freed back to the device, where another process can use it."""
         if self._shares_device and self._device.kind != "cpu":
+            if self._device.kind == "cuda":
+                # The memory of a handoff stays taken until this finds that the sampler has let go of it.
+                torch.cuda.ipc_collect()
             torch.accelerator.empty_cache()
 
     @register(Dispatch.ONE_TO_ALL)

@@ -44,7 +44,8 @@ class Projections:
         return hidden.add(self.attention.o_proj(attended))
 
     def add_fed(self, hidden: Tensor, x: Tensor) -> Tensor:
-        return hidden.add(self.mlp(x[None]).squeeze(0))
+        """The layer's output, with the axis of the batch. It is no view, since FSDP warns of those."""
+        return hidden[None].add(self.mlp(x[None]))
 
 
 class LeanLayer:
@@ -66,7 +67,7 @@ def before_attention(layer: Any, hidden: Tensor, angles: tuple[Tensor, Tensor]) 
 def after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
     own: Projections = layer.projections
     hidden = own.add_attended(hidden.squeeze(0), attended.flatten(1))
-    return own.add_fed(hidden, own.normed(layer.post_attention_layernorm, hidden))[None]
+    return own.add_fed(hidden, own.normed(layer.post_attention_layernorm, hidden))
 
 
 def make_lean(text: nn.Module, unchanged: Callable[[], bool]) -> bool:

@@ -135,7 +135,7 @@ class _FusedProjections(Projections):
         return self._output(attended, "add", hidden)
 
     def add_fed(self, hidden: Tensor, x: Tensor) -> Tensor:
-        return self._down(self._up(x, "mul", self._gate(x, "swish")), "add", hidden)
+        return self._down(self._up(x, "mul", self._gate(x, "swish")), "add", hidden)[None]
 
 
 @functools.cache
