@@ -62,15 +62,19 @@ def test_a_handoff_shares_its_memory_once_for_a_stream_and_then_lets_go_of_it(mo
 
 
 def test_the_memory_for_cuda_ipc_is_allocated_without_expandable_segments(monkeypatch):
-    """The allocator's settings are real. Only what needs a GPU is left out."""
-    settings, given = torch._C._accelerator_getAllocatorSettings, "max_split_size_mb:64, expandable_segments:{}"
-    before, sender = settings(), HandoffSender(torch.device("cuda", 0))
-    monkeypatch.setattr(Sender, "_allocate", lambda *_: settings())
+    """torch takes the settings for real. Only what needs a GPU is left out."""
+    given, order = "max_split_size_mb:64, expandable_segments:{}", []
+    configure = torch._C._accelerator_setAllocatorSettings
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", given.format(True))
+    monkeypatch.setattr(
+        torch._C, "_accelerator_setAllocatorSettings", lambda text: order.append(configure(text) or text)
+    )
+    monkeypatch.setattr(Sender, "_allocate", lambda *_: order.append("allocate"))
     monkeypatch.setattr(transport, "reduce_tensor", lambda memory: (None, "handle"))
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
-    torch._C._accelerator_setAllocatorSettings(given.format(True))
+    configure(given.format(True))
     try:
-        assert (sender._shared(16)[0], settings()) == (given.format(False), given.format(True))
+        HandoffSender(torch.device("cuda", 0))._shared(16)
     finally:
-        for restored in (given.format(False), before):
-            torch._C._accelerator_setAllocatorSettings(restored)
+        configure("expandable_segments:False")
+    assert order == [given.format(False), "allocate", given.format(True)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +27,10 @@ def replace_picklers(pickler: Any, unpickler: Any) -> None:
 @contextlib.contextmanager
 def without_expandable_segments() -> Iterator[None]:
     """What is allocated inside lies in a segment of fixed size, whatever `PYTORCH_ALLOC_CONF` says."""
-    settings = torch._C._accelerator_getAllocatorSettings()
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        settings = torch._C._accelerator_getAllocatorSettings()
+    else:
+        settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     # Setting one option resets some others, so all are given again.
     fixed, changes = re.subn(r"(?<=expandable_segments)(\s*:\s*)True", r"\1False", settings)
     if not changes:
