@@ -74,7 +74,8 @@ def test_the_memory_for_cuda_ipc_is_allocated_without_expandable_segments(monkey
     monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: None)
     configure(given.format(True))
     try:
-        HandoffSender(torch.device("cuda", 0))._shared(16)
+        with (sender := HandoffSender(torch.device("cuda", 0)))._listener:
+            sender._shared(16)
     finally:
         configure("expandable_segments:False")
     assert order == [given.format(False), "allocate", given.format(True)]
