@@ -72,7 +72,7 @@ def test_engines_that_share_experts_follow_admit_no_stranger_and_go_down_togethe
     ],
 )
 def test_a_spread_that_vllm_cannot_have_is_refused(counts, parallel, fits):
-    serving = Serving(backend="vllm", model=ModelConfig(path="any"), parallel=ParallelConfig(**parallel))
+    serving = Serving(backend="vllm", model=ModelConfig(path="any"), parallel=ParallelConfig(**parallel), options={})
     if fits:
         check_spread(serving, counts)
     else:
