@@ -1,9 +1,16 @@
 """The sockets at which a run's own processes listen, and who gets in at those of ZMQ."""
 
 import contextlib
+import re
+import shlex
 import socket
+import sys
+from collections import Counter
 
 import psutil
+
+RAY_WORKER_PORTS = range(10002, 20000)
+"""Those that `ray start` gives its workers, whose own server listens on every interface."""
 
 
 def family(pids):
@@ -48,3 +55,36 @@ def zmq_admits(address, key=None):
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 return True
     return False
+
+
+def visit(address, port):
+    """What a stranger finds at a port of a test's own run: "zmq" or "ray" if that refuses it, and else "other"."""
+    import grpc
+
+    if speaks_zmq((address, port)):
+        assert not zmq_admits((address, port)), port
+        assert not zmq_admits((address, port), bytes(32)), port
+        return "zmq"
+    if port not in RAY_WORKER_PORTS:
+        return "other"
+    with grpc.insecure_channel(f"{address}:{port}") as channel:
+        ended = channel.unary_unary("/ray.rpc.CoreWorkerService/NumPendingTasks").future(b"", timeout=30)
+        assert ended.code() == grpc.StatusCode.UNAUTHENTICATED, ended.details()
+    return "ray"
+
+
+def assert_closed_to_strangers(hosts):
+    """For hosts of tests-support/network.py on which a run is under way, with a vLLM replica across two of them."""
+    servers = []
+    for host in hosts:
+        for line in host.run("ss --listening --tcp --numeric --processes --no-header").splitlines():
+            if re.search(r'"(ray::(Host|AsyncHost)|VLLM)', line):
+                address, _, port = line.split()[3].rpartition(":")
+                assert address == host.address or int(port) in RAY_WORKER_PORTS, line
+                servers.append((host.address, int(port)))
+    # It has neither token.
+    visits = f"import listening; print(*(listening.visit(*server) for server in {servers}))"
+    found = Counter(hosts[0].run(f"{sys.executable} -c {shlex.quote(visits)}").split())
+    print(f"The run's workers listen at {dict(found)}")
+    # The replica's commands and its results. Three stores: of the actor, the replica and the weights.
+    assert (found["ray"], found["zmq"] >= 2, found["other"] > 3) == (len(hosts), True, True)
