@@ -1,4 +1,4 @@
-"""Every check. `./run nox` runs them all but `lowest` and `gpu`, and `./run nox -s NAME` runs one."""
+"""Every check. `./run nox` runs them all but `hosts`, `lowest` and `gpu`, and `./run nox -s NAME` runs one."""
 
 import contextlib
 import os
@@ -21,11 +21,12 @@ EXAMPLES = "tests-integration/test_examples.py"
 UNLOCKED = ["--quiet", "--no-config", "--exclude-newer", nox.project.load_toml()["tool"]["uv"]["exclude-newer"]]
 
 
-def sync(session, *selection):
-    """Makes the session's environment hold exactly `selection`, at the workspace's versions."""
-    place = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location}
+def sync(session, *selection, location=None):
+    """Makes the session's environment, or the one given, hold exactly `selection`, at the workspace's versions."""
+    location = Path(location or session.virtualenv.location)
+    place = {"UV_PROJECT_ENVIRONMENT": str(location)}
     session.run_install("uv", "sync", "--quiet", "--no-default-groups", "--no-compile-bytecode", *selection, env=place)
-    borrow_bytecode(next(Path(session.virtualenv.location).glob("lib/*/site-packages")))
+    borrow_bytecode(next(location.glob("lib/*/site-packages")))
 
 
 def borrow_bytecode(target):
@@ -103,6 +104,17 @@ def vllm(session):
     """Real vLLM replicas and a real `vllm serve`, fed by each engine."""
     sync(session, "--group", "dev", "--all-extras")
     run_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
+
+
+@nox.session(default=False, python=False)
+def hosts(session):
+    """Runs across several hosts, which are network namespaces, and the loss of one. It needs root, or sudo."""
+    # That of the session vllm, where all that these tests import has been compiled.
+    environment = Path(".nox", "vllm").absolute()
+    sync(session, "--group", "dev", "--all-extras", location=environment)
+    as_root = ["sudo", "--preserve-env"] if os.geteuid() else []
+    variables = [f"PATH={environment / 'bin'}:{os.environ['PATH']}", "OMP_NUM_THREADS=1"]
+    session.run(*as_root, "env", *variables, "pytest", "-q", "tests-backends/hosts", *session.posargs)
 
 
 @nox.session(name="reasoning-gym")

@@ -27,10 +27,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: astral-sh/setup-uv@v7
       - id: list
-        name: List the default sessions, and those of lowest
+        name: List the default sessions, hosts, and those of lowest
         shell: bash
         run: |
-          sessions=$( (uvx nox --list --json && uvx nox --list --json --sessions lowest) | jq -cs 'add | map(.session)')
+          sessions=$( (uvx nox --list --json && uvx nox --list --json --sessions hosts lowest) | jq -cs 'add | map(.session)')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"
 
   session:
@@ -49,7 +49,7 @@ jobs:
       - uses: astral-sh/setup-uv@v7
         with:
           enable-cache: false # Fetching torch again is as quick as restoring it.
-      - name: Install Chromium and bubblewrap, and allow the namespaces that both use
+      - name: Install the tests' programs, and allow the namespaces that Chromium and bubblewrap use
         run: |
           .ci/programs
           sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0

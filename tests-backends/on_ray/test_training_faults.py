@@ -15,9 +15,23 @@ from projects import assert_rewards, reward_model, samples, write_project
 from rl_trainer.run.files import read_lines
 
 FAULTY_ENGINE = """
-import sys
+import pathlib
+import time
 
 from rl_engines import EngineRegistry, FsdpEngine
+from rl_rollout.local.sampler import LocalSampler
+
+step, order_to_stick = LocalSampler._step, pathlib.Path(__file__).with_name("stick")
+
+
+def step_or_stick(*arguments):
+    if order_to_stick.exists():
+        order_to_stick.unlink()
+        time.sleep(600)
+    step(*arguments)
+
+
+LocalSampler._step = step_or_stick
 
 
 @EngineRegistry.register("language_model", "faulty", "cpu")
@@ -68,14 +82,28 @@ def error_within(seconds, process):
     return message
 
 
-def test_a_rank_that_raises_while_its_peer_waits_is_shown(project):
+def install_faulty_engine(project):
     (project / "faulty_engine.py").write_text(FAULTY_ENGINE)
     (info := project / "faulty_engine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: faulty-engine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[rl_engines.backends]\nfaulty = faulty_engine\n")
+
+
+def test_a_rank_that_raises_while_its_peer_waits_is_shown(project):
+    install_faulty_engine(project)
     with training(project, "actor.devices=2", "actor.backend=faulty") as process:
         message = error_within(10, process)
     assert all(text in message for text in ("rank 1", "forward_backward", 'raise ArithmeticError("only on this rank")'))
+
+
+def test_a_sampler_that_is_stuck_in_the_actors_process_restarts_the_run(project):
+    install_faulty_engine(project)
+    settings = ["cluster.executor=ray", "actor.backend=faulty", "rollout.timeout_seconds=8"]
+    with training(project, *settings, "trainer.steps=15", "trainer.save_every=1") as process:
+        (project / "stick").touch()
+        assert "sampler has done nothing for 8 s (rollout.timeout_seconds).\nRestart 1 of 2" in process.stderr.read()
+        assert process.wait(30) == 0
+    assert [line["step"] for line in read_lines(project / "run" / "metrics.jsonl")] == list(range(16))
 
 
 def workers_of(process):

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from random import Random
@@ -6,7 +8,7 @@ from random import Random
 import pytest
 
 from line_counts import counting_lines
-from rl_controller import ClassWithInitArgs, WorkerGroup
+from rl_controller import ClassWithInitArgs, WorkerError, WorkerGroup
 from rl_controller.replicas.replica_set import ReplicaDown, ReplicaSet, Router
 from rl_controller.replicas.served import ReplicaWorker, ServedReplica
 
@@ -175,3 +177,41 @@ def test_many_replicas_let_results_gather_but_not_beyond_the_last(replicas, monk
 
     assert asyncio.run(main()) == [0, 0.1, 0.2]
     assert (len(calls) == 1) == (replicas > 2)
+
+
+def test_a_stuck_guest_fails_its_owner_and_is_not_counted_as_down():
+    with WorkerGroup(cls_with_init=ClassWithInitArgs(Doubler, "stuck")) as group:
+        replicas = ReplicaSet("rollout", [ServedReplica(group, 0.6, guest=True)], lambda _: replica(), 1)
+        with pytest.raises(
+            WorkerError, match=r"sampler has done nothing for 0.6 s \(rollout.timeout_seconds\)"
+        ) as stuck:
+            asyncio.run(replicas.serve(0, 1))
+    assert stuck.value.is_loss
+    assert not replicas.down
+
+
+BLOCKING = """
+import asyncio, time
+from rl_controller import ClassWithInitArgs, WorkerGroup
+from rl_controller.replicas import ReplicaWorker, ServedReplica
+
+class Blocking(ReplicaWorker):
+    async def serve(self, seconds):
+        time.sleep(seconds)
+
+async def main():
+    replica = ServedReplica(WorkerGroup(cls_with_init=ClassWithInitArgs(Blocking)), 0.5, guest=True)
+    await asyncio.create_task(replica.serve(0))
+    time.sleep(1)
+    print("others may block", flush=True)
+    await replica.serve(600)
+
+asyncio.run(main())
+"""
+
+
+def test_a_replica_that_blocks_the_drivers_process_ends_it_and_shows_where():
+    ended = subprocess.run([sys.executable, "-c", BLOCKING], capture_output=True, text=True, timeout=300)
+    assert (ended.returncode, ended.stdout) == (1, "others may block\n")
+    assert "has done nothing for 0.5 s (rollout.timeout_seconds)" in ended.stderr
+    assert "line 8 in serve" in ended.stderr

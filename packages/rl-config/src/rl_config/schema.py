@@ -25,6 +25,8 @@ class ClusterConfig:
     colocate: bool = setting(True, "Sampling and training take turns on the same devices.")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "The kind of device. `auto` is CUDA where there is one.")
     device_memory_gib: float | None = setting(None, "Memory of one device, for chosen sizes. Null: measured.", above=0)
+    timeout_seconds: float = setting(60.0, "A node, or a link between two, that is silent so long is lost.", above=0)
+    wait_seconds: float = setting(600.0, "How long a restart waits for a lost node or link to be back.", at_least=0)
 
 
 @dataclass(kw_only=True)
@@ -48,7 +50,9 @@ class TrainerConfig:
     loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = setting(
         [], "Where metrics go besides the run folder: any of `tensorboard`, `wandb` and `mlflow`."
     )
-    max_restarts: int = setting(2, "Restarts from the last checkpoint after a training worker dies.", at_least=0)
+    max_restarts: int = setting(
+        2, "Restarts from the last checkpoint after a worker, node or link is lost.", at_least=0
+    )
     mode: Literal["full", "rollout_only", "train_only"] = setting(
         "full", "`rollout_only` samples, scores and saves its batches. `train_only` trains on `trainer.replay`."
     )

@@ -1,8 +1,16 @@
 """What a group knows about its own failure, and whom it tells."""
 
+import re
 import threading
 
 _lock = threading.RLock()
+_LOST_PEER = re.compile(
+    r"connection (reset|closed)|broken pipe|gloo.*(read|write) error|nccl(remote|system)error", re.I
+)
+
+
+def tells_of_lost_peer(error: BaseException) -> bool:
+    return bool(_LOST_PEER.search(repr(error)))
 
 
 class WorkerError(RuntimeError):
@@ -11,6 +19,11 @@ class WorkerError(RuntimeError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether a process or a connection was lost, and no code is at fault. Then another try may go well."""
+        return self.__cause__ is None or tells_of_lost_peer(self.__cause__)
 
     def _restated(self, preface: str = "") -> "WorkerError":
         """A copy to raise, since one exception object gathers the traceback of every place that raises it."""

@@ -19,7 +19,7 @@ class LoopError(TrainingError):
 
 
 class WorkerLost(TrainingError):
-    """A training worker died without raising, so another try may go well."""
+    """A training worker, a host or a link was lost, and no code is at fault, so another try may go well."""
 
 
 class Interrupted(KeyboardInterrupt):

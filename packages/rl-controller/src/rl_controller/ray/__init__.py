@@ -10,10 +10,12 @@ from rl_controller.ray.group import RayClassWithInitArgs, RayWorkerGroup
 from rl_controller.ray.pool import RayResourcePool, merge_resource_pool, split_resource_pool
 from rl_controller.ray.sender import DriverSender
 from rl_controller.ray.session import start_ray
+from rl_controller.ray.watch import HostWatch
 
 __all__ = [
     "DriverSender",
     "FusedWorker",
+    "HostWatch",
     "RayClassWithInitArgs",
     "RayResourcePool",
     "RayWorkerGroup",

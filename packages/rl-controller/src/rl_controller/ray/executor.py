@@ -198,6 +198,8 @@ class RayExecutor:
         suspect: tuple[float, str, WorkerError] | None = None
         try:
             while not (self._stopping or self._health.failure) and self._connection.is_open():
+                if loss := self._slots[0].loss:
+                    self._health.fail("", WorkerError(loss))
                 if self.abandoned and not self._closing and not self._open:
                     self._closing = True
                     threading.Thread(target=self.shutdown, daemon=True).start()

@@ -28,12 +28,11 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "VLLM_HOST_IP": "127.0.0.1"}
 """What keeps the workers' own traffic on this machine."""
 
-_ENVIRONMENT = LOOPBACK | {
-    "NCCL_SOCKET_IFNAME": "lo",
+_ONE_MACHINE = LOOPBACK | {"NCCL_SOCKET_IFNAME": "lo", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # A cluster that ray.init did not start reports even that reporting is off. This is no address.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "RAY_enable_worker_prestart": "0",
@@ -65,19 +64,23 @@ def ensure_token() -> None:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
+def quiet_variables(home: Path) -> dict[str, str]:
+    """The variables with which a node contacts nothing but its cluster. It makes `home`, for Ray's processes."""
+    home.mkdir(exist_ok=True)
+    # Without this file, the head asks the cloud metadata services where it is.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return _QUIET | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+
+
 @contextlib.contextmanager
 def isolated(folder: str) -> Iterator[None]:
     """Nodes started inside this block stay on loopback, and keep their files in `folder`."""
     ensure_token()
-    home = Path(folder, "home")
-    home.mkdir(exist_ok=True)
-    # Without this file, the head asks the cloud metadata services where it is.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    paths = {"HOME": str(home), "RAY_TMPDIR": folder, "PYTHONUSERBASE": site.getuserbase()}
+    paths = {"RAY_TMPDIR": folder}
     if (token := Path.home() / ".ray" / "auth_token").exists():
         paths["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
     with (
-        environment(_ENVIRONMENT | paths),
+        environment(_ONE_MACHINE | quiet_variables(Path(folder, "home")) | paths),
         # Ray reads its variables into constants on import, which may be long past.
         patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
         # With the dashboard off, that server's only job is the usage report. It is also the slowest part to start.

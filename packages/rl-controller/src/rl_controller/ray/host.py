@@ -7,7 +7,6 @@ import inspect
 import os
 import pickle
 import queue
-import re
 import threading
 import traceback
 from collections import Counter
@@ -25,6 +24,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from rl_config.support.host import usable_cpus
 from rl_config.support.threads import sharing_cores
 from rl_controller.compat import wrap_rendezvous
+from rl_controller.failure import tells_of_lost_peer
 from rl_controller.meeting import join_meeting, reserve_port, serve_store
 from rl_controller.ray import wire
 from rl_controller.remote import Remote, describe
@@ -33,10 +33,6 @@ from rl_controller.worker import ClassWithInitArgs, Worker
 
 HOST = "<host>"
 """The role under which the host's own methods are called."""
-
-_LOST_PEER = re.compile(
-    r"connection (reset|closed)|broken pipe|gloo.*(read|write) error|nccl(remote|system)error", re.I
-)
 
 
 def interface_of(address: str) -> str | None:
@@ -87,7 +83,7 @@ class Failure(NamedTuple):
         packed = None
         with contextlib.suppress(Exception):
             packed = wire.pack(error, copy=True)
-        secondary = isinstance(error, torch.distributed.DistError) or bool(_LOST_PEER.search(repr(error)))
+        secondary = isinstance(error, torch.distributed.DistError) or tells_of_lost_peer(error)
         return cls("".join(traceback.format_exception(type(error), error, frames)), packed, secondary)
 
     def answer(self, keep: bool) -> Any:

@@ -39,6 +39,8 @@ class Slot:
     room: int
     users: int = 0
     released: bool = False
+    loss: str | None = None
+    """The host or link of its pool that a `HostWatch` has found lost."""
 
     def options(self) -> dict[str, Any]:
         """What puts an actor on this device, leaving room for others."""

@@ -21,6 +21,8 @@ import ray
 from ray._private import ray_constants, services
 from ray._private import worker as driver
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as output
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.exceptions import AuthenticationError
 
 from rl_config import ConfigError
 from rl_config.support.endpoints import is_loopback
@@ -34,6 +36,11 @@ _OUTPUT_SECONDS = 0.5
 """How long Ray may take to bring a worker's last lines to the driver."""
 _WORKER_BYTES = 512 * 2**20
 """About what a process needs that has imported torch."""
+_TOKEN_ADVICE = (
+    "Ray refuses this token, or found none. Give the one that `ray get-auth-token` prints on the head. Ray takes the "
+    "first of RAY_AUTH_TOKEN, the file in RAY_AUTH_TOKEN_PATH and ~/.ray/auth_token. If the cluster was started with "
+    "RAY_AUTH_MODE=disabled, set that here too."
+)
 
 _lock = threading.RLock()
 _current: "Connection | None" = None
@@ -119,7 +126,7 @@ def start_ray(address: str | None = None) -> Session:
                 stop = stack.enter_context(contextlib.ExitStack())
                 address = stop.enter_context(_private_ray())
             stack.enter_context(_workers_output_only())
-            _join(address, _START_SECONDS if is_private else _JOIN_SECONDS)
+            _join(address, is_private)
             _current = connection = Connection(is_private=is_private)
             if is_private:
                 # ray.shutdown() calls this, and its callers expect it to end a Ray that was started for them.
@@ -165,7 +172,8 @@ def _private_ray() -> Iterator[str]:
             process.wait()
 
 
-def _join(address: str, seconds: int) -> None:
+def _join(address: str, is_private: bool) -> None:
+    seconds = _START_SECONDS if is_private else _JOIN_SECONDS
     problem = f"cannot join the Ray cluster at {address}"
     if "://" in address:
         raise ConfigError(f"{problem}: Ray Client is not supported. Run on a node of the cluster and give HOST:PORT.")
@@ -178,20 +186,31 @@ def _join(address: str, seconds: int) -> None:
     except (OSError, OverflowError) as error:
         raise ConfigError(f"{problem}: {error}") from None
 
-    joined = concurrent.futures.Future[None]()
     deadline = time.monotonic() + seconds
-
-    def init() -> None:
-        try:
-            ray.init(found, logging_level=logging.ERROR)
-            joined.set_result(None)
-        except Exception as error:
-            joined.set_exception(ConfigError(f"{problem}: {error}"))
 
     def check() -> None:
         if time.monotonic() > deadline:
             raise ConfigError(f"{problem}: no answer in {seconds} s. Is this machine one of its nodes?")
 
+    def in_time(work: Callable[[], object]) -> None:
+        done = concurrent.futures.Future[None]()
+
+        def run() -> None:
+            try:
+                work()
+                done.set_result(None)
+            except AuthenticationError:
+                done.set_exception(ConfigError(f"{problem}: {_TOKEN_ADVICE}"))
+            except Exception as error:
+                done.set_exception(ConfigError(f"{problem}: {error}"))
+
+        # On the main thread, ray.init would replace the driver's SIGTERM handler.
+        threading.Thread(target=run, name="rl-ray-init", daemon=True).start()
+        wait_for(done, check)
+
+    if not is_private:
+        with _no_native_errors():
+            in_time(lambda: GcsClient(address=found))
     with (
         patch.multiple(
             ray_constants,
@@ -204,9 +223,20 @@ def _join(address: str, seconds: int) -> None:
         # Ray points this at its own debugger.
         head.environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}),
     ):
-        # On the main thread, ray.init would replace the driver's SIGTERM handler.
-        threading.Thread(target=init, name="rl-ray-init", daemon=True).start()
-        wait_for(joined, check)
+        in_time(lambda: ray.init(found, logging_level=logging.ERROR))
+
+
+@contextlib.contextmanager
+def _no_native_errors() -> Iterator[None]:
+    """Ray's C++ prints why it can't connect, and then raises the same."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 @contextlib.contextmanager

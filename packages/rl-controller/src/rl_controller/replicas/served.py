@@ -16,8 +16,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from rl_controller.dispatch import Execute
+from rl_controller.failure import WorkerError
 from rl_controller.group import WorkerGroup
 from rl_controller.replicas.replica_set import ReplicaDown
+from rl_controller.replicas.watchdog import Watchdog
 from rl_controller.transport import Source
 from rl_controller.worker import Worker, register
 
@@ -182,10 +184,18 @@ class _Order:
 
 
 class ServedReplica:
-    """The driver's end. With `timeout_seconds`, the group has processes of its own, which may die or get stuck."""
+    """The driver's end. With `timeout_seconds`, the group has processes of its own, which may die or get stuck.
 
-    def __init__(self, group: WorkerGroup, timeout_seconds: float | None = None) -> None:
-        self.group, self._timeout, self._gather_seconds = group, timeout_seconds, 0.0
+    Unless it is a `guest`, in the process of another role or of the driver. Then it can't be started again alone, so
+    its errors are passed on as they are, and being stuck is a `WorkerError`.
+    """
+
+    def __init__(self, group: WorkerGroup, timeout_seconds: float | None = None, *, guest: bool = False) -> None:
+        self.group, self._timeout, self._is_guest = group, timeout_seconds, guest
+        self._gather_seconds = 0.0
+        self._watchdog = None
+        if guest and timeout_seconds and not group._executor.remote:
+            self._watchdog = Watchdog(timeout_seconds, str(self._stuck()))
         self._numbers, self._progress, self._moved_at = itertools.count(), 0, 0.0
         self._unsent = _Order()
         # The event loop holds its tasks only weakly.
@@ -234,7 +244,9 @@ class ServedReplica:
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Any registered `async` method of the worker."""
-        if self._timeout is None:
+        if self._watchdog:
+            self._watchdog.guard()
+        if self._timeout is None or self._watchdog:
             return await getattr(self.group, method)(*arguments)
         try:
             async with asyncio.timeout(self._timeout):
@@ -242,10 +254,12 @@ class ServedReplica:
         except TimeoutError:
             raise self._stuck() from None
         except RuntimeError as error:  # A WorkerError, or what a group raises once it is shut down.
+            if self._is_guest:
+                raise
             raise ReplicaDown(str(error)) from error
 
     def close(self) -> None:
-        if self._timeout is not None:
+        if self._timeout is not None and not self._is_guest:
             self.group.shutdown()
 
     def _send(self) -> None:
@@ -279,8 +293,9 @@ class ServedReplica:
             for future in order.waiting.values():
                 _settle(future, error)
 
-    def _stuck(self) -> ReplicaDown:
-        return ReplicaDown(f"It has done nothing for {self._timeout:g} s (rollout.timeout_seconds).")
+    def _stuck(self) -> ReplicaDown | WorkerError:
+        idle = f"has done nothing for {self._timeout:g} s (rollout.timeout_seconds)."
+        return WorkerError(f"The sampler {idle}") if self._is_guest else ReplicaDown(f"It {idle}")
 
 
 def _settle(future: asyncio.Future[Any], result: Any) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import shutil
-import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -25,30 +26,38 @@ from rl_trainer.planning.placement import Placement, device_settings
 from rl_trainer.planning.plan import Plan
 from rl_trainer.planning.trained import by_process
 from rl_trainer.runtime.events import Events
+from rl_trainer.runtime.hosts import check_hosts
 from rl_trainer.runtime.roles import Roles, Served
 from rl_trainer.runtime.serving import replica_worker
 from rl_trainer.runtime.sync import FileSync, StreamSync, WeightSync
 from rl_trainer.runtime.workers import EngineWorker, Neighbours
 
 if TYPE_CHECKING:
-    from rl_controller.ray import RayResourcePool
+    from rl_controller.ray import HostWatch, RayResourcePool
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2
 
 
 @contextlib.contextmanager
-def start_roles(plan: Plan) -> Iterator[Roles]:
-    """A worker's failure inside comes out as a `TrainingError`, or as the `ConfigError` that it was."""
+def start_roles(plan: Plan, after_loss: bool = False) -> Iterator[Roles]:
+    """A worker's failure inside comes out as a `TrainingError`, or as the `ConfigError` that it was.
+
+    With `after_loss`, it waits for a cluster that can't hold the run just now.
+    """
     try:
         with contextlib.ExitStack() as stack:
-            yield _start(plan, stack)
+            yield _start(plan, stack, after_loss)
     except WorkerError as error:
         if isinstance(error.__cause__, ConfigError):
             raise ConfigError(str(error.__cause__)) from error
-        raise (TrainingError if error.__cause__ else WorkerLost)(str(error)) from error
+        raise (WorkerLost if error.is_loss else TrainingError)(str(error)) from error
     except ReplicaDown as error:
         raise TrainingError(str(error)) from error
 
 
-def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
+def _start(plan: Plan, stack: contextlib.ExitStack, after_loss: bool) -> Roles:
     config, placement = plan.config, plan.placement
     for serving in placement.servings:
         SamplerRegistry.check(serving)
@@ -61,7 +70,7 @@ def _start(plan: Plan, stack: contextlib.ExitStack) -> Roles:
     else:
         # Each built-in engine accepts the same layouts on every kind of device, and Ray takes seconds to start.
         plan.check("cuda" if config.cluster.device == "cuda" else "cpu")
-        launcher = _Launcher(plan, stack, *stack.enter_context(reserve(config, placement)))
+        launcher = _Launcher(plan, stack, *stack.enter_context(_sound_devices(plan, after_loss)))
     engines = launcher.start_engines()
     fused = engines.pop("rollout", None)
     stack.callback((events := Events()).close)
@@ -125,16 +134,15 @@ class _Launcher:
         """By role, and as `rollout` a sampler that lives in the actor's processes."""
         plan, placement, neighbours = self.plan, self.plan.placement, self.neighbours
         together = by_process([model for model, _ in plan.engines])
-        with _marker(plan) as marker:
-            workers = {
-                model.role: ClassWithInitArgs(EngineWorker, plan.engine_plan(model), neighbours, marker)
-                for model, _ in plan.engines
-            }
-            if placement.sampler and placement.fused:
-                together[0].append("rollout")
-                workers["rollout"] = replica_worker(plan, placement.sampler, placement.fused, neighbours)
-            fused = [create_colocated_worker_cls({role: workers[role] for role in roles}) for roles in together]
-            groups = self._at_once([partial(self._group, placement.actor, worker) for worker in fused])
+        workers = {
+            model.role: ClassWithInitArgs(EngineWorker, plan.engine_plan(model), neighbours)
+            for model, _ in plan.engines
+        }
+        if placement.sampler and placement.fused:
+            together[0].append("rollout")
+            workers["rollout"] = replica_worker(plan, placement.sampler, placement.fused, neighbours)
+        fused = [create_colocated_worker_cls({role: workers[role] for role in roles}) for roles in together]
+        groups = self._at_once([partial(self._group, placement.actor, worker) for worker in fused])
         for group in groups[1:]:
             groups[0].link(group)
         return {
@@ -146,7 +154,8 @@ class _Launcher:
     def serve(self, serving: Serving, fused: WorkerGroup | None = None) -> Served:
         config, placement = self.plan.config, self.plan.placement
         devices = placement.replicas[serving.name]
-        timeout = config.rollout.timeout_seconds if self.pool_of else None
+        # In the driver's process, a reward model isn't timed: on a CPU, one of its passes may take very long.
+        timeout = config.rollout.timeout_seconds if self.pool_of or serving.name == "rollout" else None
 
         def start(index: int) -> WorkerGroup:
             return self._group(devices[index], replica_worker(self.plan, serving, devices[index], self.neighbours))
@@ -157,9 +166,10 @@ class _Launcher:
             except WorkerError as error:
                 raise ReplicaDown(str(error)) from error
 
-        replicas = [ServedReplica(fused.subgroup([rank])) for rank in placement.fused] if fused else []
+        guests = [fused.subgroup([rank]) for rank in placement.fused] if fused else []
+        replicas = [ServedReplica(guest, timeout, guest=True) for guest in guests]
         groups = self._at_once([partial(start, index) for index in range(len(replicas), len(devices))])
-        replicas += [ServedReplica(group, timeout) for group in groups]
+        replicas += [ServedReplica(group, timeout, guest=not self.pool_of) for group in groups]
         shared = [index for index, replica in enumerate(devices) if placement.takes_turns(replica)]
         return Served(ReplicaSet(serving.name, replicas, restart, config.rollout.max_restarts), shared)
 
@@ -180,6 +190,52 @@ class _Launcher:
         for future in as_completed(futures):
             self.stack.enter_context(future.result())
         return [future.result() for future in futures]
+
+
+@contextlib.contextmanager
+def _sound_devices(plan: Plan, after_loss: bool) -> Iterator[tuple[Callable[[range], RayResourcePool], Neighbours]]:
+    """As `reserve`, on hosts that have been checked and are watched."""
+    from rl_controller.ray import HostWatch, start_ray
+
+    cluster, every_device = plan.config.cluster, range(plan.placement.total_devices)
+    deadline, last_reason = time.monotonic() + cluster.wait_seconds, None
+    with _blaming(f"cluster.address={cluster.address}"):
+        session = start_ray(cluster.address)
+    with session, contextlib.ExitStack() as stack:
+        while True:
+            try:
+                pool_of, neighbours = stack.enter_context(reserve(plan.config, plan.placement))
+                hosts = stack.enter_context(HostWatch(pool_of(every_device), cluster.timeout_seconds))
+                check_hosts(plan, hosts)
+                break
+            except ConfigError as error:
+                if not after_loss:
+                    raise
+                stack.close()
+                if time.monotonic() > deadline:
+                    raise TrainingError(
+                        f"The cluster wasn't whole again within {cluster.wait_seconds:g} s (cluster.wait_seconds). "
+                        f"Once it is, the same command resumes from the last checkpoint. {error}"
+                    ) from error
+                if str(error) != last_reason:
+                    log.warning("Waiting for the cluster (cluster.wait_seconds=%g). %s", cluster.wait_seconds, error)
+                last_reason = str(error)
+                time.sleep(_RETRY_SECONDS)
+        with _naming_loss(hosts):
+            yield pool_of, neighbours
+
+
+@contextlib.contextmanager
+def _naming_loss(hosts: HostWatch) -> Iterator[None]:
+    """A lost host or link is the cause of whatever the workers fail with, be it a collective's error."""
+    from ray.exceptions import RayError
+
+    try:
+        yield
+    except (WorkerError, ReplicaDown, RayError) as error:
+        if isinstance(error.__cause__, ConfigError) or not (loss := hosts.loss()):
+            raise
+        raise WorkerLost(loss if loss in str(error) else f"{loss}\n{error}") from error
 
 
 @contextlib.contextmanager
@@ -217,15 +273,3 @@ def _blaming(settings: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"With {settings}: {error}") from error
-
-
-@contextlib.contextmanager
-def _marker(plan: Plan) -> Iterator[Path | None]:
-    """A new file in the run folder, which shows a worker whether it has that same folder."""
-    if plan.engines and not plan.placement.inline:
-        for left_by_a_kill in Path(str(plan.config.trainer.output_dir)).glob(".seen-*"):
-            left_by_a_kill.unlink()
-        with tempfile.NamedTemporaryFile(prefix=".seen-", dir=plan.config.trainer.output_dir) as file:
-            yield Path(file.name)
-    else:
-        yield None

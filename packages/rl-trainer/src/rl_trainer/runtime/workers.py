@@ -47,12 +47,7 @@ class Neighbours:
 class EngineWorker(Worker):
     """One rank of a training engine."""
 
-    def __init__(self, plan: EnginePlan, neighbours: Neighbours, marker: Path | None) -> None:
-        if marker and not marker.exists():
-            raise ConfigError(
-                f"trainer.output_dir: the node of rank {self.rank} doesn't see {marker.parent}, and each rank writes "
-                "its part of a checkpoint there. Choose a folder on a file system that all nodes share."
-            )
+    def __init__(self, plan: EnginePlan, neighbours: Neighbours) -> None:
         model = plan.model
         self._model, self._device = model, neighbours.device()
         self._is_critic = model.model_type == "value_model"

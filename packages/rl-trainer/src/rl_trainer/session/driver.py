@@ -1,4 +1,4 @@
-"""Starts a plan's workers and runs the loop on them; and after a worker's death does so again."""
+"""Starts a plan's workers and runs the loop on them; and after a worker or a host is lost, does so again."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ def drive(config: Config, plan: Plan, vocabulary: Vocabulary, folder: RunFolder,
     limit = config.trainer.max_restarts
     for restart in range(1, limit + 2):
         try:
-            _attempt(config, plan, vocabulary, folder, feed, given)
+            _attempt(config, plan, vocabulary, folder, feed, given, after_loss=restart > 1)
             return
         except WorkerLost as error:
             if restart > limit:
@@ -46,10 +46,12 @@ def drive(config: Config, plan: Plan, vocabulary: Vocabulary, folder: RunFolder,
             log.warning(message, str(error).splitlines()[0], restart, limit, folder.start.step)
 
 
-def _attempt(config: Config, plan: Plan, vocabulary: Vocabulary, folder: RunFolder, feed: Feed, given: Given) -> None:
+def _attempt(
+    config: Config, plan: Plan, vocabulary: Vocabulary, folder: RunFolder, feed: Feed, given: Given, after_loss: bool
+) -> None:
     with contextlib.ExitStack() as stack:
         with phase("start-up"):
-            roles = stack.enter_context(start_roles(plan))
+            roles = stack.enter_context(start_roles(plan, after_loss))
             folder.find_start(roles.checksums)
         check_signals = stack.enter_context(deferred_signals())
         config, hardware = _with_choices(config, plan, roles)
