@@ -98,6 +98,18 @@ class Run:
                 return line
         raise AssertionError(f"It ended without saying {pattern!r}:\n{self.said}")
 
+    @contextlib.contextmanager
+    def paused_after(self, step):
+        """The driver stands still inside, so that the run can't end meanwhile."""
+        self.until(rf"^step +{step}\b")
+        (driver,) = self.process.children()
+        driver.suspend()
+        try:
+            yield
+        finally:
+            driver.resume()
+            self.process.resume()  # nsenter stops when its child does.
+
     def ends_with(self, status):
         for line in self.process.stdout:
             self._note(line)

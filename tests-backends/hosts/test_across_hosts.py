@@ -18,13 +18,18 @@ def judged(cluster):
     return project, direct
 
 
-def test_fsdp_on_two_hosts_with_vllm_on_a_third_and_a_reward_model_on_a_fourth(cluster, judged):
+def seconds_to_connect(head, host):
+    return float(host.run(f"TIMEFORMAT=%R; time (exec 3<>/dev/tcp/{head.address}/6379)"))
+
+
+def test_fsdp_on_two_hosts_with_50_ms_between_them_and_vllm_and_a_reward_model_on_two_more(cluster, judged):
     project, direct = judged
     layout = ["actor.devices=2", "cluster.colocate=false", "rollout.devices=1", "reward.models.0.devices=1"]
-    with cluster.training(project, *RUN, *layout, name="fsdp") as run:
-        run.until("^step ")
-        assert cluster.working() == cluster.hosts
-        run.ends_with(0)
+    with cluster.network.delay(cluster.hosts[1], 50), cluster.training(project, *RUN, *layout, name="fsdp") as run:
+        with run.paused_after(1):
+            assert cluster.working() == cluster.hosts
+            assert seconds_to_connect(*cluster.hosts[:2]) >= 0.1
+        assert "Restart" not in run.ends_with(0)
     assert_same_training(project / "fsdp", project / "alone")
     assert_rewards(samples(project / "fsdp"), direct)
 
@@ -32,7 +37,10 @@ def test_fsdp_on_two_hosts_with_vllm_on_a_third_and_a_reward_model_on_a_fourth(c
 def test_a_megatron_pipeline_on_two_hosts_with_a_replica_that_spans_two_others(cluster, judged):
     project, _ = judged
     pipeline = ["actor.backend=megatron", "actor.devices=2", "actor.parallel.pipeline=2"]
-    replica = ["cluster.colocate=false", "rollout.devices=1"]
+    replica = ["cluster.colocate=false", "rollout.devices=2", "rollout.parallel.tensor=2"]
     # The command needn't run on the head.
-    cluster.train(project, *RUN, *pipeline, *replica, name="megatron", on=2)
+    with cluster.training(project, *RUN, *pipeline, *replica, name="megatron", on=2) as run:
+        with run.paused_after(1):
+            assert cluster.working() == cluster.hosts
+        run.ends_with(0)
     assert_same_training(project / "megatron", project / "alone")

@@ -40,7 +40,7 @@ def test_the_actor_frees_its_cache_before_the_sampler_takes_memory(tmp_path, mon
 
         def __init__(self):
             shared = replace(plan.engine_plan(plan.engines[0][0]), shares_device=True, inline=False)
-            super().__init__(shared, Neighbours(plan.config.cluster), None)
+            super().__init__(shared, Neighbours(plan.config.cluster))
             self._device = replace(self._device, place=torch.device("cuda", 0))
             self.engine.offload = lambda **what: order.append("offload " + "+".join(filter(what.get, what)))
 
