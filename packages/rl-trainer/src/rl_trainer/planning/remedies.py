@@ -153,7 +153,9 @@ def _savings(plan: Plan, hardware: Hardware) -> Iterator[Overrides]:
         if not model.engine.options.get("gradient_checkpointing"):
             yield {f"{model.role}.options.gradient_checkpointing": True}
     for name in ("offload_optimizer", "offload_weights"):
-        yield from ({f"{model.role}.{name}": True} for model in trained if not getattr(model.engine, name))
+        for model in trained:
+            if not getattr(model.engine, name):
+                yield {f"{model.role}.{name}": True}
     if sampler:
         if sampler.capabilities.preallocates_cache:
             yield {"rollout.options.max_sequences": 64}
