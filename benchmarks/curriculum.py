@@ -4,6 +4,7 @@ python benchmarks/curriculum.py [--seeds N] [key=value ...]
 
 A small random model is first taught 80 of 100 made-up facts. On the other 20 it guesses. GRPO then trains on all 100
 until 95 are answered right, so forgetting counts too. It counts samples, so a busy machine gives the same figures.
+They differ severalfold between seeds, so a few seeds show little.
 """
 
 import argparse
@@ -90,19 +91,21 @@ def measure(model: Path, rows: list[dict[str, Any]], run: Path, overrides: list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    samples: dict[str, list[int]] = {"null": [], "adaptive": []}
+    results: dict[str, list[dict[str, Any]]] = {"null": [], "adaptive": []}
     with tempfile.TemporaryDirectory() as temporary:
         for seed in range(arguments.seeds):
             rows = make_task(model := Path(temporary, f"model-{seed}"), seed)
-            for curriculum, counts in samples.items():
+            for curriculum, runs in results.items():
                 overrides = [f"trainer.seed={seed}", f"data.curriculum={curriculum}", *arguments.overrides]
                 result = measure(model, rows, Path(temporary, f"{curriculum}-{seed}"), overrides)
-                counts.append(result["samples"])
+                runs.append(result)
                 print(json.dumps({"seed": seed, "curriculum": curriculum, **result}), flush=True)
-    print(json.dumps({"median_samples": {curriculum: median(counts) for curriculum, counts in samples.items()}}))
+    for curriculum, runs in results.items():
+        medians = {f"median_{key}": median(run[key] for run in runs) for key in ("samples", "share_on_unsolved")}
+        print(json.dumps({"curriculum": curriculum, "reached": sum(run["reached"] for run in runs), **medians}))
 
 
 if __name__ == "__main__":

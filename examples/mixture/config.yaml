@@ -1,4 +1,5 @@
-# Sums from reasoning-gym and word problems from GSM8K, three to one, each with its own reward. Sized for a CPU.
+# Sums from reasoning-gym and word problems from GSM8K, three to one, each with its own reward. Sized for a CPU,
+# to show the mechanics: a 135M model solves few of either.
 # uv run --package rl-trainer --extra reasoning-gym rl train examples/mixture/config.yaml
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

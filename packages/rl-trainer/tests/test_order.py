@@ -121,6 +121,19 @@ def test_a_prompt_that_was_solved_or_out_of_reach_is_found_again_when_that_chang
     assert {row for row, _ in later.most_common(2)} == {19, 59}
 
 
+def test_a_few_prompts_with_signal_are_not_drilled_while_there_are_new_ones():
+    drawn = play(adaptive(96, 8), range(1, 11), lambda row: 1 if row % 8 else 0.5)
+    assert len({row for rows in drawn for row in rows}) == 80
+
+
+def test_only_the_best_reward_so_far_counts_as_solved_and_one_such_group_is_enough():
+    curriculum = Adaptive(range(4), seed=0, shuffle=False)
+    curriculum.update(1, curriculum.choose(1, 2), [[0, 0], [0, 0]])
+    curriculum.update(2, curriculum.choose(2, 2), [[0, 1], [0, 1]])
+    curriculum.update(3, [2, 3], [[1, 1], [0, 0]])
+    assert curriculum.metrics() == {"learning": 0.25, "solved": 0.25, "unsolved": 0.5, "unseen": 0}
+
+
 def test_where_every_prompt_gives_signal_none_is_repeated_before_the_others():
     cursor, drawn = adaptive(200, 10), []
     for step in range(1, 61):

@@ -9,12 +9,15 @@ from rl_config import ConfigError
 from rl_trainer.data.epochs import Epochs
 from rl_trainer.rounding import differ
 
-# A prompt that passes one time in ten has no pass in 43% of its groups of 8, so one such group proves little.
-_FLAT_GROUPS_TO_LEAVE = 2
+# A prompt that passes one time in ten has no pass in 43% of its groups of 8, and in four running only 3% of the time.
+_FAILED_GROUPS_TO_LEAVE = 4
 # An unsolved prompt may come within reach, which is likelier than that a solved one is forgotten.
-_UNSOLVED_OVER_SOLVED = 8
-# While there are new prompts. Drilling a few in every step pulls the model's answers to all others along.
-_STEPS_BETWEEN_REPEATS = 3
+_UNSOLVED_OVER_SOLVED = 24
+# Drilling a few prompts pulls the model's answers to all others along, so that it forgets some and loses its chance at
+# others. So no prompt is repeated until those with signal can fill so many steps, or none is new.
+_STEPS_TO_FILL = 2
+# For the same reason repeats are spaced. Once no prompt is new, the spacing takes at most this share of the draws.
+_STEPS_BETWEEN_REPEATS, _MOST_FOR_SPACING = 3, 1 / 3
 # The share of new prompts with signal is a mean over about so many.
 _MEMORY = 100
 _NUMBERS = ("passed", "tried", "signal_rate", "best", "exploring_credit", "solved_credit")
@@ -56,6 +59,10 @@ class Adaptive:
 
     def update(self, step: int, indices: Sequence[int], rewards: Sequence[Sequence[float]]) -> None:
         best = max(itertools.chain(*rewards, [] if self._best is None else [self._best]))
+        if self._best is not None and differ([self._best, best]):
+            # What passed for solved, as zeros do until a sample is right, has fallen short.
+            self._queues["unsolved"].update(self._queues["solved"])
+            self._queues["solved"].clear()
         self._best = best
         for row, group in zip(indices, rewards, strict=True):
             if len(group) > 1:
@@ -81,11 +88,14 @@ class Adaptive:
 
     def _exploring_share(self, count: int) -> float:
         """The share of the draws that go to prompts outside `learning`."""
-        if self._unseen():
-            # Where new prompts mostly give signal, repeating old ones would only cost variety.
-            repeats = len(self._queues["learning"]) / _STEPS_BETWEEN_REPEATS
-            return max(self._explore, self._signal_rate, 1 - repeats / count)
-        return self._explore * (1 - len(self._queues["learning"]) / self._size)
+        learning = len(self._queues["learning"])
+        spacing = 1 - learning / _STEPS_BETWEEN_REPEATS / count
+        if not self._unseen():
+            return max(self._explore * (1 - learning / self._size), min(spacing, _MOST_FOR_SPACING))
+        if learning < _STEPS_TO_FILL * count:
+            return 1
+        # Where new prompts mostly give signal, repeating old ones would only cost variety.
+        return max(self._explore, self._signal_rate, spacing)
 
     def _new_row(self) -> int:
         """The next of the first pass. It counts as unsolved until it has a result, which may never come."""
@@ -112,7 +122,7 @@ class Adaptive:
             self._signal_rate += (has_signal - self._signal_rate) / min(self._tried, _MEMORY)
         flat = 0 if has_signal else 1 + (source[row] if source is not None else 0)
         target = self._queues["solved" if is_best else "unsolved"]
-        if has_signal or (source is learning and flat < _FLAT_GROUPS_TO_LEAVE):
+        if has_signal or (source is learning and not is_best and flat < _FAILED_GROUPS_TO_LEAVE):
             target = learning
         if source is not None and source is not target:
             del source[row]
