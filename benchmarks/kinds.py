@@ -58,7 +58,7 @@ def shapes(layers):
     }
 
 
-def time_steps(command, shape, model, load, steps, folder):
+def time_steps(command, overrides, shape, model, load, steps, folder):
     folder.mkdir()
     rows = replace(load, prompt_tokens=10).rows(shape, 1) + load.rows(shape, steps + 1)
     data, config = folder / "train.jsonl", folder / "config.yaml"
@@ -66,7 +66,7 @@ def time_steps(command, shape, model, load, steps, folder):
     # One more step than is timed, so that nothing is saved.
     config.write_text(json.dumps(load.settings(model, data, steps + 2)))
     metrics = folder / "run" / "metrics.jsonl"
-    return time_command([*command, str(config), "rollout.backend=local"], metrics, steps + 1, ON_GPU)
+    return time_command([*command, str(config), "rollout.backend=local", *overrides], metrics, steps + 1, ON_GPU)
 
 
 def main():
@@ -74,15 +74,20 @@ def main():
     parser.add_argument("--workload", choices=list(WORKLOADS), default="long")
     parser.add_argument("--steps", type=int, default=2, help="counted on the fast path; on the plain path, one")
     parser.add_argument("--layers", type=int, default=SHAPES["135M"].layers)
+    parser.add_argument("--only", choices=["windowed", "hybrid"], help="the one model to compare with full attention")
+    parser.add_argument("overrides", nargs="*", help="KEY=VALUE, for every run")
     args = parser.parse_args()
     load, fast, plain, parameters = WORKLOADS[args.workload], {}, {}, {}
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in shapes(args.layers).items():
+            if args.only and name not in ("full", args.only):
+                continue
             save_model(shape, model := Path(folder, name), torch.device("cpu"))
             parameters[name] = load_info(ModelConfig(path=str(model))).parameters
-            fast[name] = time_steps(TRAIN, shape, model, load, args.steps, Path(folder, f"{name}-fast"))
+            run = args.overrides, shape, model, load
+            fast[name] = time_steps(TRAIN, *run, args.steps, Path(folder, f"{name}-fast"))
             if name != "full":
-                plain[name] = time_steps(TRAIN_PLAINLY, shape, model, load, 1, Path(folder, f"{name}-plain"))
+                plain[name] = time_steps(TRAIN_PLAINLY, *run, 1, Path(folder, f"{name}-plain"))
 
     print(f"{'':10}{'M params':>9}{'response':>9}{'s/step':>8}{'x full':>8}{'plain s':>9}{'speed-up':>10}")
     for name, timing in fast.items():
