@@ -85,13 +85,13 @@ class Estimator:
         prompts *= 1 + self.config.algorithm.max_staleness
         rows = min(prompts * rollout.samples_per_prompt, at_once)
         prompt, response = self._lengths(self.policy)
-        held, size = self.policy.cache_bytes, self._dtype.itemsize
+        cached, size = self.policy.cache_bytes, self._dtype.itemsize
         spans = serving.capabilities.frees_behind_windows
-        wanted = min(prompts, rows) * held(prompt, size) + rows * held(response, size, spans=spans)
+        wanted = min(prompts, rows) * cached(prompt, size) + rows * cached(response, size, spans=spans)
         if self.device.kind == "cpu":
             plain = self.policy.parameters - self.policy.quantized_parameters
             wanted += plain * self._dtype.itemsize  # Prepacked for the matrix kernel.
-        return max(min(wanted, limit), held(prompt, size) + held(response, size))
+        return max(min(wanted, limit), cached(prompt, size) + cached(response, size))
 
     def _served_weights(self, serving: Serving, trains: bool) -> Parts:
         if serving.name == "rollout" and trains and self.shares_weights:
