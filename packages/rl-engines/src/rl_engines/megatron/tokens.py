@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_controller.models.fast_path import causal_attention
+from rl_controller.models.fast_path import CAUSAL, Variant, causal_attention
 from rl_engines import inputs
 from rl_engines.inputs import Inputs
 from rl_engines.kernels import Kernels
@@ -85,5 +85,7 @@ class TokenLayout:
         return Pass(whole, bounds=[0, *itertools.accumulate(lengths)]) if self.packed else Pass(whole, rows)
 
 
-def _causal(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    return causal_attention(query, key, value, scale)
+def _causal(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float, variant: Variant = CAUSAL
+) -> Tensor:
+    return causal_attention(query, key, value, scale, variant)
