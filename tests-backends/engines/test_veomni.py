@@ -85,7 +85,7 @@ def test_a_layout_that_cant_run_is_refused(family, settings, message):
         ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding_attention"),
         ({"num_attention_heads": 6, "num_key_value_heads": 3}, "a multiple of its 3 key heads"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized"),
     ],
 )
 def test_a_known_family_is_refused_for_a_feature_that_veomni_would_get_wrong(tmp_path, changes, message):
