@@ -23,6 +23,9 @@ LAYOUTS = [
     ("megatron", 4, "llama", {"pipeline": 2}, {}, LANGUAGE),
     ("megatron", 4, "yarn-moe", {"tensor": 2, "expert": 2}, RECOMPUTED, LANGUAGE),
     ("megatron", 4, "qwen3-moe", {"pipeline": 2, "sequence": 2, "expert": 2}, {}, VALUE),
+    ("megatron", 4, "deepseek", {"tensor": 2, "pipeline": 2, "expert": 2}, {}),
+    ("megatron", 2, "deepseek", {"sequence": 2}, PADDED | RECOMPUTED, LANGUAGE),
+    ("megatron", 4, "glm", {"tensor": 2, "pipeline": 2, "expert": 2}, {}),
 ]
 MAIN_LAYOUTS = [
     ("megatron", 1, "llama", {}, {}, LANGUAGE),
@@ -36,6 +39,7 @@ RESUMES = [
         ("megatron", 1, "qwen3-moe", {}, {}),
         ("fsdp", 1, "qwen3-moe", {}, {}),
     ],
+    [("megatron", 2, "deepseek", {"pipeline": 2}, {}, LANGUAGE), ("fsdp", 1, "deepseek", {}, {})],
     [("fsdp", 2, "qwen2", {}, {}, VALUE), ("megatron", 2, "qwen2", {"tensor": 2}, {})],
     [("megatron", 4, "llama", {"pipeline": 2}, {}, LANGUAGE), ("megatron", 2, "llama", {"tensor": 2}, {})],
 ]

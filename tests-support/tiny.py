@@ -52,6 +52,7 @@ _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_si
 _SCALED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = {"rope_parameters": {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.5, "high_freq_factor": 5.0}}
 _YARN = {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}
+_GROUPED = {**_ROUTED, "first_k_dense_replace": 1, "num_hidden_layers": 3, "routed_scaling_factor": 2.5}
 # These matter only where a model is split over ranks, or built anew by another library.
 AWKWARD = {
     "five-layers": (
@@ -63,6 +64,36 @@ AWKWARD = {
     "stored-buffer": (
         "deepseek_v3",
         {**_LLAMA, **_LATENT, **_ROUTED, "head_dim": 4, "num_key_value_heads": 4, "first_k_dense_replace": 1},
+    ),
+    # YaRN scales its whole heads by one factor, and their rotated parts by another.
+    "deepseek": (
+        "deepseek_v3",
+        {
+            **_LLAMA,
+            **_LATENT,
+            **_GROUPED,
+            "head_dim": 4,
+            "num_key_value_heads": 4,
+            "n_routed_experts": 12,
+            "num_experts_per_tok": 3,
+            "n_group": 3,
+            "topk_group": 2,
+            "n_shared_experts": 2,
+            "rms_norm_eps": 1e-3,
+            "rope_parameters": {**_SCALED, "rope_type": "yarn", "mscale": 1.5, "mscale_all_dim": 0.7},
+        },
+    ),
+    "glm": (
+        "glm4_moe",
+        {
+            **_LLAMA,
+            **_GROUPED,
+            **_YARN,
+            "n_routed_experts": 8,
+            "n_group": 2,
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
     ),
 }
 

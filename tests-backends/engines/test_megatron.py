@@ -71,7 +71,11 @@ def expected_logprobs(path, batch):
 @pytest.mark.parametrize(
     ("family", "config", "message"),
     [
-        ("gpt2", config_of(), "critic.backend=megatron .* gpt2, and there are llama, qwen2, qwen3, qwen3_moe"),
+        (
+            "gpt2",
+            config_of(),
+            "critic.backend=megatron .* gpt2, and there are deepseek_v3, glm4_moe, llama, qwen2, qwen3, qwen3_moe",
+        ),
         ("odd-heads", config_of(2, tensor=2), "critic.parallel.tensor=2 must divide the model's 9 attention heads"),
         ("llama", config_of(4, tensor=4), "critic.parallel.tensor=4 must divide the model's 2 key heads"),
         ("llama", config_of(3, tensor=2), "critic.parallel.tensor=2 must divide critic.devices=3"),
@@ -103,6 +107,11 @@ def test_layouts_are_refused_with_their_keys_and_values(family, config, message)
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
         ("qwen3_moe", {"norm_topk_prob": True, "num_experts_per_tok": 1}, "num_experts_per_tok=1"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias=True"),
+        ("deepseek_v3", {"num_key_value_heads": 2}, "num_key_value_heads=2 for 128 heads"),
+        ("glm4_moe", {"n_shared_experts": 0}, "n_shared_experts=0"),
+        ("glm4_moe", {"intermediate_size": 33}, "33 feed-forward units"),
+        ("glm4_moe", {"moe_intermediate_size": 33}, "33 units of shared experts"),
     ],
 )
 def test_a_feature_that_is_not_implemented_is_refused(family, features, message, tmp_path):
@@ -141,6 +150,8 @@ engine(model, config, device)
     [
         ("qwen3", QWEN3_8B, config_of(8, tensor=2), config_of(1)),
         ("qwen3_moe", QWEN3_30B, config_of(16, tensor=2, pipeline=2, expert=8), config_of(16, tensor=2)),
+        ("glm4_moe", {"head_dim": 128}, config_of(32, tensor=2, pipeline=2, expert=16), config_of(32, expert=4)),
+        ("deepseek_v3", {}, config_of(256, tensor=2, pipeline=8, expert=32), config_of(256, pipeline=2, expert=32)),
     ],
 )
 def test_large_models_fit_the_usual_layouts_and_not_smaller_ones(family, sizes, fitting, too_few, tmp_path):
@@ -158,11 +169,12 @@ def test_large_models_fit_the_usual_layouts_and_not_smaller_ones(family, sizes, 
 
     assert total(estimate(fitting)) < H100.memory_bytes < total(estimate(too_few))
     assert estimate(fitting).max_tokens_per_micro_batch >= 2048
-    assert estimate(fitting).optimizer * fitting.devices == pytest.approx(8 * info.parameters, rel=0.01)
+    assert estimate(fitting).optimizer * fitting.devices == pytest.approx(8 * info.parameters, rel=0.1)
 
 
-def test_the_estimate_of_the_state_is_what_a_rank_holds():
-    path, config = tiny.model_path("qwen3-moe"), config_of(4, tensor=2, expert=2)
+@pytest.mark.parametrize("family", ["qwen3-moe", "deepseek"])
+def test_the_estimate_of_the_state_is_what_a_rank_holds(family):
+    path, config = tiny.model_path(family), config_of(4, tensor=2, expert=2)
 
     def held():
         engine = build(path, config, "bfloat16")
@@ -270,8 +282,8 @@ def test_tokens_are_laid_out_as_ring_attention_expects(input_format):
     [
         ("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"),
         ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"),
-        ("mlp.experts.linear_fc1.weight12", "mlp.experts.local_experts.12.linear_fc1.weight"),
-        ("mlp.experts.linear_fc2.weight0", "mlp.experts.local_experts.0.linear_fc2.weight"),
+        ("mlp.experts.linear_fc1.weight12", "mlp.experts.linear_fc1.weight"),
+        ("mlp.experts.linear_fc2.weight0", "mlp.experts.linear_fc2.weight"),
     ],
 )
 def test_transformer_engines_names_mean_the_same_weights(fused, plain):

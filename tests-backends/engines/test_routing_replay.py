@@ -71,6 +71,8 @@ def routes_of(batch):
         Layout("veomni", 2, "qwen3-moe", {"expert": 2}, {}, [LANGUAGE]),
         Layout("megatron", 2, "four-layers", {"pipeline": 2}, {"virtual_pipeline": 2, **RECOMPUTED}, [LANGUAGE]),
         Layout("megatron", 2, "yarn-moe", {"expert": 2}, {}, [LANGUAGE]),
+        Layout("megatron", 2, "glm", {"pipeline": 2}, RECOMPUTED, [LANGUAGE]),
+        Layout("megatron", 2, "stored-buffer", {"tensor": 2, "expert": 2}, {}, [LANGUAGE]),
         Layout("megatron", 4, "qwen3-moe", {"tensor": 2, "sequence": 2, "expert": 2}, PADDED, [LANGUAGE]),
     ]
 )

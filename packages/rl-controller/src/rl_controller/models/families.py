@@ -33,13 +33,33 @@ def _megatron_experts(config: Any) -> dict[str, Any]:
         "moe_router_pre_softmax": not config.norm_topk_prob,
         "moe_router_dtype": "fp32",
         "moe_ffn_hidden_size": config.moe_intermediate_size,
-        "ffn_hidden_size": config.moe_intermediate_size,
     }
+
+
+def _megatron_shared_experts(config: Any) -> dict[str, Any]:
+    return {
+        "num_moe_experts": config.n_routed_experts,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_num_groups": config.n_group,
+        "moe_router_group_topk": config.topk_group,
+        "moe_router_topk_scaling_factor": config.routed_scaling_factor,
+        "moe_router_dtype": "fp32",
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "moe_shared_expert_intermediate_size": config.n_shared_experts * config.moe_intermediate_size,
+    }
+
+
+def _megatron_glm(config: Any) -> dict[str, Any]:
+    attention = {"add_qkv_bias": config.attention_bias, "qk_layernorm": config.use_qk_norm}
+    return attention | _megatron_shared_experts(config)
 
 
 FAMILIES = {
     **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), Family(unadaptable=("out_proj",))),
+    "deepseek_v3": Family(megatron=lambda config: {"multi_latent_attention": True, **_megatron_shared_experts(config)}),
     "gemma3n": Family(read_by_text=("embed_vision", "embed_audio")),
+    "glm4_moe": Family(megatron=_megatron_glm),
     "llama": Family(llama_layer="Llama", veomni=True, megatron=lambda config: {}),
     "llama4_text": Family(scales_queries_by_index=True),
     "mistral": Family(llama_layer="Mistral"),

@@ -24,7 +24,7 @@ class Block:
     name: str
     whole_shape: tuple[int, ...]
     parameters: list[Tensor]
-    """One, or one for each of the rank's experts."""
+    """One, or with Transformer Engine one for each of the rank's experts."""
     axis: int
     group: dist.ProcessGroup | None
     """The ranks whose blocks make up the tensor, along `axis`."""
@@ -63,9 +63,11 @@ class Block:
         """Collective: the whole tensor."""
         if self.group is None or self.group.size() == 1:
             return block
-        parts = list(block.new_empty(self.group.size(), *block.shape))
-        dist.all_gather(parts, block, self.group)
-        return torch.cat(parts, self.axis).narrow(self.axis, 0, self.whole_shape[self.axis])
+        parts = block.new_empty(self.group.size(), *block.shape)
+        dist.all_gather_single(parts.view(-1), block.flatten(), self.group)
+        # Along the first axis this copies nothing, which matters for a layer's experts.
+        whole = parts.movedim(0, self.axis).flatten(self.axis, self.axis + 1)
+        return whole.narrow(self.axis, 0, self.whole_shape[self.axis]).contiguous()
 
 
 def blocks_of(stages: list[Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Block]:
@@ -73,16 +75,27 @@ def blocks_of(stages: list[Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[
     rules: dict[Rule, list[Tensor]] = defaultdict(list)
     for stage in stages:
         for name, parameter in stage.named_parameters():
-            rules[rule_for(name, stage.decoder.layers[0].layer_number - 1)].append(parameter)
+            rules[_rule(stage, name)].append(parameter)
 
     groups, blocks = stages[0].pg_collection, {}
     for rule, parameters in rules.items():
         repeats = rule.names == ("lm_head.weight",) and rule.names[0] not in shapes
         names = (EMBEDDING,) if repeats else rule.names
         group = None if rule.split is None else groups.ep if rule.split == "experts" else groups.tp
-        runs = stages[0].config.num_query_groups // groups.tp.size() if "self_attn" in names[0] else 1
+        stacks_heads = len(names) > 1 and "self_attn" in names[0]
+        runs = stages[0].config.num_query_groups // groups.tp.size() if stacks_heads else 1
         sizes = [shapes[name][0] // (runs * groups.tp.size()) for name in names]
         for index, name in enumerate(names):
             axis = int(rule.split == "columns")
             blocks[name] = Block(name, shapes[name], parameters, axis, group, repeats, (runs, sizes, index))
     return blocks
+
+
+def buffers_of(stages: list[Any]) -> dict[str, Tensor]:
+    """The routers' correction biases on this rank, by the names that transformers has for them."""
+    named = ((stage, name, buffer) for stage in stages for name, buffer in stage.named_buffers())
+    return {_rule(stage, name).names[0]: x for stage, name, x in named if name.endswith("e_score_correction_bias")}
+
+
+def _rule(stage: Any, name: str) -> Rule:
+    return rule_for(name, stage.decoder.layers[0].layer_number - 1)

@@ -19,7 +19,8 @@ from rl_engines.export import write_checkpoint_as_model, write_model_together
 from rl_engines.kernels import Kernels
 from rl_engines.layout import DataParallel
 from rl_engines.megatron import runtime
-from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of
+from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of, buffers_of
+from rl_engines.megatron.families import is_latent
 from rl_engines.megatron.planning import StageFootprint, check_engine, options_of
 from rl_engines.memory import EngineMemory
 from rl_engines.micro_batches import Sequence, cut_equally, cut_rows
@@ -54,6 +55,9 @@ class MegatronEngine(PassEngine):
         self._footprint = StageFootprint.of(self._head.resized(info), config, options, device, dtype)
         self.max_tokens_per_micro_batch = self._footprint.budget(config)
         self._shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
+        stored = skeleton.state_dict().keys()
+        # They are small, so every rank keeps those of all stages, for checkpoints and exports.
+        self._buffers = {name: torch.empty(x.shape) for name, x in skeleton.named_buffers() if name in stored}
         self._info, self._stash = info, Stash(device.place)
         self._kernels = Kernels(info, device, options.compile)
 
@@ -86,7 +90,8 @@ class MegatronEngine(PassEngine):
     @classmethod
     def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
         options = options_of(config, cls._key)
-        return options.input_format == "thd" and not (options.transformer_engine and config.parallel.sequence > 1)
+        ring = options.transformer_engine and config.parallel.sequence > 1 and not is_latent(info)
+        return options.input_format == "thd" and not ring
 
     @classmethod
     def estimate_memory(
@@ -132,7 +137,8 @@ class MegatronEngine(PassEngine):
 
     def save(self, folder: Path) -> None:
         optimizer, blocks = self._training(), [block for block in self._blocks.values() if not block.repeats]
-        save_pieces({x.name: optimizer.to_save(x, MASTER) for x in blocks}, Path(folder, WEIGHTS), self._world)
+        weights = {block.name: optimizer.to_save(block, MASTER) for block in blocks}
+        save_pieces(weights | self._buffer_pieces(), Path(folder, WEIGHTS), self._world)
         state = {}
         for block in blocks if optimizer.steps else ():
             state[f"{block.name}/step"] = Piece.whole(torch.tensor([float(optimizer.steps)]))
@@ -143,7 +149,7 @@ class MegatronEngine(PassEngine):
         optimizer = self._training()
         with self._world.together():
             weights, state = SavedPieces(Path(folder, WEIGHTS)), SavedPieces(Path(folder, OPTIMIZER))
-            weights.require(self._shapes)
+            weights.require(self._shapes | {name: x.whole_shape for name, x in self._buffer_pieces().items()})
         self._stash.reload()
         with self._world.together():
             # In these families every weight takes part in every update, so one count holds for all.
@@ -152,11 +158,14 @@ class MegatronEngine(PassEngine):
                 optimizer.write(block, MASTER, functools.partial(_read, weights, name))
                 for kind in MOMENTS if optimizer.steps else ():
                     optimizer.write(block, kind, functools.partial(_read, state, f"{name}/{kind}"))
+            weights.read_into(self._buffer_pieces())
+        self._place_buffers()
         optimizer.refresh()
 
     def export(self, folder: Path, master: bool = True) -> None:
         skeleton = self._head.skeleton(self._source, torch.float32 if master else self._footprint.dtype)
-        write_model_together(self._source, skeleton, self.named_weights(master), Path(folder), self._world)
+        weights = itertools.chain(self.named_weights(master), self._buffers.items())
+        write_model_together(self._source, skeleton, weights, Path(folder), self._world)
 
     def _training(self) -> "ShardedOptimizer":
         if self._optimizer is None:
@@ -174,6 +183,8 @@ class MegatronEngine(PassEngine):
                         "to it. Set tie_word_embeddings to false in its config.json."
                     )
                 embedding = tensor
+            if name in self._buffers:
+                self._buffers[name].copy_(tensor)
             if (block := self._blocks.get(name)) is None:
                 continue
             if self._optimizer:
@@ -181,6 +192,14 @@ class MegatronEngine(PassEngine):
                 continue
             for parameter, part in block.parts(functools.partial(_cut, tensor)):
                 (view := block.view(parameter)).copy_(part.view(view.shape))
+        self._place_buffers()
+
+    def _buffer_pieces(self) -> dict[str, Piece]:
+        return {name: Piece.whole(buffer) for name, buffer in self._buffers.items()}
+
+    def _place_buffers(self) -> None:
+        for name, buffer in buffers_of(self._model.stages).items():
+            buffer.copy_(self._buffers[name])
 
     def _stream(self, read: Callable[[Block], Tensor], dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
         """Each tensor is put together by the stage that holds it, and sent to the others."""

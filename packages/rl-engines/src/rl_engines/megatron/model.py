@@ -3,60 +3,31 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
 from rl_config import MegatronOptions, ParallelConfig
 from rl_controller.models import Device, ModelInfo
-from rl_controller.models.fast_path import Attention
 from rl_engines.head import Head
 from rl_engines.kernels import Kernels
-from rl_engines.megatron.families import architecture, rotary
+from rl_engines.megatron.attention import Attending
+from rl_engines.megatron.families import is_latent, rotary, routed_layers
+from rl_engines.megatron.layers import configure, stage_specification
 from rl_engines.megatron.planning import stage_layers
+from rl_engines.megatron.replicated import sum_over_tensor_ranks
 from rl_engines.megatron.routers import steering
 from rl_engines.megatron.tokens import Pass, TokenLayout
 from rl_engines.passes import Call
 from rl_engines.transfer import send
-
-
-@dataclass
-class _Attending(PackedSeqParams):  # type: ignore[misc]
-    """Megatron hands this to each layer, also when it computes one again."""
-
-    attention: Attention | None = None
-
-
-class _CoreAttention(nn.Module):
-    """In place of Megatron's own, which stores every score and takes neither packed nor split sequences."""
-
-    def __init__(self, softmax_scale: float, **_: Any) -> None:
-        super().__init__()
-        self.scale = softmax_scale
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any, **_: Any) -> Any:
-        # The rows of a padded batch are as independent as heads are, so they pass for more heads.
-        output = packed_seq_params.attention(self, *(x.flatten(1, 2) for x in (query, key, value)), self.scale)
-        return output.reshape(*query.shape[:2], -1)
-
-
-class _Norm(nn.RMSNorm):
-    """Megatron's wrapper refuses sequence parallelism, for which it only takes this flag to sum the gradient."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
 
 class _Stage(GPTModel):  # type: ignore[misc]
@@ -94,13 +65,13 @@ class Model:
             packed=options.input_format == "thd",
             # Transformer Engine's attention shares no prefix, so it serves only to split sequences. In float32 it
             # stores every score.
-            ring=fused and parallel.sequence > 1 and dtype != torch.float32,
+            ring=fused and parallel.sequence > 1 and dtype != torch.float32 and not is_latent(info),
             tensor=parallel.tensor,
             context=parallel_state.get_context_parallel_group(),
             place=device.place,
             kernels=kernels,
         )
-        self._vocabulary, self._values = info.vocab_size, values
+        self._vocabulary, self._values, self._routed_layers = info.vocab_size, values, routed_layers(info)
         self._tensor = parallel_state.get_tensor_model_parallel_group()
         self.pipeline = parallel_state.get_pipeline_model_parallel_group()
         self.is_last = self.pipeline.rank() == parallel.pipeline - 1
@@ -110,14 +81,14 @@ class Model:
         self.data_rank = parallel_state.get_data_parallel_rank()
 
         counts = stage_layers(info.layers, parallel.pipeline * options.virtual_pipeline)
-        frequencies, factor = rotary(info)
-        self.config = _configure(info, parallel, counts, dtype, fused, factor)
+        rope, self.config = rotary(info), configure(info, parallel, counts, dtype, fused)
         parallel_state.set_virtual_pipeline_model_parallel_world_size(self.config.virtual_pipeline_model_parallel_size)
         self.stages: list[Any] = []
         for virtual, index in enumerate(range(self.pipeline.rank(), len(counts), parallel.pipeline)):
+            layers = range(sum(counts[:index]), sum(counts[: index + 1]))
             stage = _Stage(
                 self.config,
-                _layers(self.config, counts[index], fused, self.layout.ring),
+                stage_specification(info, self.config, layers, self.layout.ring),
                 vocab_size=info.vocab_size + -info.vocab_size % parallel.tensor,
                 max_sequence_length=info.context_length,
                 pre_process=index == 0,
@@ -127,12 +98,15 @@ class Model:
                 position_embedding_type="none",
                 vp_stage=virtual if options.virtual_pipeline > 1 else None,
             )
-            stage.frequencies, stage.padding_id = frequencies.to(device.place), info.config.pad_token_id
+            stage.frequencies, stage.padding_id = rope.frequencies.to(device.place), info.config.pad_token_id
+            if rope.partial:
+                for layer in stage.decoder.layers:
+                    layer.self_attention._yarn_concentration_factor = rope.factor
             if values and stage.post_process:
                 stage.output_layer = None
                 stage.score = nn.Linear(info.hidden_size, 1, device="meta").to_empty(device=device.place)
                 for weight in stage.score.parameters():
-                    vars(weight)["sequence_parallel"] = self.config.sequence_parallel
+                    sum_over_tensor_ranks(weight, self.config)
             self.stages.append(stage.to(device.place))
 
     def run(self, call: Call, passes: list[list[int]], *, chunk_tokens: int, recompute: bool) -> None:
@@ -161,7 +135,9 @@ class Model:
         self.config.recompute_granularity = "full" if recompute else None
         virtual = self.config.virtual_pipeline_model_parallel_size
         parallel_state.set_virtual_pipeline_model_parallel_world_size(virtual)
-        with steering(self.stages, call.routing.replays) if call.routing else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if call.routing:
+                stack.enter_context(steering(self.stages, self._routed_layers, call.routing.replays))
             get_forward_backward_func(self.pipeline.size(), virtual)(
                 forward_step_func=step,
                 data_iterator=[itertools.count() for _ in self.stages],
@@ -176,7 +152,7 @@ class Model:
     def _attending(self, own: Pass) -> tuple[Tensor, Any]:
         """The positions for which RoPE's angles are needed, and what tells the attention how tokens relate."""
         if own.bounds is None:
-            attending = None if self.layout.ring else _Attending(attention=own.inputs.keywords["attention"])
+            attending = None if self.layout.ring else Attending(attention=own.inputs.keywords["attention"])
             return own.grid(own.inputs.keywords["position_ids"])[:, 0], attending
         longest = max(end - start for start, end in itertools.pairwise(own.bounds))
         bounds = send(torch.tensor(own.bounds, dtype=torch.int32), self.layout.place)
@@ -216,67 +192,3 @@ class Model:
     def _gather(self, part: Tensor, partial_gradient: bool) -> Tensor:
         whole: Tensor = gather_from_sequence_parallel_region(part, partial_gradient, self._tensor)
         return whole
-
-
-def _configure(
-    info: ModelInfo, parallel: ParallelConfig, counts: list[int], dtype: torch.dtype, fused: bool, rope_factor: float
-) -> Any:
-    stages = [["decoder"] * count for count in counts]
-    stages[0].insert(0, "embedding")
-    stages[-1].append("loss")
-    sizes = architecture(info)
-    routed = "num_moe_experts" in sizes
-    return TransformerConfig(
-        **sizes,
-        softmax_scale=rope_factor**2 * sizes["kv_channels"] ** -0.5,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        moe_router_load_balancing_type="none",
-        moe_token_dispatcher_type="alltoall",
-        tensor_model_parallel_size=parallel.tensor,
-        sequence_parallel=parallel.tensor > 1,
-        pipeline_model_parallel_size=parallel.pipeline,
-        virtual_pipeline_model_parallel_size=len(counts) // parallel.pipeline
-        if len(counts) > parallel.pipeline
-        else None,
-        pipeline_model_parallel_layout=stages if parallel.pipeline > 1 else None,
-        context_parallel_size=parallel.sequence,
-        expert_model_parallel_size=parallel.expert,
-        expert_tensor_parallel_size=1,
-        variable_seq_lengths=True,
-        # Otherwise Megatron divides by the numbers of micro-batches and of ranks.
-        calculate_per_token_loss=True,
-        perform_initialization=False,
-        bf16=dtype == torch.bfloat16,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        recompute_granularity="full",
-        recompute_method="uniform",
-        recompute_num_layers=1,
-        transformer_impl="transformer_engine" if fused else "local",
-        apply_rope_fusion=fused,
-        bias_activation_fusion=fused,
-        moe_grouped_gemm=fused and routed,
-        moe_permute_fusion=fused and routed,
-    )
-
-
-def _layers(config: Any, count: int, fused: bool, ring: bool) -> Any:
-    features = {
-        "num_experts": config.num_moe_experts,
-        "moe_grouped_gemm": config.moe_grouped_gemm,
-        "qk_layernorm": config.qk_layernorm,
-    }
-    if fused:
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**features)
-    else:
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(**features, normalization="RMSNorm")
-    attention = spec.submodules.self_attention.submodules
-    if not ring:
-        attention.core_attention = _CoreAttention
-    if fused:
-        return spec
-    spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = _Norm
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = _Norm
-    return TransformerBlockSubmodules([spec] * count, _Norm)

@@ -7,7 +7,7 @@ import torch
 from rl_config import ConfigError, EngineConfig, MegatronOptions, parse_options
 from rl_config.checks import check_layout
 from rl_controller.models import Device, ModelInfo
-from rl_engines.megatron.families import architecture, unsupported
+from rl_engines.megatron.families import architecture, is_latent, routed_layers, unsupported
 from rl_engines.memory import Footprint
 
 
@@ -27,11 +27,14 @@ def check_engine(info: ModelInfo, config: EngineConfig, key: str) -> None:
         raise ConfigError(f"model.lora.rank={info.adapter.rank} is not available with {key}.backend=megatron.")
     check_layout(config, key)
     parallel, virtual, sizes = config.parallel, options_of(config, key).virtual_pipeline, architecture(info)
-    experts = sizes.get("num_moe_experts", 0)
+    routed = routed_layers(info)
+    experts = sizes["num_moe_experts"] if routed else 0
 
     divided = {"attention heads": info.heads, "key heads": info.key_heads}
-    if not experts:
+    if len(routed) < info.layers:
         divided["feed-forward units"] = sizes["ffn_hidden_size"]
+    if routed:
+        divided["units of shared experts"] = sizes.get("moe_shared_expert_intermediate_size", 0)
     for name, count in divided.items():
         if count % parallel.tensor:
             raise ConfigError(f"{key}.parallel.tensor={parallel.tensor} must divide the model's {count} {name}.")
@@ -63,8 +66,13 @@ class StageFootprint(Footprint):
     def of(
         cls, info: ModelInfo, config: EngineConfig, options: MegatronOptions, device: Device, dtype: torch.dtype
     ) -> "StageFootprint":
+        shared = architecture(info).get("moe_shared_expert_intermediate_size", 0)
+        info = replace(info, vocab_size=-(-info.vocab_size // config.parallel.tensor), mlp_size=info.mlp_size + shared)
+        if is_latent(info):
+            expanded = info.heads * (info.config.qk_nope_head_dim + info.config.qk_rope_head_dim)
+            info = replace(info, query_size=expanded, key_size=expanded)
         return cls(
-            info=replace(info, vocab_size=-(-info.vocab_size // config.parallel.tensor)),
+            info=info,
             device=device,
             dtype=dtype,
             sequence=config.parallel.sequence,
@@ -76,15 +84,34 @@ class StageFootprint(Footprint):
 
     def state(self, trainable: bool) -> tuple[int, int, int]:
         """Weights and gradients are whole on each data-parallel copy; only masters and moments are sharded."""
-        info, parallel, size, sizes = self.info, self.config.parallel, self.dtype.itemsize, architecture(self.info)
-        routed = 3 * info.hidden_size * sizes["ffn_hidden_size"] * sizes.get("num_moe_experts", 0)
+        info, parallel, size = self.info, self.config.parallel, self.dtype.itemsize
+        routed, expert_layer = len(routed_layers(info)), self._expert_parameters
         outer = info.outer_parameters if parallel.pipeline == 1 else info.config.vocab_size * info.hidden_size
-        stage = outer + self._layers * info.layer_parameters
-        own = (stage - self._layers * routed) // parallel.tensor + self._layers * routed // parallel.expert
+        # Some stage has experts in all its layers, even if the first has dense ones.
+        experts = min(self._layers, routed) * expert_layer
+        others = (info.parameters - info.outer_parameters - routed * expert_layer) * self._layers // info.layers
+        stage, replicated = outer + others + experts, self._layers * self._replicated_parameters
+        own = (outer + others - replicated) // parallel.tensor + replicated + experts // parallel.expert
         sharded = stage // (self.config.devices // parallel.pipeline)
         if not trainable:
             return size * own, 0, 0
         return size * own + 4 * sharded * (size != 4), 4 * own, 8 * sharded
+
+    @property
+    def _expert_parameters(self) -> int:
+        """Those of one layer's routed experts."""
+        sizes = architecture(self.info)
+        count: int = 3 * self.info.hidden_size * sizes.get("moe_ffn_hidden_size", 0) * sizes.get("num_moe_experts", 0)
+        return count
+
+    @property
+    def _replicated_parameters(self) -> int:
+        """Those of a layer's matrices that every tensor rank holds whole: its router, and what makes its latents."""
+        rows: int = architecture(self.info).get("num_moe_experts", 0)
+        if is_latent(self.info):
+            source = self.info.config
+            rows += (source.q_lora_rank or 0) + source.kv_lora_rank + source.qk_rope_head_dim
+        return rows * self.info.hidden_size
 
     @property
     def _layers(self) -> int:

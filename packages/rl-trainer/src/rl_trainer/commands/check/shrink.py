@@ -26,6 +26,9 @@ def write_shrunken(model: ModelConfig, info: ModelInfo, layers: int, folder: Pat
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "head_dim": _HEAD_SIZE,
+        **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), _HEAD_SIZE),
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 2 * _HEAD_SIZE),
+        "first_k_dense_replace": 1,
         "intermediate_size": 2 * hidden,
         "moe_intermediate_size": 2 * _HEAD_SIZE,
     }
