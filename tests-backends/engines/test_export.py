@@ -48,7 +48,7 @@ def test_at_a_rate_of_zero_the_export_is_the_source(layout, head, tmp_path):
         path, kind = layout.path, AutoModelForCausalLM
     source = sources.publish(path, tmp_path / "source", kind)
     layout = replace(layout, folder=str(source))
-    adapters = {"whole": None} | ({} if layout.backend == "megatron" else {"lora": LORA})
+    adapters = {"whole": None, "lora": LORA}
 
     def export():
         for name, lora in adapters.items():

@@ -134,7 +134,7 @@ QUANTIZED = {write.__name__: write for write in (fp8_blocks, fp8_rows, fp8_wrapp
 )
 def test_a_quantized_folder_trains_as_its_values_and_is_exported_as_plain_weights(layout, head, tmp_path):
     layout = replace(layout, folder=QUANTIZED[layout.family](plain := tmp_path / "plain", tmp_path / "source"))
-    adapters = {"whole": None} | ({} if layout.backend == "megatron" else {"lora": LORA})
+    adapters = {"whole": None, "lora": LORA}
 
     def run():
         for name, lora in adapters.items():
@@ -172,7 +172,13 @@ def wrapper_adapter(base, folder):
 ADAPTERS = {write.__name__: write for write in (gpt2_adapter, patterned_adapter, experts_adapter, wrapper_adapter)}
 
 
-@over([*(fsdp(1, name, **ONLY) for name in ADAPTERS), fsdp(2, "patterned_adapter", **ONLY)])
+@over(
+    [
+        *(fsdp(1, name, **ONLY) for name in ADAPTERS),
+        fsdp(2, "patterned_adapter", **ONLY),
+        Layout("megatron", 2, "patterned_adapter", {"tensor": 2}, **ONLY),
+    ]
+)
 def test_an_adapter_folder_goes_on_from_its_base(layout, head, tmp_path):
     adapted = ADAPTERS[layout.family](base := tmp_path / "base", tmp_path / "adapter")
     layout = replace(layout, folder=str(tmp_path / "adapter"))
@@ -229,6 +235,7 @@ def test_an_adapter_that_a_run_cannot_go_on_from_is_refused_with_what_to_do(tmp_
         Layout("veomni", 1, "qwen3-moe", **ONLY),
         Layout("veomni", 2, "qwen3-moe", {"expert": 2}, **ONLY),
         Layout("veomni", 4, "qwen3-moe", {"expert": 2}, **ONLY),
+        Layout("megatron", 4, "deepseek", {"tensor": 2, "expert": 2}, **ONLY),
     ]
 )
 def test_the_default_targets_train_as_peft_does_and_include_the_experts(layout, head, tmp_path):

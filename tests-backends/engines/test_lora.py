@@ -1,4 +1,4 @@
-"""LoRA on the `fsdp` and `veomni` engines, against plain peft on one unpadded sequence at a time."""
+"""LoRA on each engine, against plain peft on one unpadded sequence at a time."""
 
 import asyncio
 import random
@@ -75,6 +75,8 @@ def assert_merged(weights, wanted):
         (fsdp(2, "qwen2", sequence=2, heads=[LANGUAGE], **RECOMPUTED), fsdp(1, "qwen2")),
         (Layout("veomni", 2, "qwen3-moe", {"expert": 2}, RECOMPUTED, [LANGUAGE]), fsdp(1, "qwen3-moe")),
         (fsdp(2, shard_devices=1, heads=[VALUE]), Layout("veomni", 1)),
+        (Layout("megatron", 2, "qwen2", {"tensor": 2}, RECOMPUTED, [LANGUAGE]), fsdp(1, "qwen2")),
+        (Layout("megatron", 2, "llama", {"pipeline": 2}, {}, [VALUE]), Layout("megatron", 2)),
     ]
 )
 def test_training_equals_peft_and_goes_on_under_another_layout(layout, head, tmp_path):

@@ -109,10 +109,14 @@ def test_engines_say_whether_they_lend_their_model_and_share_prompts(family, set
     assert (engine.lends_model(config), engine.shares_prompts(info, config)) == (lends, shares)
 
 
-def test_megatron_refuses_lora():
-    info = load_info(ModelConfig(path=tiny.model_path(), lora=LoraConfig(rank=2)))
-    with pytest.raises(ConfigError, match=r"model\.lora\.rank=2 is not available with actor\.backend=megatron"):
-        EngineRegistry.get_engine_cls("language_model", "megatron", "cpu").check(info, EngineConfig())
+def test_megatron_counts_an_adapter_in_place_of_the_models_state():
+    engine, config = EngineRegistry.get_engine_cls("language_model", "megatron", "cpu"), EngineConfig()
+    info = load_info(ModelConfig(path=tiny.model_path("qwen3-moe"), lora=LoraConfig(rank=2)))
+    engine.check(info, config)
+    memory = engine.estimate_memory(info, config, tiny.device(), torch.bfloat16, pass_tokens=8, response_tokens=8)
+    trained = info.adapter.parameters
+    assert memory.weights == 2 * info.parameters + 4 * trained
+    assert (memory.gradients, memory.optimizer) == (4 * trained, 8 * trained)
 
 
 def test_splitting_sequences_multiplies_the_budget(large):

@@ -36,6 +36,7 @@ from rl_controller.models import (
     rounded_to_nf4,
     write_updates,
 )
+from rl_engines.checkpoint import SavedPieces
 from rl_engines.export import write_model
 
 _FACTOR = re.compile(r".*(\.lora_[AB]\.default\.weight|_lora_[AB])")
@@ -114,6 +115,21 @@ def factors_of(adapter: Adapter, name: str) -> tuple[str, ...]:
         return f"{name}_lora_A", f"{name}_lora_B"
     layer = name.removesuffix(".weight")
     return f"{layer}.lora_A.default.weight", f"{layer}.lora_B.default.weight"
+
+
+def factor_shapes(adapter: Adapter, name: str) -> dict[str, tuple[int, ...]]:
+    """The shapes of `factors_of`, by their names."""
+    matrix, rank, (down, up) = adapter.matrices[name], adapter.rank, factors_of(adapter, name)
+    if matrix.experts:
+        return {down: (matrix.experts, matrix.inputs, rank), up: (matrix.experts, matrix.outputs, rank)}
+    return {down: (rank, matrix.inputs), up: (matrix.outputs, rank)}
+
+
+def as_saved(adapter: Adapter, saved: SavedPieces) -> Adapter:
+    """A run that left the experts alone goes on so, although the default targets include them."""
+    if any(factor in saved.shapes for name in adapter.experts for factor in factors_of(adapter, name)):
+        return adapter
+    return adapter.without_experts()
 
 
 def update_of(adapter: Adapter, name: str, read: Callable[[str], Tensor]) -> Update:

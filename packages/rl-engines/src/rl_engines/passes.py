@@ -6,16 +6,20 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rl_config import EngineConfig
+from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
-from rl_controller.models import Device, ModelInfo
+from rl_controller.models import Device, ModelInfo, dropped_towers, load_info
+from rl_engines import lora
 from rl_engines.base import Engine, LossFunction, TokenOutputs, checked_loss
+from rl_engines.checkpoint import WEIGHTS, Piece, SavedPieces
+from rl_engines.export import write_checkpoint_as_model
 from rl_engines.head import Head
 from rl_engines.kernels import Kernels
 from rl_engines.micro_batches import FILLER, ROUTES, Sequence, sequences_of
@@ -59,6 +63,19 @@ class PassEngine(Engine):
     @classmethod
     def check_routing_replay(cls, info: ModelInfo, config: EngineConfig) -> None:
         Routers.of(info)
+
+    @classmethod
+    def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
+        skeleton = cls._head.skeleton(model)
+        if not (adapter := load_info(model).adapter):
+            write_checkpoint_as_model(model, skeleton, Path(checkpoint), Path(folder))
+            return
+        saved = SavedPieces(Path(checkpoint, WEIGHTS))
+        adapter = lora.as_saved(adapter, saved)
+        added = lora.initial_adapter(adapter) | cls._head.install(Head.skeleton(model), torch.float32)
+        saved.require({name: tuple(weight.shape) for name, weight in added.items()}, ignored=dropped_towers(skeleton))
+        saved.read_into({name: Piece.whole(weight) for name, weight in added.items()})
+        lora.write_adapted(model, skeleton, adapter, added, Path(folder))
 
     def keeps_whole(self, rows: int, tokens: int) -> bool:
         if size := self._config.micro_batch_size:

@@ -25,4 +25,6 @@ class MegatronOptions:
     head_chunk_tokens: int | None = setting(
         None, "Tokens whose logits exist at one time. Null: chosen from the vocabulary's size.", at_least=1
     )
-    transformer_engine: bool = setting(True, "Use Transformer Engine's layers on a GPU, if it is installed.")
+    transformer_engine: bool = setting(
+        True, "Use Transformer Engine's layers on a GPU, if it is installed and there is no LoRA."
+    )

@@ -15,7 +15,6 @@ from torch import Tensor
 from rl_config import ConfigError, EngineConfig, FsdpOptions, ModelConfig, parse_options
 from rl_config.checks import check_features, check_layout, data_size
 from rl_controller.models import (
-    Adapter,
     Device,
     ModelInfo,
     base_of,
@@ -29,7 +28,7 @@ from rl_controller.models import (
 from rl_controller.models.vision import patch_count
 from rl_engines import inputs, lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
-from rl_engines.export import write_checkpoint_as_model, write_model_together
+from rl_engines.export import write_model_together
 from rl_engines.fsdp.optimizer import MasterOptimizer
 from rl_engines.fsdp.sharding import ShardedWeights
 from rl_engines.fsdp.weights import Weights, WholeWeights
@@ -136,19 +135,6 @@ class FsdpEngine(PassEngine):
         footprint = cls._footprint_of(info, config, device, dtype)
         return footprint.estimate(config, pass_tokens, response_tokens, trainable)
 
-    @classmethod
-    def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
-        skeleton = cls._head.skeleton(model)
-        if not (adapter := load_info(model).adapter):
-            write_checkpoint_as_model(model, skeleton, Path(checkpoint), Path(folder))
-            return
-        saved = SavedPieces(Path(checkpoint, WEIGHTS))
-        adapter = _as_saved(adapter, saved)
-        added = lora.initial_adapter(adapter) | cls._head.install(Head.skeleton(model), torch.float32)
-        saved.require({name: tuple(weight.shape) for name, weight in added.items()}, ignored=dropped_towers(skeleton))
-        saved.read_into({name: Piece.whole(weight) for name, weight in added.items()})
-        lora.write_adapted(model, skeleton, adapter, added, Path(folder))
-
     def optimizer_step(self, lr: float | None = None) -> float:
         optimizer = self._training()
         self._stash.reload()
@@ -199,7 +185,7 @@ class FsdpEngine(PassEngine):
         self._training()
         with self._world.together():
             weights, state = SavedPieces(Path(folder, WEIGHTS)), SavedPieces(Path(folder, OPTIMIZER))
-        if self._adapter and (adapter := _as_saved(self._adapter, weights)) != self._adapter:
+        if self._adapter and (adapter := lora.as_saved(self._adapter, weights)) != self._adapter:
             log.info("The checkpoint's adapter leaves the experts alone, so this run does too.")
             frozen = {factor for name in self._adapter.experts for factor in lora.factors_of(self._adapter, name)}
             self._adapter, self._trained = adapter, {name: x for name, x in self._trained.items() if name not in frozen}
@@ -362,13 +348,6 @@ class FsdpEngine(PassEngine):
 class FsdpValueEngine(FsdpEngine):
     _head = ValueHead
     _key = "critic"
-
-
-def _as_saved(adapter: Adapter, saved: SavedPieces) -> Adapter:
-    """A run that left the experts alone goes on so, although the default targets include them."""
-    if any(factor in saved.shapes for name in adapter.experts for factor in lora.factors_of(adapter, name)):
-        return adapter
-    return adapter.without_experts()
 
 
 def _check_sequence(declined: str | None, config: EngineConfig, key: str) -> None:

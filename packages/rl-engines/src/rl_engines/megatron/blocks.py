@@ -28,9 +28,9 @@ class Block:
     axis: int
     group: dist.ProcessGroup | None
     """The ranks whose blocks make up the tensor, along `axis`."""
-    repeats: bool
+    repeats: bool = False
     """Whether this is the last stage's copy of a tied embedding."""
-    stacked: tuple[int, list[int], int]
+    stacked: tuple[int, tuple[int, ...], int] = (1, (), 0)
     """The parameter's rows are so many runs, each with parts of these sizes, of which the block has this one."""
 
     @property
@@ -59,6 +59,12 @@ class Block:
         fill(self.piece(block := torch.zeros(self.shape)))
         return zip(self.parameters, block.view(len(self.parameters), -1), strict=True)
 
+    @torch.no_grad()
+    def write(self, whole: Tensor) -> None:
+        """Sets the parameters to their share of the whole tensor."""
+        for parameter, part in self.parts(lambda piece: piece.tensor.copy_(piece.cut_from(whole))):
+            (view := self.view(parameter)).copy_(part.view(view.shape))
+
     def gather(self, block: Tensor) -> Tensor:
         """Collective: the whole tensor."""
         if self.group is None or self.group.size() == 1:
@@ -84,7 +90,7 @@ def blocks_of(stages: list[Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[
         group = None if rule.split is None else groups.ep if rule.split == "experts" else groups.tp
         stacks_heads = len(names) > 1 and "self_attn" in names[0]
         runs = stages[0].config.num_query_groups // groups.tp.size() if stacks_heads else 1
-        sizes = [shapes[name][0] // (runs * groups.tp.size()) for name in names]
+        sizes = tuple(shapes[name][0] // (runs * groups.tp.size()) for name in names)
         for index, name in enumerate(names):
             axis = int(rule.split == "columns")
             blocks[name] = Block(name, shapes[name], parameters, axis, group, repeats, (runs, sizes, index))

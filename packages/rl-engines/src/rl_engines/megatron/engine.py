@@ -1,5 +1,6 @@
 """The `megatron` backend: a transformers model's weights in Megatron-Core, split in any of its ways."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,15 +14,16 @@ from torch import Tensor
 
 from rl_config import ConfigError, EngineConfig, ModelConfig, require_library
 from rl_config.checks import check_features, data_size
-from rl_controller.models import Device, ModelInfo, exact_dtype, load_info, read_weights
+from rl_controller.models import Device, ModelInfo, base_of, exact_dtype, load_info, read_weights
+from rl_engines import lora
 from rl_engines.checkpoint import OPTIMIZER, WEIGHTS, Piece, SavedPieces, save_pieces
-from rl_engines.export import write_checkpoint_as_model, write_model_together
+from rl_engines.export import write_model_together
 from rl_engines.kernels import Kernels
 from rl_engines.layout import DataParallel
 from rl_engines.megatron import runtime
 from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of, buffers_of
 from rl_engines.megatron.families import is_latent
-from rl_engines.megatron.planning import StageFootprint, check_engine, options_of
+from rl_engines.megatron.planning import StageFootprint, check_engine, may_fuse, options_of
 from rl_engines.memory import EngineMemory
 from rl_engines.micro_batches import Sequence, cut_equally, cut_rows
 from rl_engines.offload import Stash
@@ -31,12 +33,14 @@ from rl_engines.value_head import ValueHead, initial_value_head
 from rl_engines.world import World
 
 if TYPE_CHECKING:
+    from rl_engines.megatron.adapter import StageAdapter
     from rl_engines.megatron.optimizer import ShardedOptimizer
 
 
 @EngineRegistry.register("language_model", "megatron", ["cpu", "cuda"])
 class MegatronEngine(PassEngine):
     _optimizer: "ShardedOptimizer | None"
+    _factors: "StageAdapter | None"
 
     def __init__(self, model: ModelConfig, config: EngineConfig, device: Device, *, trainable: bool = True) -> None:
         model = replace(model, dtype=exact_dtype(model))
@@ -55,6 +59,13 @@ class MegatronEngine(PassEngine):
         self._footprint = StageFootprint.of(self._head.resized(info), config, options, device, dtype)
         self.max_tokens_per_micro_batch = self._footprint.budget(config)
         self._shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
+        # A model that never trains needs no adapter, and has an adapter folder's merged into its weights.
+        self._adapter = adapter = info.adapter if trainable else None
+        self._trained = self._shapes
+        if adapter:
+            factors = (lora.factor_shapes(adapter, name) for name in adapter.matrices)
+            self._trained = {name: shape for pair in factors for name, shape in pair.items()}
+            self._trained |= {name: shape for name, shape in self._shapes.items() if name.startswith("score.")}
         stored = skeleton.state_dict().keys()
         # They are small, so every rank keeps those of all stages, for checkpoints and exports.
         self._buffers = {name: torch.empty(x.shape) for name, x in skeleton.named_buffers() if name in stored}
@@ -62,6 +73,7 @@ class MegatronEngine(PassEngine):
         self._kernels = Kernels(info, device, options.compile)
 
         with runtime.building(self, config, device, self._key):
+            from rl_engines.megatron.adapter import StageAdapter
             from rl_engines.megatron.model import Model
             from rl_engines.megatron.optimizer import ShardedOptimizer
 
@@ -69,9 +81,12 @@ class MegatronEngine(PassEngine):
                 info, config.parallel, options, device, dtype, self._kernels, values=self._head is ValueHead
             )
             self._blocks = blocks_of(self._model.stages, self._shapes)
-            self._optimizer = None
+            self._factors = self._optimizer = None
+            if adapter:
+                self._factors = StageAdapter(adapter, self._model.stages, self._blocks)
+                self._blocks |= self._factors.blocks
             if trainable:
-                stages, blocks = self._model.stages, self._blocks.values()
+                stages, blocks = self._model.stages, self._trained_blocks()
                 self._optimizer = ShardedOptimizer(stages, blocks, config.optimizer, world, self._stash)
         self._share_groups = self._model.groups
         self.data_parallel = DataParallel(self._model.data_rank, data_size(config), self._model.collects)
@@ -90,7 +105,7 @@ class MegatronEngine(PassEngine):
     @classmethod
     def shares_prompts(cls, info: ModelInfo, config: EngineConfig) -> bool:
         options = options_of(config, cls._key)
-        ring = options.transformer_engine and config.parallel.sequence > 1 and not is_latent(info)
+        ring = may_fuse(info, options) and config.parallel.sequence > 1 and not is_latent(info)
         return options.input_format == "thd" and not ring
 
     @classmethod
@@ -108,21 +123,17 @@ class MegatronEngine(PassEngine):
         footprint = StageFootprint.of(cls._head.resized(info), config, options_of(config, cls._key), device, dtype)
         return footprint.estimate(config, pass_tokens, response_tokens, trainable)
 
-    @classmethod
-    def export_checkpoint(cls, model: ModelConfig, checkpoint: Path, folder: Path) -> None:
-        write_checkpoint_as_model(model, cls._head.skeleton(model), Path(checkpoint), Path(folder))
-
     def optimizer_step(self, lr: float | None = None) -> float:
         return self._training().step(lr)
 
     def named_weights(self, master: bool = True) -> Iterator[tuple[str, Tensor]]:
-        if master and self._optimizer:
-            return self._stream(functools.partial(self._optimizer.read, kind=MASTER), torch.float32)
-        return self._stream(lambda block: block.read(self._stash.readable), torch.float32 if master else None)
+        if master and self._optimizer and not self._adapter:
+            return self._stream(self._shapes, functools.partial(self._optimizer.read, kind=MASTER), torch.float32)
+        return self._stream(self._shapes, self._merged, torch.float32 if master else None)
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         self._training().sum_gradient()
-        return self._stream(functools.partial(self._training().read, kind=GRADIENT), torch.float32)
+        return self._stream(self._trained, functools.partial(self._training().read, kind=GRADIENT), torch.float32)
 
     def offload(self, *, weights: bool, optimizer: bool) -> None:
         if optimizer and self._optimizer:
@@ -136,7 +147,7 @@ class MegatronEngine(PassEngine):
             self._optimizer.reload()
 
     def save(self, folder: Path) -> None:
-        optimizer, blocks = self._training(), [block for block in self._blocks.values() if not block.repeats]
+        optimizer, blocks = self._training(), [block for block in self._trained_blocks() if not block.repeats]
         weights = {block.name: optimizer.to_save(block, MASTER) for block in blocks}
         save_pieces(weights | self._buffer_pieces(), Path(folder, WEIGHTS), self._world)
         state = {}
@@ -149,23 +160,36 @@ class MegatronEngine(PassEngine):
         optimizer = self._training()
         with self._world.together():
             weights, state = SavedPieces(Path(folder, WEIGHTS)), SavedPieces(Path(folder, OPTIMIZER))
-            weights.require(self._shapes | {name: x.whole_shape for name, x in self._buffer_pieces().items()})
+            weights.require(self._trained | {name: x.whole_shape for name, x in self._buffer_pieces().items()})
         self._stash.reload()
         with self._world.together():
             # In these families every weight takes part in every update, so one count holds for all.
-            optimizer.restart(int(state.read(f"{EMBEDDING}/step")) if state.shapes else 0)
-            for name, block in self._blocks.items():
-                optimizer.write(block, MASTER, functools.partial(_read, weights, name))
+            optimizer.restart(int(state.read(f"{next(iter(self._trained))}/step")) if state.shapes else 0)
+            for block in self._trained_blocks():
+                optimizer.write(block, MASTER, functools.partial(_fill, weights, block.name))
                 for kind in MOMENTS if optimizer.steps else ():
-                    optimizer.write(block, kind, functools.partial(_read, state, f"{name}/{kind}"))
+                    optimizer.write(block, kind, functools.partial(_fill, state, f"{block.name}/{kind}"))
             weights.read_into(self._buffer_pieces())
         self._place_buffers()
         optimizer.refresh()
 
     def export(self, folder: Path, master: bool = True) -> None:
         skeleton = self._head.skeleton(self._source, torch.float32 if master else self._footprint.dtype)
-        weights = itertools.chain(self.named_weights(master), self._buffers.items())
-        write_model_together(self._source, skeleton, weights, Path(folder), self._world)
+        if not (master and self._adapter):
+            weights = itertools.chain(self.named_weights(master), self._buffers.items())
+            write_model_together(self._source, skeleton, weights, Path(folder), self._world)
+            return
+        stream = self._stream(self._trained, self._read, torch.float32)
+        trained = {name: weight.cpu() for name, weight in stream if self._world.rank == 0}
+        with self._world.together():
+            if self._world.rank == 0:
+                lora.write_adapted(self._source, skeleton, self._adapter, trained, Path(folder), self._device.place)
+
+    def _trained_blocks(self) -> list[Block]:
+        return [block for name, block in self._blocks.items() if name in self._trained]
+
+    def _base_model(self) -> contextlib.AbstractContextManager[None]:
+        return self._factors.as_at_the_start() if self._factors else super()._base_model()
 
     def _training(self) -> "ShardedOptimizer":
         if self._optimizer is None:
@@ -174,8 +198,10 @@ class MegatronEngine(PassEngine):
 
     @torch.no_grad()
     def _load_model(self, info: ModelInfo) -> None:
-        embedding = None
-        for name, tensor in itertools.chain(read_weights(self._source), initial_value_head(info.hidden_size).items()):
+        source, added, embedding = self._source, initial_value_head(info.hidden_size), None
+        if self._adapter:
+            source, added = base_of(source), added | lora.initial_adapter(self._adapter)
+        for name, tensor in itertools.chain(read_weights(source), added.items()):
             if name == EMBEDDING:
                 if embedding is not None and not torch.equal(embedding, tensor):
                     raise ConfigError(
@@ -187,23 +213,35 @@ class MegatronEngine(PassEngine):
                 self._buffers[name].copy_(tensor)
             if (block := self._blocks.get(name)) is None:
                 continue
-            if self._optimizer:
+            if self._optimizer and name in self._trained:
                 self._optimizer.write(block, MASTER, functools.partial(_cut, tensor))
-                continue
-            for parameter, part in block.parts(functools.partial(_cut, tensor)):
-                (view := block.view(parameter)).copy_(part.view(view.shape))
+            else:
+                block.write(tensor)
         self._place_buffers()
 
     def _buffer_pieces(self) -> dict[str, Piece]:
-        return {name: Piece.whole(buffer) for name, buffer in self._buffers.items()}
+        """Those that a checkpoint holds. An adapter's holds nothing of the base model."""
+        return {} if self._adapter else {name: Piece.whole(buffer) for name, buffer in self._buffers.items()}
 
     def _place_buffers(self) -> None:
         for name, buffer in buffers_of(self._model.stages).items():
             buffer.copy_(self._buffers[name])
 
-    def _stream(self, read: Callable[[Block], Tensor], dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+    def _read(self, block: Block) -> Tensor:
+        return block.read(self._stash.readable).to(self._device.place)
+
+    def _merged(self, block: Block) -> Tensor:
+        """The block with the adapter's change, for which this rank's parts of the factors are enough."""
+        if not (self._adapter and block.name in self._adapter.matrices):
+            return self._read(block)
+        update = lora.update_of(self._adapter, block.name, lambda factor: self._read(self._blocks[factor]))
+        return update.added_to(self._read(block).float())
+
+    def _stream(
+        self, shapes: dict[str, tuple[int, ...]], read: Callable[[Block], Tensor], dtype: torch.dtype | None
+    ) -> Iterator[tuple[str, Tensor]]:
         """Each tensor is put together by the stage that holds it, and sent to the others."""
-        for name, shape in self._shapes.items():
+        for name, shape in shapes.items():
             stage, computing = self._holders[name]
             if stage == self._model.pipeline.rank():
                 with torch.no_grad():
@@ -255,5 +293,5 @@ def _cut(whole: Tensor, piece: Piece) -> None:
     piece.tensor.copy_(piece.cut_from(whole))
 
 
-def _read(saved: SavedPieces, name: str, piece: Piece) -> None:
+def _fill(saved: SavedPieces, name: str, piece: Piece) -> None:
     saved.read_into({name: piece})

@@ -22,7 +22,7 @@ from rl_engines.kernels import Kernels
 from rl_engines.megatron.attention import Attending
 from rl_engines.megatron.families import is_latent, rotary, routed_layers
 from rl_engines.megatron.layers import configure, stage_specification
-from rl_engines.megatron.planning import stage_layers
+from rl_engines.megatron.planning import may_fuse, stage_layers
 from rl_engines.megatron.replicated import sum_over_tensor_ranks
 from rl_engines.megatron.routers import steering
 from rl_engines.megatron.tokens import Pass, TokenLayout
@@ -42,6 +42,9 @@ class _Stage(GPTModel):  # type: ignore[misc]
             # transformers gives this token's embedding no gradient, and it often is the one that ends a turn.
             padding = input_ids.T.eq(self.padding_id).chunk(self.tp_group.size())[self.tp_group.rank()]
             hidden = torch.where(padding[..., None], hidden.detach(), hidden)
+        if hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad:
+            # After a frozen embedding, the layers that are computed again would be left out of the backward pass.
+            hidden = hidden.detach().requires_grad_()
         angles = position_ids[:, None, None, None] * self.frequencies
         return hidden, torch.cat([angles, angles], dim=-1), None, None, None, None
 
@@ -60,7 +63,7 @@ class Model:
         *,
         values: bool,
     ) -> None:
-        fused = options.transformer_engine and device.kind == "cuda" and find_spec("transformer_engine") is not None
+        fused = may_fuse(info, options) and device.kind == "cuda" and find_spec("transformer_engine") is not None
         self.layout = TokenLayout(
             packed=options.input_format == "thd",
             # Transformer Engine's attention shares no prefix, so it serves only to split sequences. In float32 it

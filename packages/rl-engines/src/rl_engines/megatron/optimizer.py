@@ -61,7 +61,7 @@ class ShardedOptimizer:
         first = parallel_state.get_tensor_model_parallel_rank() == 0
         unique = {x for block in blocks if not block.repeats and (block.group or first) for x in block.parameters}
         self._counted = {parameter: None for parameter in self._owned if parameter in unique}
-        self._place = self._buffers[0].grad_data.device
+        self._place = next(stages[0].parameters()).device
         self.restart(0)
 
     def restart(self, steps: int) -> None:
@@ -92,7 +92,7 @@ class ShardedOptimizer:
             for stage in self._stages:
                 stage.zero_grad_buffer()
         elif self._summed:
-            for parameter in (x for stage in self._stages for x in stage.parameters()):
+            for parameter in (x for stage in self._stages for x in stage.params_with_grad):
                 kept = self._owned[parameter][0] if parameter in self._counted else slice(0, 0)
                 parameter.main_grad.view(-1)[: kept.start].zero_()
                 parameter.main_grad.view(-1)[kept.stop :].zero_()

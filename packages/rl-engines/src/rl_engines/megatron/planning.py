@@ -6,13 +6,18 @@ import torch
 
 from rl_config import ConfigError, EngineConfig, MegatronOptions, parse_options
 from rl_config.checks import check_layout
-from rl_controller.models import Device, ModelInfo
+from rl_controller.models import Adapter, Device, ModelInfo
 from rl_engines.megatron.families import architecture, is_latent, routed_layers, unsupported
 from rl_engines.memory import Footprint
 
 
 def options_of(config: EngineConfig, key: str) -> MegatronOptions:
     return parse_options(MegatronOptions, config.options, f"{key}.options")
+
+
+def may_fuse(info: ModelInfo, options: MegatronOptions) -> bool:
+    """Whether the layers are Transformer Engine's, where it can run. Those hide the inputs that an adapter reads."""
+    return options.transformer_engine and not info.adapter
 
 
 def stage_layers(layers: int, stages: int) -> list[int]:
@@ -23,8 +28,6 @@ def stage_layers(layers: int, stages: int) -> list[int]:
 def check_engine(info: ModelInfo, config: EngineConfig, key: str) -> None:
     if reason := unsupported(info):
         raise ConfigError(f"{key}.backend=megatron can't run this model: {reason}.")
-    if info.adapter:
-        raise ConfigError(f"model.lora.rank={info.adapter.rank} is not available with {key}.backend=megatron.")
     check_layout(config, key)
     parallel, virtual, sizes = config.parallel, options_of(config, key).virtual_pipeline, architecture(info)
     routed = routed_layers(info)
@@ -95,7 +98,20 @@ class StageFootprint(Footprint):
         sharded = stage // (self.config.devices // parallel.pipeline)
         if not trainable:
             return size * own, 0, 0
+        if info.adapter:
+            return self._adapted_state(info.adapter, frozen=size * own)
         return size * own + 4 * sharded * (size != 4), 4 * own, 8 * sharded
+
+    def _adapted_state(self, adapter: Adapter, frozen: int) -> tuple[int, int, int]:
+        """The factors are their own masters. Those of linear layers count as whole on each tensor rank."""
+        parallel, linear = self.config.parallel, adapter.without_experts().parameters
+        own = (linear + (adapter.parameters - linear) // parallel.expert) * self._layers // self.info.layers
+        sharded = adapter.parameters * self._layers // self.info.layers // (self.config.devices // parallel.pipeline)
+        return frozen + 4 * own, 4 * own, 8 * sharded
+
+    @property
+    def _derived_bytes(self) -> int:
+        return 0  # An adapter is never merged into the experts that compute.
 
     @property
     def _expert_parameters(self) -> int:

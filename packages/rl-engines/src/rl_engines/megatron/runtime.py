@@ -29,7 +29,7 @@ def import_megatron() -> None:
     disabled, extensions.disabled = extensions.disabled, True
     try:
         with warnings.catch_warnings(action="ignore"):
-            for name in ("model", "optimizer"):
+            for name in ("adapter", "model", "optimizer"):
                 importlib.import_module(f"rl_engines.megatron.{name}")
     finally:
         extensions.disabled = disabled
