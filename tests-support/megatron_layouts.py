@@ -21,6 +21,7 @@ LAYOUTS = [
     ("megatron", 4, "llama", {"tensor": 2, "pipeline": 2}, {}),
     ("megatron", 4, "qwen3", {"tensor": 2, "sequence": 2}, PADDED, LANGUAGE),
     ("megatron", 4, "llama", {"pipeline": 2}, {}, LANGUAGE),
+    ("megatron", 4, "five-layers", {"pipeline": 2}, INTERLEAVED, VALUE),
     ("megatron", 4, "yarn-moe", {"tensor": 2, "expert": 2}, RECOMPUTED, LANGUAGE),
     ("megatron", 4, "qwen3-moe", {"pipeline": 2, "sequence": 2, "expert": 2}, {}, VALUE),
     ("megatron", 4, "deepseek", {"tensor": 2, "pipeline": 2, "expert": 2}, {}),

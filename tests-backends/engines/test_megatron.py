@@ -1,9 +1,11 @@
 """What is particular to the `megatron` engine. The contract suite compares it with transformers."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -203,6 +205,31 @@ def test_a_resumed_run_equals_an_unbroken_one_exactly(dtype, tmp_path):
         torch.testing.assert_close(dict(resumed.named_weights()), dict(unbroken.named_weights()), atol=0, rtol=0)
 
     ranks.run(2, check)
+
+
+def test_gradients_are_summed_once_in_a_call_and_while_its_last_backward_pass_runs(monkeypatch):
+    from megatron.core.distributed import param_and_grad_buffer
+
+    from rl_engines.megatron import optimizer
+
+    path, events, reduce = tiny.model_path(), [], param_and_grad_buffer.dist_reduce_scatter_func
+    small = functools.partial(optimizer.DistributedDataParallelConfig, bucket_size=1000)
+    monkeypatch.setattr(optimizer, "DistributedDataParallelConfig", small)
+    monkeypatch.setattr(
+        param_and_grad_buffer, "dist_reduce_scatter_func", lambda *a, **k: events.append("sum") or reduce(*a, **k)
+    )
+
+    def check():
+        engine = build(path, config_of(2))
+        train(engine, 0)  # In the first step, Megatron counts how often each parameter gets a gradient.
+        events.clear()
+        engine._model.stages[0].embedding.word_embeddings.weight.register_hook(lambda _: events.append("end"))
+        train(engine, 1)
+        return "".join(event[0] for event in events), len(engine._optimizer._stages[0].bucket_groups)
+
+    for order, buckets in ranks.run(2, check):
+        assert re.fullmatch("e+s{2,}es", order)
+        assert order.count("s") == buckets
 
 
 def test_one_device_needs_no_launcher_and_leaves_its_process_alone(capfd):

@@ -262,13 +262,15 @@ class MegatronEngine(PassEngine):
     def _run(self, call: Call) -> None:
         if not (passes := self._cut(call.sequences)):
             return
-        recompute = False
-        if torch.is_grad_enabled():
-            self._training().before_backward()
-            # All ranks decide alike, because computing a layer again repeats its exchange of tokens among experts.
-            tokens = max(self._model.layout.tokens(call.sequences_at(rows)) for rows in passes)
-            recompute = self._footprint.recomputes(max(self._world.gather(tokens)))
-        self._model.run(call, passes, chunk_tokens=self._footprint.head_chunk_tokens, recompute=recompute)
+        run = functools.partial(self._model.run, call, passes, chunk_tokens=self._footprint.head_chunk_tokens)
+        if not torch.is_grad_enabled():
+            run(recompute=False)
+            return
+        # All ranks decide alike, because computing a layer again repeats its exchange of tokens among experts.
+        tokens = max(self._model.layout.tokens(call.sequences_at(rows)) for rows in passes)
+        recompute = self._footprint.recomputes(max(self._world.gather(tokens)))
+        with self._training().backward_passes():
+            run(recompute=recompute)
 
     def _cut(self, sequences: list[Sequence]) -> list[list[int]]:
         parallel, layout, budget = self._config.parallel, self._model.layout, self.max_tokens_per_micro_batch

@@ -37,6 +37,9 @@ def configure(info: ModelInfo, parallel: ParallelConfig, counts: list[int], dtyp
         pipeline_model_parallel_size=parallel.pipeline,
         virtual_pipeline_model_parallel_size=len(counts) // parallel.pipeline if interleaved else None,
         pipeline_model_parallel_layout=stages if parallel.pipeline > 1 else None,
+        # Only the interleaved schedule can compute while it sends.
+        overlap_p2p_comm=interleaved,
+        batch_p2p_comm=not interleaved,
         context_parallel_size=parallel.sequence,
         expert_model_parallel_size=parallel.expert,
         expert_tensor_parallel_size=1,

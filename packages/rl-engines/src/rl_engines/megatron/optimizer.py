@@ -1,7 +1,8 @@
 """Megatron's data parallelism and distributed optimizer, behind a gradient that adds up over calls."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from rl_engines.world import World
 class ShardedOptimizer:
     """Each data-parallel rank owns a range of the flattened parameters: their masters, moments and summed gradient.
 
-    Gradients stay on their ranks until they are read or applied, and their buffers exist only until the step.
+    Where several ranks hold the same parameters, they sum their gradients during a call's last backward pass, bucket by
+    bucket. The gradients' buffers exist only until the step.
     """
 
     _has_gradient: bool
@@ -31,7 +33,11 @@ class ShardedOptimizer:
         self, stages: list[Any], blocks: Iterable[Block], config: OptimizerConfig, world: World, weights: Stash
     ) -> None:
         self._config, self._world, self._weights = config, world, weights
-        settings = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        copies = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        self._overlaps = max(copies, parallel_state.get_expert_data_parallel_world_size()) > 1
+        settings = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=self._overlaps
+        )
         self._stages = [DistributedDataParallel(stage.config, settings, stage) for stage in stages]
         self._buffers = [buffer for stage in self._stages for buffer in stage.buffers + stage.expert_parallel_buffers]
         precision = {"bf16": stages[0].config.bf16, "params_dtype": stages[0].config.params_dtype}
@@ -84,19 +90,19 @@ class ShardedOptimizer:
     def reload(self) -> None:
         self._stash.reload()
 
-    def before_backward(self) -> None:
-        """After it, the sum of all ranks' buffers is the gradient so far."""
-        if not self._has_gradient:
-            for buffer in self._buffers:
-                buffer.grad_data.untyped_storage().resize_(buffer.grad_data.nbytes)
-            for stage in self._stages:
-                stage.zero_grad_buffer()
-        elif self._summed:
-            for parameter in (x for stage in self._stages for x in stage.params_with_grad):
-                kept = self._owned[parameter][0] if parameter in self._counted else slice(0, 0)
-                parameter.main_grad.view(-1)[: kept.start].zero_()
-                parameter.main_grad.view(-1)[kept.stop :].zero_()
-        self._has_gradient, self._summed = True, False
+    @contextlib.contextmanager
+    def backward_passes(self) -> Iterator[None]:
+        """Collective. Surrounds the schedule of one call."""
+        self._before_backward()
+        config, pauses = self._stages[0].config, [stage.no_sync for stage in self._stages]
+        # With these the schedule holds the sums back until its last pass.
+        config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+        try:
+            yield
+        finally:
+            config.no_sync_func = None
+        if self._overlaps:
+            self.sum_gradient()
 
     def sum_gradient(self) -> None:
         """Collective: over data and context ranks, over tensor ranks for norms, and over stages for a tied weight."""
@@ -159,6 +165,23 @@ class ShardedOptimizer:
             part._copy_main_params_to_model_params()
         for stage in self._stages:
             stage.start_param_sync(force_sync=True)
+
+    def _before_backward(self) -> None:
+        """After it, the sum of all ranks' buffers is the gradient so far."""
+        if not self._has_gradient:
+            for buffer in self._buffers:
+                buffer.grad_data.untyped_storage().resize_(buffer.grad_data.nbytes)
+            for stage in self._stages:
+                stage.zero_grad_buffer()
+        elif self._summed:
+            for parameter in (x for stage in self._stages for x in stage.params_with_grad):
+                kept = self._owned[parameter][0] if parameter in self._counted else slice(0, 0)
+                parameter.main_grad.view(-1)[: kept.start].zero_()
+                parameter.main_grad.view(-1)[kept.stop :].zero_()
+            for stage in self._stages:
+                for buckets in stage.bucket_groups + stage.expert_parallel_bucket_groups:
+                    buckets.reset()
+        self._has_gradient, self._summed = True, False
 
     def _own(self, parameter: Any, kind: str) -> Tensor:
         span, master = self._owned[parameter]
