@@ -10,7 +10,7 @@ import published
 import sources
 import tiny
 from rl_config import ConfigError, LoraConfig, ModelConfig
-from rl_controller.models import import_bitsandbytes, load_info, load_module, read_weights
+from rl_controller.models import import_bitsandbytes, load_info, load_module, read_weights, weights
 
 HOST = torch.device("cpu")
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -65,6 +65,28 @@ def test_a_folder_that_lacks_weights_is_refused_however_it_is_read(tmp_path, wri
         load_module(ModelConfig(path=path), HOST, torch.float32)
     with pytest.raises(ConfigError, match=message):
         list(read_weights(ModelConfig(path=path)))
+    with pytest.raises(ConfigError, match=message):
+        list(read_weights(ModelConfig(path=path), rows={"model.layers.1.mlp.experts.down_proj": range(2)}))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_rank_reads_only_its_layers_and_experts(tmp_path, monkeypatch, adapted):
+    path = published.save_fp8(experts(tmp_path / "plain"), tmp_path / "model")
+    stacks = [f"model.layers.1.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")]
+    if adapted:
+        targets = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
+        published.save_adapter(tmp_path / "plain", tmp_path / "adapter", **targets)
+        published.change_config(tmp_path / "adapter", "adapter_config.json", base_model_name_or_path=path)
+    model = ModelConfig(path=str(tmp_path / "adapter") if adapted else path)
+    whole, read, dequantized = dict(read_weights(model)), [], weights.dequantized
+    monkeypatch.setattr(weights, "dequantized", lambda key, *rest: read.append(key) or dequantized(key, *rest))
+
+    elsewhere = {name: range(0) for name in whole if ".layers.0." in name}
+    own = dict(read_weights(model, rows=elsewhere | dict.fromkeys(stacks, range(2, 4))))
+    wanted = {name: x[2:] if name in stacks else x for name, x in whole.items() if name not in elsewhere}
+    torch.testing.assert_close(own, wanted, atol=0, rtol=0)
+    assert not any(".layers.0." in key for key in read)
+    assert [key.split(".")[5] for key in read if "gate_proj" in key] == ["2", "3"]
 
 
 def test_a_target_means_experts_only_if_it_fits_no_linear_layer():

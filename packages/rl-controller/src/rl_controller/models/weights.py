@@ -1,8 +1,9 @@
 """Reads a model's weights one at a time, for a process that can't hold them all."""
 
 import functools
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +19,38 @@ from rl_controller.models.skeleton import load_skeleton, published_config
 from rl_controller.models.source import base_of, loading, weight_files
 
 
-def read_weights(model: ModelConfig, stored_names: bool = False, towers: bool = False) -> Iterator[tuple[str, Tensor]]:
+def read_weights(
+    model: ModelConfig, stored_names: bool = False, towers: bool = False, rows: Mapping[str, range] | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """Parameters and stored buffers under their in-memory names, in the type that they are stored in.
 
     A tensor is mapped from its file, so taking a slice of it reads no more. Only those that are computed are read
     whole: a layer's experts, FP8 or MXFP4 weights, and those that an adapter folder changes. A tied weight comes once,
     under its first name; with `stored_names`, under each name that it is stored as. See `load_skeleton` for `towers`.
+
+    Of a weight that `rows` names, only that range of its first axis comes, or nothing if the range is empty. So a rank
+    neither reads nor dequantizes the layers and the experts that others hold.
     """
     module = load_skeleton(model, towers)
     updates, model = read_updates(model, module), base_of(model)
     wanted, naming, stored = module.state_dict(keep_vars=True), Naming(module), StoredTensors(model)
     first_names = {id(tensor): name for name, tensor in reversed(wanted.items())}
     uses, tied = Counter(map(id, wanted.values())), dict[str, Tensor]()
-    missing = set(first_names.values())
+    missing, rows = set(first_names.values()), rows or {}
     with loading(model, "weights"):
         for source, keys in naming.sources(stored.files).items():
+            if source in rows and not rows[source]:
+                missing.discard(source)
+                continue
+            narrowed = source in rows and source not in updates and _is_by_expert(keys, len(wanted[source]))
+            if narrowed:
+                keys = [(key, pattern) for key, pattern in keys if _expert_of(key) in rows[source]]
             for name, tensor in naming.loaded(source, keys, dict(stored.read([key for key, _ in keys]))):
                 if name not in wanted:
                     continue
-                if tensor.shape != wanted[name].shape:
-                    raise ValueError(f"{name} has the shape {[*tensor.shape]}, not {[*wanted[name].shape]}.")
+                shape = [len(rows[name]), *wanted[name].shape[1:]] if narrowed else [*wanted[name].shape]
+                if [*tensor.shape] != shape:
+                    raise ValueError(f"{name} has the shape {[*tensor.shape]}, not {shape}.")
                 missing.discard(first := first_names[id(wanted[name])])
                 if not stored_names and uses[id(wanted[name])] > 1:
                     if first in tied:
@@ -46,6 +59,8 @@ def read_weights(model: ModelConfig, stored_names: bool = False, towers: bool = 
                     tied[first] = tensor
                 if name in updates:
                     tensor = updates[name].added_to(tensor.float())
+                if name in rows and not narrowed:
+                    tensor = tensor[rows[name].start : rows[name].stop]
                 yield name if stored_names else first, tensor
     refuse_missing(model, missing)
 
@@ -98,6 +113,16 @@ class StoredForm:
     @functools.cached_property
     def _sources(self) -> dict[str, Keys]:
         return self._naming.sources(StoredTensors(self._model).files)
+
+
+def _expert_of(key: str) -> int | None:
+    found = re.search(r"\.experts\.(\d+)\.", key)
+    return int(found[1]) if found else None
+
+
+def _is_by_expert(keys: Keys, experts: int) -> bool:
+    """Whether a stack is stored as a tensor for each of exactly so many experts."""
+    return {_expert_of(key) for key, _ in keys} == set(range(experts))
 
 
 def _require_equal(model: ModelConfig, name: str, first: Tensor, second: Tensor) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from rl_controller.models import Adapter, compat
 from rl_engines import lora
-from rl_engines.megatron.blocks import Block
+from rl_engines.megatron.blocks import Block, cut_from
 from rl_engines.megatron.experts import GroupedLinear
 from rl_engines.megatron.replicated import sum_over_tensor_ranks
 
@@ -59,7 +59,7 @@ class StageAdapter:
         initial = lora.initial_adapter(self._adapter)
         kept = {name: block.parameters[0].detach().clone() for name, block in self.blocks.items()}
         for name, block in self.blocks.items():
-            block.write(initial[name])
+            block.write(cut_from(initial[name]))
         try:
             yield
         finally:

@@ -16,6 +16,9 @@ EMBEDDING = "model.embed_tokens.weight"
 # What the optimizer keeps for a block.
 MASTER, GRADIENT, MOMENTS = "master", "gradient", ("exp_avg", "exp_avg_sq")
 
+Fill = Callable[[Piece], object]
+"""Writes a block's values into its piece."""
+
 
 @dataclass(frozen=True)
 class Block:
@@ -38,6 +41,13 @@ class Block:
         size = self.group.size() if self.group else 1
         return [-(-length // size) if axis == self.axis else length for axis, length in enumerate(self.whole_shape)]
 
+    @property
+    def experts(self) -> range | None:
+        """Those of this rank, if the tensor is a stack of them."""
+        if self.group is None or len(self.whole_shape) != 3:
+            return None
+        return range(self.shape[0] * self.group.rank(), self.shape[0] * (self.group.rank() + 1))
+
     def view(self, values: Tensor) -> Tensor:
         """The block's share of something that is shaped like one of its parameters."""
         runs, sizes, index = self.stacked
@@ -54,15 +64,15 @@ class Block:
         real = block.narrow(self.axis, 0, min(size, self.whole_shape[self.axis] - start))
         return Piece(real, tuple(start * (axis == self.axis) for axis in range(block.ndim)), self.whole_shape)
 
-    def parts(self, fill: Callable[[Piece], object]) -> Iterator[tuple[Tensor, Tensor]]:
+    def parts(self, fill: Fill) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter, with the values for its `view` that `fill` writes into this block."""
         fill(self.piece(block := torch.zeros(self.shape)))
         return zip(self.parameters, block.view(len(self.parameters), -1), strict=True)
 
     @torch.no_grad()
-    def write(self, whole: Tensor) -> None:
-        """Sets the parameters to their share of the whole tensor."""
-        for parameter, part in self.parts(lambda piece: piece.tensor.copy_(piece.cut_from(whole))):
+    def write(self, fill: Fill) -> None:
+        """Sets the parameters."""
+        for parameter, part in self.parts(fill):
             (view := self.view(parameter)).copy_(part.view(view.shape))
 
     def gather(self, block: Tensor) -> Tensor:
@@ -74,6 +84,14 @@ class Block:
         # Along the first axis this copies nothing, which matters for a layer's experts.
         whole = parts.movedim(0, self.axis).flatten(self.axis, self.axis + 1)
         return whole.narrow(self.axis, 0, self.whole_shape[self.axis]).contiguous()
+
+
+def cut_from(whole: Tensor) -> Fill:
+    return lambda piece: piece.tensor.copy_(piece.cut_from(whole))
+
+
+def copied_from(block: Tensor) -> Fill:
+    return lambda piece: piece.tensor.copy_(block)
 
 
 def blocks_of(stages: list[Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Block]:

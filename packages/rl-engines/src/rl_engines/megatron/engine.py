@@ -21,7 +21,7 @@ from rl_engines.export import write_model_together
 from rl_engines.kernels import Kernels
 from rl_engines.layout import DataParallel
 from rl_engines.megatron import runtime
-from rl_engines.megatron.blocks import EMBEDDING, GRADIENT, MASTER, MOMENTS, Block, blocks_of, buffers_of
+from rl_engines.megatron.blocks import GRADIENT, MASTER, MOMENTS, Block, blocks_of, buffers_of, copied_from, cut_from
 from rl_engines.megatron.families import is_latent
 from rl_engines.megatron.planning import StageFootprint, check_engine, may_fuse, options_of
 from rl_engines.memory import EngineMemory
@@ -198,25 +198,21 @@ class MegatronEngine(PassEngine):
 
     @torch.no_grad()
     def _load_model(self, info: ModelInfo) -> None:
-        source, added, embedding = self._source, initial_value_head(info.hidden_size), None
+        source, added = self._source, initial_value_head(info.hidden_size)
         if self._adapter:
             source, added = base_of(source), added | lora.initial_adapter(self._adapter)
-        for name, tensor in itertools.chain(read_weights(source), added.items()):
-            if name == EMBEDDING:
-                if embedding is not None and not torch.equal(embedding, tensor):
-                    raise ConfigError(
-                        f"model.path: {self._source.path} stores different weights for {name} and for what is tied "
-                        "to it. Set tie_word_embeddings to false in its config.json."
-                    )
-                embedding = tensor
+        experts = {name: x.experts for name, x in self._blocks.items() if x.experts and name in self._shapes}
+        elsewhere = dict.fromkeys(self._shapes.keys() - self._blocks.keys(), range(0))
+        for name, tensor in itertools.chain(read_weights(source, rows=experts | elsewhere), added.items()):
             if name in self._buffers:
                 self._buffers[name].copy_(tensor)
             if (block := self._blocks.get(name)) is None:
                 continue
+            fill = copied_from(tensor) if name in experts else cut_from(tensor)
             if self._optimizer and name in self._trained:
-                self._optimizer.write(block, MASTER, functools.partial(_cut, tensor))
+                self._optimizer.write(block, MASTER, fill)
             else:
-                block.write(tensor)
+                block.write(fill)
         self._place_buffers()
 
     def _buffer_pieces(self) -> dict[str, Piece]:
@@ -289,10 +285,6 @@ class MegatronEngine(PassEngine):
 class MegatronValueEngine(MegatronEngine):
     _head = ValueHead
     _key = "critic"
-
-
-def _cut(whole: Tensor, piece: Piece) -> None:
-    piece.tensor.copy_(piece.cut_from(whole))
 
 
 def _fill(saved: SavedPieces, name: str, piece: Piece) -> None:

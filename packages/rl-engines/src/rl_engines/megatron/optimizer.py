@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rl_config import OptimizerConfig
 from rl_engines.checkpoint import Piece
-from rl_engines.megatron.blocks import GRADIENT, MASTER, MOMENTS, Block
+from rl_engines.megatron.blocks import GRADIENT, MASTER, MOMENTS, Block, Fill
 from rl_engines.offload import Stash
 from rl_engines.world import World
 
@@ -149,7 +149,7 @@ class ShardedOptimizer:
         offsets = (piece.offsets[0] + start, *piece.offsets[1:])
         return Piece(piece.tensor[start:stop].to("cpu", copy=owners.size() > 1), offsets, piece.whole_shape)
 
-    def write(self, block: Block, kind: str, fill: Callable[[Piece], object]) -> None:
+    def write(self, block: Block, kind: str, fill: Fill) -> None:
         """Sets the block's masters or moments. `refresh` must follow new masters."""
         if any(parameter in self._owned for parameter in block.parameters):
             for parameter, part in block.parts(fill):
