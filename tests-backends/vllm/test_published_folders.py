@@ -7,10 +7,11 @@ from transformers import AutoModelForImageTextToText
 import published
 import tiny
 from new_weights import gap
-from rl_config import ModelConfig
+from rl_config import ConfigError, ModelConfig, ParallelConfig, Serving
 from rl_controller.models import load_module
 from rl_controller.ray import start_ray
 from rl_controller.transport import HandoffSender
+from rl_rollout.vllm.families import implied_settings
 from vllm_replica import replica
 
 PROMPT = list(range(3, 20))
@@ -42,3 +43,9 @@ def test_an_adapter_for_a_wrapper_in_fp8_whose_keys_differ_from_the_trained_name
     expected = published.save_adapter(plain, tmp_path / "adapter", AutoModelForImageTextToText, target_modules=targets)
     published.change_config(tmp_path / "adapter", "adapter_config.json", base_model_name_or_path=base)
     assert_starts_as_and_follows(tmp_path / "adapter", expected)
+
+
+def test_a_setting_that_vllm_would_ignore_is_refused(tmp_path):
+    model = ModelConfig(path=tiny.save_model(tmp_path, "deepseek", rope_interleave=False))
+    with pytest.raises(ConfigError, match=r"rope_interleave=False.*rollout\.backend=local"):
+        implied_settings(Serving(backend="vllm", model=model, parallel=ParallelConfig(), options={}))

@@ -70,10 +70,19 @@ def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt
         return len(set(completion))
 
     settings = ["actor.backend=megatron", "cluster.colocate=false", "rollout.options.max_num_seqs=2"]
+    settings += [f"model.path={tiny.model_path('glm')}"]
     assert_follows(run_project(project, *HARSH, VLLM, *settings, rewards=killing))
     assert "Replica 0 of rollout is down" in caplog.text
     assert "Restart 1" not in caplog.text
     assert sorted(line["answer"] for line in samples(project / "run")) == sorted("012345" * 12)
+
+
+def test_latent_attention_follows_megatrons_lora_through_sleeps(project):
+    """vLLM derives matrices from the latents' weights, and a sync leaves out the routers' bias."""
+    # vLLM gives the latents' norms this epsilon too, and transformers always 1e-6.
+    policy = tiny.save_model(project / "policy", "deepseek", rms_norm_eps=1e-6)
+    layout = ["actor.backend=megatron", "actor.devices=2", "actor.parallel.expert=2", "rollout.devices=1"]
+    assert_follows(run_project(project, *HARSH, VLLM, *layout, f"model.path={policy}", "model.lora.rank=4"))
 
 
 def test_tensor_2_from_veomni_with_one_device_shared_and_one_apart(project):

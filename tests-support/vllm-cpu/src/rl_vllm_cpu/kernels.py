@@ -138,6 +138,18 @@ def cpu_attention_with_kv_cache(query: Tensor, keys: Tensor, values: Tensor, out
         output[tokens] = (shares @ value).view(*scores.shape[:3], -1).transpose(1, 2).to(output.dtype)
 
 
+@_kernel
+def mla_decode_kvcache(
+    output: Tensor, query: Tensor, cache: Tensor, scale: float, table: Tensor, lengths: Tensor
+) -> None:
+    """Latent attention for one token a row. All heads share a key, whose first part is also the value."""
+    blocks = table[:, : -(-int(lengths.max()) // cache.shape[1])].long()
+    keys = cache[blocks].flatten(1, 2).float()
+    hidden = torch.arange(keys.shape[1]) >= lengths[:, None, None]
+    shares = (query.float() @ keys.mT * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+    output.copy_(shares @ keys[..., : output.shape[-1]])
+
+
 def experts(output: Tensor, hidden_states: Tensor, w1: Tensor, w2: Tensor, **routing: Any) -> None:
     if routing["activation"].value != "silu" or routing["apply_router_weight_on_input"]:
         raise NotImplementedError("These experts need a GPU, or vLLM's own CPU build.")

@@ -57,8 +57,6 @@ class TorchCpuPlatform(CpuPlatform):  # type: ignore[misc]
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.utils import system_utils
 
-        if vllm_config.model_config and vllm_config.model_config.use_mla:
-            raise ValueError("Latent attention needs a GPU, or vLLM's own CPU build.")
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.parallel_config.enable_dbo = False
         vllm_config.parallel_config.disable_custom_all_reduce = True

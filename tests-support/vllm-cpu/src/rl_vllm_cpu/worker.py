@@ -7,9 +7,11 @@ import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.model_executor.layers import utils as layers
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_vllm_cpu import kernels
@@ -19,7 +21,8 @@ _MOST_CACHE_BYTES = 2**30
 for name, kernel in kernels.BY_NAME.items():
     setattr(torch.ops._C, name, kernel)
 CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(1)])
-CPUAttentionBackend.get_supported_head_sizes = staticmethod(list)
+for backend in (CPUAttentionBackend, CPUMLABackend, MLACommonBackend):
+    backend.get_supported_head_sizes = staticmethod(list)
 CPUUnquantizedExperts.output_alignment = 1
 CPUUnquantizedExperts.process_weights_after_loading = lambda *_: None
 CPUUnquantizedExperts.apply = staticmethod(kernels.experts)

@@ -10,7 +10,7 @@ from rl_controller.models.causal_lm import CausalLM, agree
 from rl_controller.models.dequantizing import quantization_of
 from rl_controller.models.derived import call_with_derived, derive
 from rl_controller.models.device import Device
-from rl_controller.models.families import FAMILIES
+from rl_controller.models.families import FAMILIES, family_of
 from rl_controller.models.folder import copy_files, write_config, write_json
 from rl_controller.models.info import ModelInfo, repeated_blocks
 from rl_controller.models.loaders import load_info, load_model, load_module, load_tokenizer, quantized_names
@@ -76,6 +76,7 @@ __all__ = [
     "derive",
     "dropped_towers",
     "exact_dtype",
+    "family_of",
     "hub_commit",
     "import_bitsandbytes",
     "is_dequantized",

@@ -3,8 +3,8 @@
 A family that isn't in it still trains, and takes the fast path if its layers are of kinds that `fast_path` implements.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -18,6 +18,10 @@ class Family:
     """Whether the `veomni` backend trains it."""
     megatron: Callable[[Any], dict[str, Any]] | None = None
     """If the `megatron` backend trains it: the fields of `TransformerConfig` in which it differs from Llama."""
+    vllm_reads: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that transformers' code takes for granted, and that vLLM looks for in the configuration."""
+    vllm_assumes: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that transformers reads, and of which vLLM implements only this value."""
     scales_queries_by_index: bool = False
     """Whether its layers without RoPE scale a query by its index in the row, which packing must replace."""
     read_by_text: tuple[str, ...] = ()
@@ -57,7 +61,11 @@ def _megatron_glm(config: Any) -> dict[str, Any]:
 
 FAMILIES = {
     **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), Family(unadaptable=("out_proj",))),
-    "deepseek_v3": Family(megatron=lambda config: {"multi_latent_attention": True, **_megatron_shared_experts(config)}),
+    "deepseek_v3": Family(
+        megatron=lambda config: {"multi_latent_attention": True, **_megatron_shared_experts(config)},
+        vllm_reads={"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_router_dtype": "float32"},
+        vllm_assumes={"rope_interleave": True},
+    ),
     "gemma3n": Family(read_by_text=("embed_vision", "embed_audio")),
     "glm4_moe": Family(megatron=_megatron_glm),
     "llama": Family(llama_layer="Llama", veomni=True, megatron=lambda config: {}),
