@@ -175,5 +175,13 @@ def test_megatron(train):
     train("actor.backend=megatron")
 
 
+@pytest.mark.parametrize("rank", [0, 4])
+def test_megatron_with_latent_attention_and_shared_experts(train, rank):
+    heads = {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "q_lora_rank": 64, "kv_lora_rank": 64}
+    # Every token goes to every expert, so that rounding can't change the route.
+    sizes = {"moe_intermediate_size": 128, "num_experts_per_tok": 4, **heads}
+    train("actor.backend=megatron", f"model.lora.rank={rank}", family="stored-buffer", **sizes)
+
+
 def test_veomni(train):
     train("actor.backend=veomni")

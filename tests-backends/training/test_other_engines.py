@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 
+import tiny
 from projects import run_project, weights, write_project
 from rl_config import load_config
 from rl_trainer.commands.check.compare import check_run
@@ -59,6 +60,19 @@ def test_a_resumed_run_equals_an_unbroken_one_and_another_engine_can_take_over(r
     assert training(run(f"actor.backend={backend}")) == training(unbroken)
     assert torch.equal(weights(project / "run" / "model"), weights(project / "unbroken" / "model"))
     assert run(name="moved")[-1] == pytest.approx(unbroken[-1], abs=2e-4)
+
+
+@megatron
+@pytest.mark.parametrize(("family", "rank"), [("deepseek", 4), ("glm", 0)])
+def test_ppo_with_shared_experts_resumes_and_ends_as_on_the_fsdp_engine(run, project, family, rank):
+    model = [f"model.path={tiny.model_path(family)}", f"model.lora.rank={rank}", "data.val=[]"]
+    wanted = run(*model, name="fsdp")
+    run(*model, "actor.backend=megatron", "trainer.steps=2")
+    history = run(*model, "actor.backend=megatron")
+    assert history == [pytest.approx(line, abs=2e-4) for line in wanted]
+    assert history[-1]["actor/grad_norm"] > 0
+    assert history[-1]["rollout/logprob_gap"] < 1e-4
+    torch.testing.assert_close(*(weights(project / name / "model") for name in ("run", "fsdp")), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

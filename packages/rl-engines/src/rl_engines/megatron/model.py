@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
@@ -28,6 +29,8 @@ from rl_engines.megatron.routers import steering
 from rl_engines.megatron.tokens import Pass, TokenLayout
 from rl_engines.passes import Call
 from rl_engines.transfer import send
+
+log = logging.getLogger(__name__)
 
 
 class _Stage(GPTModel):  # type: ignore[misc]
@@ -63,7 +66,7 @@ class Model:
         *,
         values: bool,
     ) -> None:
-        fused = may_fuse(info, options) and device.kind == "cuda" and find_spec("transformer_engine") is not None
+        fused = _fuses(info, options, device)
         self.layout = TokenLayout(
             packed=options.input_format == "thd",
             # Transformer Engine's attention shares no prefix, so it serves only to split sequences. In float32 it
@@ -195,3 +198,16 @@ class Model:
     def _gather(self, part: Tensor, partial_gradient: bool) -> Tensor:
         whole: Tensor = gather_from_sequence_parallel_region(part, partial_gradient, self._tensor)
         return whole
+
+
+def _fuses(info: ModelInfo, options: MegatronOptions, device: Device) -> bool:
+    """Whether the layers are Transformer Engine's."""
+    if device.kind != "cuda" or not may_fuse(info, options):
+        return False
+    installed = find_spec("transformer_engine") is not None
+    if not installed and torch.distributed.get_rank() == 0:
+        log.info(
+            "Transformer Engine is not installed, so Megatron runs without its fused kernels. "
+            "To get them: pip install --no-build-isolation 'megatron-core[te]'"
+        )
+    return installed
