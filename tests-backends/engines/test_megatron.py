@@ -29,6 +29,7 @@ from rl_engines.megatron.families import rule_for
 pytestmark = pytest.mark.megatron
 
 H100 = Device(torch.device("cuda"), 80 * 2**30, True)
+RECOMPUTED = {"gradient_checkpointing": True}
 QWEN3_8B = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
 QWEN3_30B = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}
 
@@ -152,8 +153,18 @@ engine(model, config, device)
     [
         ("qwen3", QWEN3_8B, config_of(8, tensor=2), config_of(1)),
         ("qwen3_moe", QWEN3_30B, config_of(16, tensor=2, pipeline=2, expert=8), config_of(16, tensor=2)),
-        ("glm4_moe", {"head_dim": 128}, config_of(32, tensor=2, pipeline=2, expert=16), config_of(32, expert=4)),
-        ("deepseek_v3", {}, config_of(256, tensor=2, pipeline=8, expert=32), config_of(256, pipeline=2, expert=32)),
+        (
+            "glm4_moe",
+            {"head_dim": 128},
+            config_of(32, options=RECOMPUTED, tensor=2, pipeline=2, expert=16),
+            config_of(32, expert=4),
+        ),
+        (
+            "deepseek_v3",
+            {},
+            config_of(256, options=RECOMPUTED, tensor=2, pipeline=8, expert=32),
+            config_of(256, pipeline=2, expert=32),
+        ),
     ],
 )
 def test_large_models_fit_the_usual_layouts_and_not_smaller_ones(family, sizes, fitting, too_few, tmp_path):
@@ -171,7 +182,9 @@ def test_large_models_fit_the_usual_layouts_and_not_smaller_ones(family, sizes, 
 
     assert total(estimate(fitting)) < H100.memory_bytes < total(estimate(too_few))
     assert estimate(fitting).max_tokens_per_micro_batch >= 2048
-    assert estimate(fitting).optimizer * fitting.devices == pytest.approx(8 * info.parameters, rel=0.1)
+    stages = fitting.parallel.pipeline
+    largest = -(-info.layers // stages) * info.layer_parameters + info.outer_parameters // min(stages, 2)
+    assert estimate(fitting).optimizer * fitting.devices / stages == pytest.approx(8 * largest, rel=0.01)
 
 
 @pytest.mark.parametrize("family", ["qwen3-moe", "deepseek"])
