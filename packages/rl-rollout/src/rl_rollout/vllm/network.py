@@ -50,7 +50,7 @@ def _with_curve(method: Callable[..., Any], is_server: bool) -> Callable[..., An
     secret = z85.encode(signing.key_for("zmq"))
     public = zmq.curve_public(secret)
 
-    def guarded(socket: zmq.Socket[bytes], addr: str) -> Any:
+    def guarded(socket: Any, addr: str) -> Any:
         if addr.startswith("tcp://"):
             if is_server:
                 socket.curve_secretkey, socket.curve_server = secret, True
