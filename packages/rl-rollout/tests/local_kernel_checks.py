@@ -30,7 +30,9 @@ from sampling import (
 
 ON_GPU = torch.cuda.is_available()
 # Between them they take every branch of the kernels.
-KERNEL_KINDS = ["softcap", "gpt-oss", "qwen3.5", "bamba"]
+KERNEL_KINDS = ["softcap", "gpt-oss", "qwen3.5", "bamba", "stored-buffer"]
+# The interpreter takes minutes for latent attention with many rows.
+CROWDED = [(5, "qwen3"), (6, "odd-heads"), *([(9, "stored-buffer")] if ON_GPU else [])]
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +67,7 @@ def assert_on_kernels(local):
     assert local._runner.captures == ON_GPU
 
 
-@pytest.mark.parametrize(("seed", "family"), [(5, "qwen3"), (6, "odd-heads"), (9, "stored-buffer")])
+@pytest.mark.parametrize(("seed", "family"), CROWDED)
 def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, unchecked, seed, family):
     path, set_aside = tiny.model_path(family), crowd(monkeypatch)
     monkeypatch.setattr(work, "_SHORTEST_SHARE", 8)

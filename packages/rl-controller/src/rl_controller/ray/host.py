@@ -22,6 +22,7 @@ from ray.exceptions import RayError
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from rl_config.support.host import usable_cpus
+from rl_config.support.imports import quick_imports
 from rl_config.support.threads import sharing_cores
 from rl_controller.compat import wrap_rendezvous
 from rl_controller.failure import tells_of_lost_peer
@@ -122,7 +123,9 @@ class Host:
         return self._worker._role_method(request.role, request.method)
 
     def _invoke(self, request: Request) -> Any:
-        args, kwargs = wire.unpack(request.message, only_reader=True)
+        # The worker's class arrives here, and with it the libraries that it imports.
+        with quick_imports() if (request.role, request.method) == (HOST, "build") else contextlib.nullcontext():
+            args, kwargs = wire.unpack(request.message, only_reader=True)
         return self._method(request)(*args, **kwargs)
 
     def _answer(self, result: Any, keep: bool) -> Any:

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rl_config import SAMPLERS, Serving
 from rl_config.checks import check_vllm_temperature
+from rl_config.support.imports import quick_imports
 from rl_controller.media import Media
 from rl_controller.models import load_info, load_tokenizer
 from rl_controller.replicas import ReplicaDown
@@ -47,13 +48,11 @@ class VllmWorker(SamplerWorker):
         info = load_info(serving.model) if self._generates else None
         self._stop_ids = info.stop_ids if info else frozenset()
         self._vision = info.config if info and info.sees else None
-        # The collector would go through all that is imported many times, and find nothing.
-        gc.disable()
-        from rl_rollout.vllm.engine import engine_config, start_engine
-        from rl_rollout.vllm.follower import follow, report_start
+        with quick_imports():
+            from rl_rollout.vllm.engine import engine_config, start_engine
+            from rl_rollout.vllm.follower import follow, report_start
 
-        gc.freeze()
-        gc.enable()
+            gc.freeze()
         limits = [self.plan.max_tokens, info.context_length if info else None]
         config = engine_config(serving, node, device, cache_bytes, limits, sleeps, self._vision is not None)
         if node.rank:

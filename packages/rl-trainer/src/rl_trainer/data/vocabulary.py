@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_config import Config, ConfigError, ModelConfig, with_values
+from rl_config.support.imports import quick_imports
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,8 +39,9 @@ class Vocabulary:
 
     @classmethod
     def load(cls, config: Config) -> Vocabulary:
-        from rl_controller.models import exact_dtype, load_info, load_tokenizer
-        from rl_rollout import ChatTemplate
+        with quick_imports():
+            from rl_controller.models import exact_dtype, load_info, load_tokenizer
+            from rl_rollout import ChatTemplate
 
         config = with_values(config, {"model.dtype": exact_dtype(config.model)})
         processor, own_template = None, _read_template(config.model)
