@@ -56,6 +56,18 @@ def test_no_term_of_the_loss_depends_on_the_cut_into_micro_batches(run, project,
     torch.testing.assert_close(gradients[:half], gradients[half:], atol=1e-4, rtol=1e-3)
 
 
+def test_gap_masks_take_the_same_from_stale_samples_under_any_cut(run, project, gradients):
+    """The second step's batch was sampled by the first one's weights."""
+    settings = [*QUICK, "actor.optimizer={lr: 1e-2, eps: 1e-3}"]
+    run(*settings, "trainer.mode=rollout_only", name="sampled")
+    settings += ["trainer.mode=train_only", f"trainer.replay={project / 'sampled'}"]
+    settings += ["algorithm.gap_masks=[{high: 2}, {level: seq-mean, high: 1.3}]"]
+    single, whole = (run(*settings, f"actor.max_tokens_per_micro_batch={size}", name=str(size)) for size in (1, 1000))
+    torch.testing.assert_close(gradients[:2], gradients[2:], atol=1e-4, rtol=1e-3)
+    for name in ("rollout/masked_fraction", "rollout/masked_sample_fraction"):
+        assert single[0][name] == 0 < single[1][name] == whole[1][name] < 1
+
+
 def test_dapo_replaces_groups_without_signal_or_says_why_it_cannot(run, project):
     def only_some(completion, answer):
         return len(set(completion)) * (answer in "012")

@@ -2,13 +2,15 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import pytest
 import torch
+import yaml
 
-from rl_config import AlgorithmConfig, load_config
+from rl_config import AlgorithmConfig, GapMaskConfig, load_config
 from rl_config.algorithm import Aggregation, algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
@@ -16,12 +18,14 @@ from rl_trainer import algorithms
 from rl_trainer.algorithms import PolicyLoss, ValueLoss, gae, token_weights
 from rl_trainer.algorithms.estimators import overlong_penalties
 from rl_trainer.algorithms.losses import kl_estimate
+from rl_trainer.commands.from_verl import convert
 from rl_trainer.data.order import Cursor
 from rl_trainer.data.pools import Pool
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "algorithm_reference.json").read_text())
 INPUTS = {name: torch.tensor(values, dtype=torch.float64) for name, values in REFERENCE["inputs"].items()}
 MASK = INPUTS["mask"].bool()
+FACTORS = REFERENCE["token factors with ref_log_probs as the sampler's"]
 
 
 def assert_matches(actual, wanted):
@@ -74,6 +78,34 @@ def test_a_stale_sample_is_clipped_around_the_steps_weights_and_weighted_for_the
     _, gradient, metrics = loss_and_gradient(config, sampler_log_probs=INPUTS["old_log_probs"] - drift)
     torch.testing.assert_close(gradient, loss_and_gradient(AlgorithmConfig())[1] * importance.clamp(max=2))
     assert metrics["capped"] == (importance[MASK] > 2).sum() > 0
+
+
+@pytest.mark.parametrize("entry", FACTORS)
+def test_verls_rollout_correction_converts_to_masks_that_take_out_the_same_tokens(entry):
+    text, notes = convert([f"algorithm.rollout_correction.{setting}" for setting in entry.split()])
+    assert not any("rollout_correction" in note for note in notes)
+    config, factors = load_config(yaml.safe_load(text)).algorithm, torch.tensor(FACTORS[entry])
+    _, gradient, metrics = loss_and_gradient(config, sampler_log_probs=INPUTS["ref_log_probs"])
+    torch.testing.assert_close(gradient, loss_and_gradient(AlgorithmConfig())[1] * factors)
+    masked = MASK & (factors == 0)
+    assert 0 < metrics["masked"] == masked.sum() < MASK.sum()
+    assert metrics["masked_samples"] == masked.any(1).sum()
+
+
+@pytest.mark.parametrize("loss", ["ppo", "gspo", "cispo"])
+def test_a_masked_token_enters_no_term_and_the_others_keep_their_weights(loss):
+    kept = MASK & ((INPUTS["old_log_probs"] - INPUTS["ref_log_probs"]).exp() <= 1.2)
+    config = AlgorithmConfig(loss=loss, clip_low=0.5, clip_high=0.5, kl_coef=0.1, entropy_coef=0.1)
+    batch = masked_batch().with_tokens(sampler_logprobs=INPUTS["ref_log_probs"].flatten())
+
+    def result(config, batch):
+        logprobs = INPUTS["log_probs"].flatten().clone().requires_grad_()
+        total, metrics = PolicyLoss(config)(TokenOutputs(logprobs, logprobs.square()), batch)
+        return total, torch.autograd.grad(total, logprobs), metrics["clipped"]
+
+    masked = result(replace(config, gap_masks=[GapMaskConfig(low=0, high=1.2)]), batch)
+    torch.testing.assert_close(masked, result(config, batch.with_tokens(loss_mask=kept.flatten())))
+    assert 0 < kept.sum() < MASK.sum()
 
 
 def test_the_overlong_penalty_rises_over_its_share_of_the_limit():
@@ -215,6 +247,7 @@ def test_the_kl_metric_is_the_sum_over_tokens_under_every_aggregation(aggregatio
 @pytest.mark.parametrize("name", ["ppo", "gspo", "cispo", "value"])
 def test_a_loss_reads_nothing_from_the_device_and_traces_whole(name):
     config = AlgorithmConfig(loss=name, kl_coef=0.1, entropy_coef=0.1, teacher="t", correction="sequence")
+    config.gap_masks = [GapMaskConfig(level="seq-mean", high=1.2), GapMaskConfig(level="seq-any", measure="k3", high=1)]
     loss = ValueLoss() if name == "value" else PolicyLoss(config)
     scores, batch = INPUTS["log_probs"].flatten(), masked_batch()
     # A meta tensor has no values, so any read raises.

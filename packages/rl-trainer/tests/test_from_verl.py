@@ -96,6 +96,22 @@ def test_a_ppo_line_gives_the_critic_its_own_defaults(converted):
     assert (critic.optimizer.lr, critic.optimizer.warmup_steps, critic.micro_batch_size) == (1e-5, 0, 16)
 
 
+@pytest.mark.parametrize(
+    ("options", "thresholds", "reason"),
+    [
+        ("token_k1", "null", "must have one entry"),
+        ("geometric", "2", "none of verl's options"),
+        ("token_k3", "0.5_2.0", "takes one bound"),
+        ("token_k1", "0_2.0", "a positive bound"),
+    ],
+)
+def test_a_rejection_mask_that_verl_would_refuse_is_named(converted, options, thresholds, reason):
+    section = "algorithm.rollout_correction"
+    config, text, _ = converted(f"{BASE} {section}.rollout_rs={options} {section}.rollout_rs_threshold={thresholds}")
+    assert not config.algorithm.gap_masks
+    assert re.search(f"rollout_rs={options}: .*{reason}", text)
+
+
 @pytest.mark.parametrize("prefix", ["", "reward."])
 def test_rewards_by_their_old_and_new_names(converted, prefix):
     function = f"{prefix}custom_reward_function"

@@ -32,6 +32,7 @@ HEALTHY = {
         ({"actor/trained_samples": 0}, ["Nothing was learnt in steps 6 to 10", "rollout.samples_per_prompt"]),
         ({"response/truncated": 0.9}, ["were truncated", "rollout.max_new_tokens"]),
         ({"rollout/entropy": 0.01}, ["Entropy has collapsed", "algorithm.entropy_coef"]),
+        ({"rollout/masked_fraction": 0.9}, ["out of the loss", "algorithm.gap_masks"]),
         ({"rollout/logprob_gap": 0.3}, ["drifted apart", "model.dtype"]),
         ({"rollout/logprob_gap": 0.3, "rollout/staleness": 2}, []),
         ({"rollout/logprob_gap": 0.9, "rollout/staleness": 2}, ["drifted apart", "algorithm.max_staleness"]),

@@ -4,7 +4,7 @@ Users may rely on the names that the README and the manual show. The others are 
 as are `checks`, `storage` and `support`.
 """
 
-from rl_config.algorithm import GROUP_ADVANTAGES, LOSSES, AlgorithmConfig, algorithm_parts
+from rl_config.algorithm import GROUP_ADVANTAGES, LOSSES, AlgorithmConfig, GapMaskConfig, algorithm_parts
 from rl_config.backends import BACKENDS, ENTRY_POINTS, require_library
 from rl_config.checks.rules import require, with_sampler
 from rl_config.critic import critic_settings, has_critic
@@ -67,6 +67,7 @@ __all__ = [
     "DataConfig",
     "EngineConfig",
     "FsdpOptions",
+    "GapMaskConfig",
     "HubDataset",
     "JudgeConfig",
     "LocalSamplerOptions",

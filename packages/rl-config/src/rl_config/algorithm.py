@@ -1,6 +1,6 @@
 """The settings of `algorithm`, and the presets that fill in its parts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, replace
 from typing import Any, Literal
 
 from rl_config.fields import setting
@@ -27,6 +27,18 @@ ADVANTAGES = (*GROUP_ADVANTAGES, "remax", "reinforce_pp", "gae")
 LOSSES = ("ppo", "gspo", "cispo")
 OFFLINE = ("sft", "dpo")
 """The algorithms that train on responses that the data holds."""
+
+
+@dataclass(kw_only=True)
+class GapMaskConfig:
+    level: Literal["token", "seq-sum", "seq-mean", "seq-any"] = setting(
+        "token", "Masks a token by its own gap, or a sample by its tokens' sum, their mean, or any one of them."
+    )
+    measure: Literal["ratio", "k2", "k3"] = setting(
+        "ratio", "The trainer's probability over the sampler's, or an estimate of their KL."
+    )
+    high: float = setting(MISSING, "What measures more is masked.", above=0)
+    low: float | None = setting(None, "For `ratio`: what measures less is masked. Null: 1 over `high`.", at_least=0)
 
 
 @dataclass(kw_only=True)
@@ -63,6 +75,7 @@ class AlgorithmConfig:
         "auto", "Importance weights for the sampler's policy. `auto`: by `token` if `max_staleness` is above 0."
     )
     correction_cap: float = setting(2.0, "Those weights are truncated here.", at_least=1)
+    gap_masks: list[GapMaskConfig] = setting([], "Rules that mask what sampler and trainer disagree on too much.")
     teacher: str | None = setting(None, "A model to distil from, with the policy's vocabulary: an id or a folder.")
     teacher_coef: float = setting(1.0, "Weight of the teacher's log-ratio in each token's advantage.", above=0)
     teacher_trust_remote_code: bool = setting(False, "Allow the Python code that comes with the teacher to run.")

@@ -1,6 +1,6 @@
 """Refuses parts of an algorithm that contradict each other, or that nothing would read."""
 
-from rl_config.algorithm import ADVANTAGES, GROUP_ADVANTAGES, LOSSES, OFFLINE, algorithm_parts
+from rl_config.algorithm import ADVANTAGES, GROUP_ADVANTAGES, LOSSES, OFFLINE, GapMaskConfig, algorithm_parts
 from rl_config.errors import ConfigError
 from rl_config.keys import is_section, lookup, settings_of, walk
 from rl_config.schema import Config
@@ -89,6 +89,8 @@ def _check_online(config: Config) -> None:
             f"{cause} weighs tokens by the sampler's probabilities, which rollout.top_p and rollout.top_k would "
             "change. Use rollout.top_p=1 and rollout.top_k=0, or algorithm.correction=none."
         )
+    for index, mask in enumerate(parts.gap_masks):
+        _check_gap_mask(mask, f"algorithm.gap_masks.{index}")
 
     advantage, loss, gae = named("advantage"), named("loss"), parts.advantage == "gae"
     only_ppo = f"is only for algorithm.name=ppo or algorithm.advantage=gae, not {advantage}"
@@ -116,3 +118,15 @@ def _check_online(config: Config) -> None:
         used, problem = uses.get("critic." if key.startswith("critic.") else key, (True, ""))
         if not used and lookup(config, key) != setting.default():
             raise ConfigError(f"{key} {problem}.")
+
+
+def _check_gap_mask(mask: GapMaskConfig, key: str) -> None:
+    if mask.measure != "ratio":
+        if mask.low is not None:
+            raise ConfigError(f"{key}.low is only for {key}.measure=ratio. {mask.measure} is 0 at best.")
+        return
+    reason = "a ratio of 1, at which sampler and trainer agree"
+    if mask.high <= 1:
+        raise ConfigError(f"{key}.high={mask.high} must be above {reason}.")
+    if mask.low is not None and mask.low >= 1:
+        raise ConfigError(f"{key}.low={mask.low} must be below {reason}.")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_config import LOSSES, AlgorithmConfig, algorithm_parts
+from rl_config import LOSSES, AlgorithmConfig, GapMaskConfig, algorithm_parts
 from rl_controller import Batch
 from rl_engines import TokenOutputs
 from rl_trainer.algorithms.parts import call_part, episodes_of, over_policy_tokens, policy_tokens
@@ -51,11 +51,10 @@ def clipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, con
 
 
 def _gspo(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, starts: Tensor, mask: Tensor, config: Any
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, starts: Tensor, kept: Tensor, config: Any
 ) -> tuple[Tensor, Tensor]:
-    """Every token has its sequence's mean log-ratio as its value, and its own gradient."""
-    log_ratio = (logprobs - old_logprobs).detach()
-    mean = _sequence_sums(log_ratio, starts) / _sequence_sums(mask.to(log_ratio.dtype), starts).clamp(min=1)
+    """Every token has the mean log-ratio of its sequence's `kept` tokens as its value, and its own gradient."""
+    mean = _sequence_means((logprobs - old_logprobs).detach(), starts, kept)
     return clipped_loss(logprobs - logprobs.detach(), -mean, advantages, config)
 
 
@@ -75,6 +74,25 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: str = "k3") -
     return {"k1": log_ratio, "k2": log_ratio.square() / 2}[estimator]
 
 
+def _exceeds(rule: GapMaskConfig, drift: Tensor, starts: Tensor, mask: Tensor) -> Tensor:
+    """Whether the rule masks each token. `drift` is the trainer's log-prob minus the sampler's, and 0 off `mask`."""
+    drift = drift.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    if rule.measure == "ratio":
+        measured, high = drift, math.log(rule.high)
+        low = -high if rule.low is None else math.log(rule.low) if rule.low else -math.inf
+    else:
+        measured = drift.square() / 2 if rule.measure == "k2" else drift.expm1() - drift
+        low, high = -math.inf, rule.high
+    if rule.level == "seq-sum":
+        measured = _sequence_sums(measured, starts)
+    elif rule.level == "seq-mean":
+        measured = _sequence_means(measured, starts, mask)
+    beyond = (measured < low) | (measured > high)
+    if rule.level == "seq-any":
+        beyond = _sequence_sums(beyond.long(), starts) > 0
+    return beyond & mask
+
+
 def _exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
@@ -82,6 +100,12 @@ def _exp(log_ratio: Tensor) -> Tensor:
 def _sequence_sums(values: Tensor, starts: Tensor) -> Tensor:
     """For each token, the sum over its sequence. `starts` holds where each token's sequence starts."""
     return torch.zeros_like(values).index_add(0, starts, values)[starts]
+
+
+def _sequence_means(values: Tensor, starts: Tensor, mask: Tensor) -> Tensor:
+    """For each token, the mean over the tokens of its sequence that `mask` marks."""
+    counts = _sequence_sums(mask.to(values.dtype), starts).clamp(min=1)
+    return _sequence_sums(torch.where(mask, values, 0), starts) / counts
 
 
 def _sequence_starts(batch: Batch) -> Tensor:
@@ -96,7 +120,7 @@ class PolicyLoss:
 
     It reads the per-token columns `loss_mask`, `advantages`, `weights` and `sampler_logprobs`, and as `config` needs
     them `ref_logprobs` and `teacher_logprobs`. Without `old_logprobs`, the weights haven't changed in this step, so
-    the ratio is 1. Its metrics are sums over the tokens.
+    the ratio is 1. Its metrics are sums over the tokens, or for `masked_samples` over the rows.
     """
 
     config: AlgorithmConfig = field(default_factory=AlgorithmConfig)
@@ -131,8 +155,16 @@ class PolicyLoss:
             excess = old - column("teacher_logprobs")
             advantages, metrics["teacher_kl"] = advantages - config.teacher_coef * excess, excess.sum()
 
-        losses, clipped = self._token_losses(logprobs, old, advantages, starts, mask)
-        metrics["clipped"] = (clipped & mask).sum()
+        kept = mask
+        if config.gap_masks:
+            # The other tokens keep their weights, so no rank needs to know what another has masked.
+            masked = torch.stack([_exceeds(rule, drift, starts, mask) for rule in config.gap_masks]).any(0)
+            kept, weights = mask & ~masked, torch.where(masked, 0, weights)
+            by_sequence = torch.zeros_like(starts).index_add(0, starts, masked.long())
+            metrics |= {"masked": masked.sum(), "masked_samples": (by_sequence > 0).sum()}
+
+        losses, clipped = self._token_losses(logprobs, old, advantages, starts, mask, kept)
+        metrics["clipped"] = (clipped & kept).sum()
         if config.correction != "none":
             # The clip holds the policy near the step's first weights. This accounts for the sampler's being others.
             importance = _exp(drift if config.correction == "token" else _sequence_sums(drift, starts))
@@ -150,14 +182,14 @@ class PolicyLoss:
         return loss, metrics
 
     def _token_losses(
-        self, logprobs: Tensor, old: Tensor, advantages: Tensor, starts: Tensor, mask: Tensor
+        self, logprobs: Tensor, old: Tensor, advantages: Tensor, starts: Tensor, mask: Tensor, kept: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and whether it was clipped."""
+        """Each token's loss, and whether it was clipped. `kept` is `mask` without what `gap_masks` take out."""
         config = self.config
         if config.loss == "ppo":
             return clipped_loss(logprobs, old, advantages, config)
         if config.loss == "gspo":
-            return _gspo(logprobs, old, advantages, starts, mask, config)
+            return _gspo(logprobs, old, advantages, starts, kept, config)
         if config.loss == "cispo":
             return _cispo(logprobs, old, advantages, config)
 

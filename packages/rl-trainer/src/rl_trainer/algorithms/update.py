@@ -94,6 +94,8 @@ class Updater:
         means = {"logprob_gap": "rollout/logprob_gap"}
         if algorithm.correction != "none":
             means["capped"] = "rollout/capped_fraction"
+        if algorithm.gap_masks:
+            means["masked"] = "rollout/masked_fraction"
         if algorithm.entropy_coef:
             means["entropy"] = "actor/entropy"
         if algorithm.teacher:
@@ -102,7 +104,11 @@ class Updater:
             means["kl"] = "actor/kl"
         metrics = {name: totals[key] / max(totals["tokens"], 1) for key, name in means.items()}
         metrics["actor/clip_fraction"] = totals["clipped"] / token_passes
-        metrics["actor/trained_samples"] = sum(map(len, parts))
+        metrics["actor/trained_samples"] = samples = sum(map(len, parts))
+        if algorithm.gap_masks:
+            metrics["rollout/masked_sample_fraction"] = totals["masked_samples"] / max(
+                samples * algorithm.epochs_per_step, 1
+            )
         return metrics
 
     def _token_passes(self, parts: list[Batch]) -> int:

@@ -89,4 +89,9 @@ class Watch(Observer):
             limit, remedy = 0.5, "Lower algorithm.max_staleness or actor.optimizer.lr."
         if (gap := mean("rollout/logprob_gap")) > limit:
             faults["drift"] = f"Sampler and trainer have drifted apart by {gap:.2g} in log-prob {when}. {remedy}"
+        if (share := mean("rollout/masked_fraction")) > 0.5:
+            faults["masked"] = (
+                f"algorithm.gap_masks took {share:.0%} of the tokens {when} out of the loss. Widen its bounds, or "
+                "for a mixture of experts set algorithm.routing_replay=sampler."
+            )
         return faults

@@ -4,6 +4,7 @@ import re
 
 from rl_config import GROUP_ADVANTAGES
 from rl_trainer.commands.from_verl import tables
+from rl_trainer.commands.from_verl.correction import convert_correction
 from rl_trainer.commands.from_verl.state import Conversion, absolute_path, model_path
 from rl_trainer.commands.from_verl.tables import Key
 
@@ -20,8 +21,7 @@ def convert_algorithm(run: Conversion) -> None:
         if run.setting("algorithm.aggregation") not in ("auto", "seq-mean-token-mean"):
             run.refuse("actor.loss_agg_mode", "verl's GSPO loss too is always averaged as seq-mean-token-mean")
         run.ours["algorithm.aggregation"] = "seq-mean-token-mean"
-    if run.setting("algorithm.correction") != "auto":
-        run.carry({"algorithm.rollout_correction.rollout_is_threshold": Key("algorithm.correction_cap", 2.0)})
+    convert_correction(run)
     if run.get("algorithm.filter_groups.enable"):
         if (rounds := run.get("algorithm.filter_groups.max_num_gen_batches", 0)) <= 0:
             rounds = 10

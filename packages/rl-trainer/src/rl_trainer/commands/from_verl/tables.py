@@ -156,8 +156,10 @@ REASONS = {
     r"^ray_kwargs\.": "Ray is started for you, or joined at cluster.address",
     r"^trainer\.resume_": "a run resumes from its own folder if that has a checkpoint, and never from verl's",
     r"val_kwargs": "validation draws one sample for each prompt, at trainer.eval_temperature",
+    r"rollout_correction\.(bypass_mode|loss_type)": "the old log-probs are always the trainer's own",
+    r"calculate_log_probs": "the sampler's log-probs are always kept",
     r"reward_manager": "a reward's signature decides how it is called",
-    r"kl_(loss|ctrl|penalty)|lora_(rank|alpha)|ppo_m|rollout_is_threshold|clip_ratio_c|algorithm\.(gamma|lam)|critic_warmup"
+    r"kl_(loss|ctrl|penalty)|lora_(rank|alpha)|ppo_m|rollout_.s_threshold|clip_ratio_c|algorithm\.(gamma|lam)|critic_warmup"
     r"|cliprange_value|norm_adv|min_lr_ratio|overlong_buffer|max_resp_len": "it has no effect with the other settings",
     r"^rollout\.(enforce_eager|max_num_|enable_|free_cache|engine_kwargs|load_format|max_model_len)": (
         "it tunes one sampler; with rollout.backend=vllm, rollout.options takes vLLM's own settings"
