@@ -3,25 +3,49 @@
 import asyncio
 import heapq
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 import tiny
 from rl_config import ClusterConfig, ModelConfig, RolloutConfig
 from rl_controller.models import Device, load_model
 from rl_rollout import LocalSampler, Request, SamplingParams
-from rl_rollout.local.decoders import paged
+from rl_rollout.local.decoders import gathered, paged
+from rl_rollout.local.layout import Layout
 
 PARAMS = SamplingParams(max_new_tokens=20, temperature=0.6)
 
 
-def sampler_for(path, dtype="float32", cache_tokens=None, on_cpu=False, **options):
+class RunningAhead(gathered.GatheringRunner):
+    """Takes its steps as a GPU does, in bursts that the host sees late, so that the scheduler meets that on a CPU."""
+
+    burst_steps, bursts_ahead = 8, 1
+
+    def _decode(self, burst, ids):
+        drawn, layout = [], burst.layout
+        for step in ([index] for index in range(len(burst.draws))):
+            # An idle row must see something here, or its NaN would reach the scratch page.
+            prompt, own = layout.prompt.seen[step], np.maximum(layout.own.seen[step], 1)
+            readers = layout.prompt._replace(seen=prompt), layout.own._replace(seen=own)
+            single = Layout(layout.positions[step], layout.slots[step], *readers)
+            drawn.append(
+                super()._decode(replace(burst, layout=single, states=burst.states[step], draws=burst.draws[step]), ids)
+            )
+            ids = drawn[-1][0][0]
+        return [torch.cat(parts) for parts in zip(*drawn, strict=True)]
+
+
+def sampler_for(path, dtype="float32", cache_tokens=None, on_cpu=False, routes=False, **options):
     """On a GPU if there is one. A test that counts passes or steps asks for the CPU, which runs them singly."""
     device = Device.select(ClusterConfig(device="cpu")) if on_cpu else tiny.device()
     model = load_model(ModelConfig(path=path, dtype=dtype), device)
     fraction = cache_tokens and (cache_tokens + 0.5) * model.cache_values * 4 / model.device.memory_bytes
-    return LocalSampler(model, RolloutConfig(memory_fraction=fraction, options=options), tiny.tokenizer())
+    return LocalSampler(
+        model, RolloutConfig(memory_fraction=fraction, options=options), tiny.tokenizer(), routes=routes
+    )
 
 
 def sample(local, requests):
@@ -82,7 +106,7 @@ def assert_drawn_by_seed(path, requests, generations):
         assert generation.ids == [expected_token(own, request.params, rng.random()) for own in logits]
 
 
-def coming_and_going(local, seed, episodes, longest):
+def coming_and_going(local, seed, episodes, longest, routes=False):
     """Episodes of up to three turns, with all kinds of settings, that begin at any time. Some others are cancelled."""
     rng, done = random.Random(seed), []
     system = tiny.random_ids(rng, 18, 18)
@@ -94,13 +118,14 @@ def coming_and_going(local, seed, episodes, longest):
             await asyncio.sleep(0)
 
     async def episode(rng):
-        prompt, history = rng.choice(prompts), []
+        prompt, history, routed = rng.choice(prompts), [], 0
         for later in reversed(range(rng.choice([1, 1, 2, 3]))):
             await pause(rng, 6)
             settings = {"temperature": rng.choice([0.7, 1.0]), **rng.choice(cuts)}
-            params = SamplingParams(max_new_tokens=rng.randint(1, longest), **settings)
-            request = Request(prompt, params, rng.randrange(2**64), history, continues=later > 0)
+            params = SamplingParams(max_new_tokens=rng.randint(1, longest), routes=routes, **settings)
+            request = Request(prompt, params, rng.randrange(2**64), history, continues=later > 0, routes_from=routed)
             done.append((request, generation := await local.generate(request)))
+            routed += len(generation.routes) if routes else 0
             history = [*history, *generation.ids, *tiny.random_ids(rng, 0, 6)]
 
     async def abandoned(rng):

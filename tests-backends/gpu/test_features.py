@@ -90,6 +90,10 @@ def test_experts(train):
     train("algorithm={routing_replay: true, updates_per_step: 2}", family="qwen3-moe", **sizes)
 
 
+def test_the_samplers_routes(train):
+    train("algorithm.routing_replay=sampler", family="qwen3-moe", moe_intermediate_size=128)
+
+
 # These are large enough to be compiled. The recurrent ones fail without fla-core, since doing without is a warning.
 WIDE = {"intermediate_size": 512 if DRY else 16384}
 

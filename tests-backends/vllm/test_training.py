@@ -21,6 +21,8 @@ from rl_controller.ray import start_ray
 HARSH = ["trainer.steps=3", "trainer.prompts_per_step=6", "actor.optimizer.lr=2e-2", "rollout.temperature=0.8"]
 HARSH += [f"data.system_prompt={'a long opening, ' * 9}", "data.val=[]"]
 VLLM = "rollout.backend=vllm"
+# Routes that missed their tokens or layers would open a gap between sampler and trainer.
+ROUTES = "algorithm.routing_replay=sampler"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -70,7 +72,7 @@ def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt
         return len(set(completion))
 
     settings = ["actor.backend=megatron", "cluster.colocate=false", "rollout.options.max_num_seqs=2"]
-    settings += [f"model.path={tiny.model_path('glm')}"]
+    settings += [f"model.path={tiny.model_path('glm')}", ROUTES]
     assert_follows(run_project(project, *HARSH, VLLM, *settings, rewards=killing))
     assert "Replica 0 of rollout is down" in caplog.text
     assert "Restart 1" not in caplog.text
@@ -82,12 +84,12 @@ def test_latent_attention_follows_megatrons_lora_through_sleeps(project):
     # vLLM gives the latents' norms this epsilon too, and transformers always 1e-6.
     policy = tiny.save_model(project / "policy", "deepseek", rms_norm_eps=1e-6)
     layout = ["actor.backend=megatron", "actor.devices=2", "actor.parallel.expert=2", "rollout.devices=1"]
-    assert_follows(run_project(project, *HARSH, VLLM, *layout, f"model.path={policy}", "model.lora.rank=4"))
+    assert_follows(run_project(project, *HARSH, VLLM, ROUTES, *layout, f"model.path={policy}", "model.lora.rank=4"))
 
 
 def test_tensor_2_from_veomni_with_one_device_shared_and_one_apart(project):
     layout = ["actor.backend=veomni", "rollout.devices=2", "rollout.parallel.tensor=2"]
-    assert_follows(run_project(project, *HARSH, *layout))
+    assert_follows(run_project(project, *HARSH, ROUTES, *layout, f"model.path={tiny.model_path('qwen3-moe')}"))
 
 
 def test_a_standalone_reward_model_at_pipeline_2_and_data_2_gives_the_scores_of_transformers(project):

@@ -140,3 +140,15 @@ def test_a_lean_layer_that_gives_other_results_is_taken_out_again(monkeypatch):
     assert not engine.model.declined
     assert not any(isinstance(module, LeanLayer) for module in engine.model.module.modules())
     torch.testing.assert_close(engine.forward(batch).logprobs, wanted, atol=1e-5, rtol=0)
+
+
+def test_rows_with_routes_share_tokens_up_to_the_first_that_took_other_experts():
+    prompt, (engine, passes) = tiny.random_ids(random.Random(0), 40, 40), engine_and_passes(family="qwen3-moe")
+    batch = Batch.from_dict({"prompt_ids": [prompt] * 3, "response_ids": [[5, 6], [7, 8], [9, 10]]})
+    batch = batch.with_columns(**engine.forward(batch, routes=True).routes)
+    for row, place in (1, 39), (2, 30):
+        routes = batch.rows("prompt_routes")[row]
+        routes[place, 1] = (routes[place, 1] + 1) % 4
+    together = engine.forward(batch).logprobs
+    assert passes[-1] == 41 + 2 + 11
+    torch.testing.assert_close(together, torch.cat([engine.forward(batch[[row]]).logprobs for row in range(3)]))

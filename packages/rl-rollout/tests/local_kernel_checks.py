@@ -18,6 +18,7 @@ from rl_rollout.local.decoders import graphed, trial
 from rl_rollout.local.decoders.gathered import GatheringRunner
 from rl_rollout.local.kernels import attention, draw, work
 from rl_rollout.local.pages import PAGE
+from routes import assert_routes_match_transformers
 from sampling import (
     assert_drawn_by_seed,
     assert_matches_transformers,
@@ -59,7 +60,9 @@ def unchecked(monkeypatch):
     """Samplers take the kernels. The interpreter is slow, so it is spared the trial at load."""
     if not ON_GPU:
         monkeypatch.setattr(trial, "runs_triton", lambda model: True)
-        monkeypatch.setattr(trial, "_checked_triton", lambda model, rows: graphed.GraphRunner(model, rows, False))
+        monkeypatch.setattr(
+            trial, "_checked_triton", lambda model, rows, recorder: graphed.GraphRunner(model, rows, False, recorder)
+        )
 
 
 def assert_on_kernels(local):
@@ -73,8 +76,11 @@ def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, unchec
     monkeypatch.setattr(work, "_SHORTEST_SHARE", 8)
     monkeypatch.setattr(graphed, "_TABLE_ENTRIES", 4)
     monkeypatch.setattr(graphed, "bucket_of", lambda rows: rows + rows % 2)
-    local = sampler_for(path, cache_tokens=(30 if ON_GPU else 6) * PAGE)
-    requests, generations = coming_and_going(local, seed, *((60, 60) if ON_GPU else (4, 20)))
+    routes = family == "stored-buffer"
+    local = sampler_for(path, cache_tokens=(30 if ON_GPU else 6) * PAGE, routes=routes)
+    requests, generations = coming_and_going(local, seed, *((60, 60) if ON_GPU else (4, 20)), routes=routes)
+    if routes:
+        assert_routes_match_transformers(tiny.reference(path), requests, generations)
     assert_matches_transformers(path, requests, generations)
     assert_drawn_by_seed(path, requests, generations)
     assert set_aside

@@ -26,6 +26,7 @@ from rl_rollout.local.decoders.layers import CompiledLayers
 from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.endings import Endings
 from rl_rollout.local.kernels import attention, draw, recurrence
+from rl_rollout.local.routes import RouteRecorder
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Seats
 from sampling import assert_matches_transformers, mixed_requests, sample, sampler_for
@@ -162,6 +163,7 @@ class Trace(TorchDispatchMode):
 def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch, launches, family, kernels):
     """A read by the host raises on meta tensors. Equal traces mean that one step's graph can stand for all."""
     model = load_model(ModelConfig(path=tiny.model_path(family), dtype="bfloat16"), tiny.device())
+    recorder = RouteRecorder(model) if family == "qwen3-moe" else None
     model.module.to("meta")
     model.device = replace(model.device, place=torch.device("meta"))
     traces, run = [], graphed.Step.run
@@ -176,7 +178,8 @@ def test_a_step_reads_nothing_back_and_is_the_same_whatever_its_rows(monkeypatch
 
     monkeypatch.setattr(graphed.Step, "run", traced)
     monkeypatch.setattr("rl_rollout.local.decoders.runner.Drawn", drawn)
-    runner = graphed.GraphRunner(model, max_rows=8, compiles=False)
+    monkeypatch.setattr(graphed.GraphRunner, "_note", lambda *_: None)
+    runner = graphed.GraphRunner(model, max_rows=8, compiles=False, recorder=recorder)
     for shapes in ([(3, 9), (3, 2)], [(40, 3), (1, 10), (150, 2), (150, 1)]):
         waiting, decoder = Waiting(), PagedDecoder(runner, Seats(Endings(tiny.VOCAB, frozenset(), None)), 2**20)
         for length, limit in shapes:

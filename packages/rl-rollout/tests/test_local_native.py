@@ -17,6 +17,7 @@ from rl_rollout.local.layout import Layout
 from rl_rollout.local.native import library
 from rl_rollout.local.native.runner import NativeRunner
 from rl_rollout.local.pages import PAGE
+from routes import assert_routes_match_transformers
 from sampling import assert_drawn_by_seed, assert_matches_transformers, coming_and_going, crowd, sample, sampler_for
 
 SIZES = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32, "num_attention_heads": 6, "initializer_range": 0.1}
@@ -43,7 +44,11 @@ def native_sampler(path, *arguments, **options):
 @pytest.mark.parametrize(("seed", "family"), [*enumerate(["qwen2", "qwen3", "qwen3-moe", "logit-scale"])])
 def test_rows_that_leave_enter_continue_and_run_out_of_pages(tmp_path, monkeypatch, seed, family):
     path, set_aside = tiny.save_model(tmp_path, family, **SIZES), crowd(monkeypatch)
-    requests, generations = coming_and_going(native_sampler(path, cache_tokens=14 * PAGE), seed, 16, longest=40)
+    routes = family == "qwen3-moe"
+    local = native_sampler(path, cache_tokens=14 * PAGE, routes=routes)
+    requests, generations = coming_and_going(local, seed, 16, longest=40, routes=routes)
+    if routes:
+        assert_routes_match_transformers(tiny.reference(path), requests, generations)
     assert_matches_transformers(path, requests, generations)
     assert_drawn_by_seed(path, requests, generations)
     assert set_aside

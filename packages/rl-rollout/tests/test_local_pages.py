@@ -5,18 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from transformers import masking_utils
 
 import tiny
 from rl_rollout import Request, SamplingParams
 from rl_rollout.local import sampler
 from rl_rollout.local.decoders import gathered
-from rl_rollout.local.layout import Layout
 from rl_rollout.local.pages import PAGE
 from rl_rollout.local.pools import Pool
 from sampling import (
     PARAMS,
+    RunningAhead,
     assert_drawn_by_seed,
     assert_matches_transformers,
     coming_and_going,
@@ -26,25 +25,6 @@ from sampling import (
     sample,
     sampler_for,
 )
-
-
-class RunningAhead(gathered.GatheringRunner):
-    """Takes its steps as a GPU does, in bursts that the host sees late, so that the scheduler meets that on a CPU."""
-
-    burst_steps, bursts_ahead = 8, 1
-
-    def _decode(self, burst, ids):
-        drawn, layout = [], burst.layout
-        for step in ([index] for index in range(len(burst.draws))):
-            # An idle row must see something here, or its NaN would reach the scratch page.
-            prompt, own = layout.prompt.seen[step], np.maximum(layout.own.seen[step], 1)
-            readers = layout.prompt._replace(seen=prompt), layout.own._replace(seen=own)
-            single = Layout(layout.positions[step], layout.slots[step], *readers)
-            drawn.append(
-                super()._decode(replace(burst, layout=single, states=burst.states[step], draws=burst.draws[step]), ids)
-            )
-            ids = drawn[-1][0][0]
-        return [torch.cat(parts) for parts in zip(*drawn, strict=True)]
 
 
 @pytest.mark.parametrize("seed", range(12))

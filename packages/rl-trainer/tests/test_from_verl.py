@@ -102,7 +102,7 @@ def test_a_ppo_line_gives_the_critic_its_own_defaults(converted):
         ("token_k1", "null", "must have one entry"),
         ("geometric", "2", "none of verl's options"),
         ("token_k3", "0.5_2.0", "takes one bound"),
-        ("token_k1", "0_2.0", "a positive bound"),
+        ("token_k1", "0.0_2.0", "a positive bound"),
     ],
 )
 def test_a_rejection_mask_that_verl_would_refuse_is_named(converted, options, thresholds, reason):
@@ -144,6 +144,7 @@ def test_rewards_by_their_old_and_new_names(converted, prefix):
         ),
         ("ARR.rollout.multi_turn.tool_config_path=/t.yaml", {"rollout.tools": ["/t.yaml"]}),
         ("ARR.rollout.multi_turn.tool_config_path=/t.yaml ARR.rollout.multi_turn.enable=False", {"rollout.tools": []}),
+        ("ARR.actor.megatron.router_replay.mode=R3", {"algorithm.routing_replay": "sampler"}),
         ("ARR.actor.policy_loss.loss_mode=cispo ARR.actor.clip_ratio_low=10", {"algorithm.clip_low": 1}),
         (
             "ARR.actor.policy_loss.loss_mode=gspo ARR.actor.loss_agg_mode=token-mean",

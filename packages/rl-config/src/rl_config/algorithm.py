@@ -79,7 +79,9 @@ class AlgorithmConfig:
     teacher: str | None = setting(None, "A model to distil from, with the policy's vocabulary: an id or a folder.")
     teacher_coef: float = setting(1.0, "Weight of the teacher's log-ratio in each token's advantage.", above=0)
     teacher_trust_remote_code: bool = setting(False, "Allow the Python code that comes with the teacher to run.")
-    routing_replay: bool = setting(False, "Updates use the experts that were chosen for the old log-probs.")
+    routing_replay: bool | Literal["sampler"] = setting(
+        False, "Updates use the experts that the `sampler` chose, or with `true` those of the old log-probs' pass."
+    )
     beta: float = setting(
         0.1, "For `dpo`: the scale of the log-ratios. Higher stays nearer the initial model.", above=0
     )

@@ -7,7 +7,7 @@ from typing import Any
 from rl_config.errors import ConfigError
 from rl_config.sections.local_sampler import LocalSamplerOptions
 from rl_config.sections.parallel import ParallelConfig
-from rl_config.sections.vllm import check_vllm_options, check_vllm_temperature
+from rl_config.sections.vllm import check_vllm_options, check_vllm_routes, check_vllm_temperature
 from rl_config.values import parse_options
 
 SAMPLER_ENTRY_POINTS = "rl_rollout.backends"
@@ -17,6 +17,10 @@ SAMPLER_ENTRY_POINTS = "rl_rollout.backends"
 def _refuse_options(options: Mapping[str, Any], parallel: ParallelConfig, key: str) -> None:
     if options:
         raise ConfigError(f"{key}.options.{min(options)} can't apply: this {key}.backend takes no options.")
+
+
+def _accept_routes(options: Mapping[str, Any], parallel: ParallelConfig, key: str) -> None:
+    pass
 
 
 def _accept_temperature(temperature: float, key: str) -> None:
@@ -41,6 +45,8 @@ class SamplerCapabilities:
     """A prompt may have images and videos."""
     streams: bool = False
     """It calls a request's `on_ids`. Otherwise an agent that asks for a stream gets each reply in one piece."""
+    returns_routes: bool = False
+    """Started with `serving.routes`, it tells which experts each token took, as `Generation.routes`."""
     classifies: bool = False
     """It serves sequence classifiers too. Otherwise transformers does."""
     preallocates_cache: bool = False
@@ -53,6 +59,8 @@ class SamplerCapabilities:
     """Given `options`, `parallel` and their section's key, raises a `ConfigError` for what it can't honour."""
     check_temperature: Callable[[float, str], None] = _accept_temperature
     """The same for a temperature and its key."""
+    check_routes: Callable[[Mapping[str, Any], ParallelConfig, str], None] = _accept_routes
+    """As `check_options`, for what keeps it from returning routes."""
 
 
 def _check_local_options(options: Mapping[str, Any], parallel: ParallelConfig, key: str) -> None:
@@ -66,6 +74,7 @@ SAMPLERS = {
         sleeps=True,
         takes_media=True,
         streams=True,
+        returns_routes=True,
         frees_behind_windows=True,
         check_options=_check_local_options,
     ),
@@ -74,11 +83,13 @@ SAMPLERS = {
         splits_replicas=True,
         takes_media=True,
         streams=True,
+        returns_routes=True,
         classifies=True,
         preallocates_cache=True,
         library="vllm",
         check_options=check_vllm_options,
         check_temperature=check_vllm_temperature,
+        check_routes=check_vllm_routes,
     ),
     # A server that takes weight updates is vLLM too.
     "external": SamplerCapabilities(external=True, check_temperature=check_vllm_temperature),

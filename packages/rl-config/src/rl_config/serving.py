@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from rl_config.errors import ConfigError
+from rl_config.roles import has_sampler
 from rl_config.samplers import (
     DEFAULT_SAMPLER,
     GPU_SAMPLER,
@@ -36,15 +37,20 @@ class Serving:
     options: dict[str, Any]
     devices: int | None = None
     """None: as many as the actor has."""
+    routes: bool = False
+    """Whether requests may ask which experts their tokens took."""
 
     @classmethod
-    def for_sampler(cls, model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig) -> "Serving":
+    def for_sampler(
+        cls, model: ModelConfig, rollout: RolloutConfig, cluster: ClusterConfig, routes: bool = False
+    ) -> "Serving":
         return cls(
             backend=_sampler_backend(model, rollout, cluster, _seems_cuda(cluster)),
             model=replace(model, lora=LoraConfig()),
             parallel=rollout.parallel,
             options=rollout.options,
             devices=rollout.devices or None,
+            routes=routes,
         )
 
     @property
@@ -66,7 +72,8 @@ class Serving:
 
 
 def sampler_of(config: Config) -> Serving:
-    return Serving.for_sampler(config.model, config.rollout, config.cluster)
+    routes = config.algorithm.routing_replay == "sampler" and has_sampler(config)
+    return Serving.for_sampler(config.model, config.rollout, config.cluster, routes)
 
 
 def sampler_on(config: Config, *, cuda: bool, installed: bool = False) -> str:
@@ -116,6 +123,14 @@ def check_serving(serving: Serving, actor_devices: int) -> None:
                 f"To split one, use {key}.backend={samplers_with('splits_replicas')}."
             )
     capabilities.check_options(serving.options, parallel, key)
+    if serving.routes:
+        if not capabilities.returns_routes:
+            raise ConfigError(
+                f"algorithm.routing_replay=sampler needs the experts that each token took, which "
+                f"{key}.backend={serving.backend} doesn't return. Use {key}.backend={samplers_with('returns_routes')}, "
+                "or algorithm.routing_replay=true for the trainer's own."
+            )
+        capabilities.check_routes(serving.options, parallel, key)
 
 
 def check_servers(rollout: RolloutConfig, sampler: Serving) -> None:

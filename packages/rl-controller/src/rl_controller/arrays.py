@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+Routes = NDArray[np.uint8] | NDArray[np.int16]
+"""The experts that tokens took, as [tokens, layers with experts, chosen]. It is int16 with over 256 experts."""
+
 
 class PerToken[T]:
     """A dataclass field that takes a list or an array, and reads as a list.

@@ -10,9 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rl_controller.arrays import PerToken, array_of
+from rl_controller.arrays import PerToken, Routes, array_of
 from rl_controller.columns import join_rows, ragged
 from rl_controller.media import Media
+
+ROUTES = ("prompt_routes", "response_routes")
+"""The columns of a batch that hold its tokens' experts."""
 
 
 @dataclass(kw_only=True)
@@ -35,9 +38,11 @@ class Trajectory:
     row: Mapping[str, Any] = field(default_factory=dict)
     """The data set row that the prompt came from."""
     columns: dict[str, Sequence[Any]] = field(default_factory=dict)
-    """Further values per response token, such as expert routes or a teacher's log-probabilities."""
+    """Further values per response token, such as a teacher's log-probabilities."""
     media: Media | None = None
     """The prompt's images and videos."""
+    routes: Routes | None = field(default=None, compare=False)
+    """The sampler's, for the prompt and the response but for its last token, which the model never reads."""
 
     def __post_init__(self) -> None:
         tokens = len(self.id_array)
@@ -45,6 +50,8 @@ class Trajectory:
         for name, values in built_in + list(self.columns.items()):
             if len(values) != tokens:
                 raise ValueError(f"{name!r} has {len(values)} values for {tokens} response tokens")
+        if self.routes is not None and len(self.routes) != (read := len(self.prompt_ids) + max(tokens - 1, 0)):
+            raise ValueError(f"'routes' has {len(self.routes)} values for the {read} tokens that the model reads")
         # A span may be empty: a request can be interrupted before it yields a token.
         starts = [start for start, _ in self.versions]
         if starts != sorted(starts) or not all(0 <= start <= tokens for start in starts):
@@ -78,6 +85,15 @@ def _prompt_arrays(rows: Sequence[Trajectory]) -> list[NDArray[np.int64]]:
     return arrays
 
 
+def _route_columns(rows: Sequence[Trajectory]) -> dict[str, Tensor]:
+    parts = [np.split(t.routes, [len(t.prompt_ids)]) for t in rows if t.routes is not None]
+    if not parts:
+        return {}
+    if len(parts) < len(rows):
+        raise ValueError("'routes' is missing from some trajectories")
+    return {name: ragged(name, column) for name, column in zip(ROUTES, zip(*parts, strict=True), strict=True)}
+
+
 def columns_of(rows: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str, list[Any]], dict[str, Tensor]]:
     """Their tensors and objects by row, and their values by response token."""
     tensors = {
@@ -86,6 +102,7 @@ def columns_of(rows: Sequence[Trajectory]) -> tuple[dict[str, Tensor], dict[str,
         "group_id": torch.tensor([t.group_id for t in rows], dtype=torch.int64),
         "episode_id": torch.tensor([t.episode_id for t in rows], dtype=torch.int64),
         "truncated": torch.tensor([t.truncated for t in rows], dtype=torch.bool),
+        **_route_columns(rows),
     }
     objects: dict[str, list[Any]] = {"row": [t.row for t in rows], "versions": [t.versions for t in rows]}
     if any(t.media for t in rows):

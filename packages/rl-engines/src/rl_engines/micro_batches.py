@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from rl_controller import Batch
 from rl_controller.media import WORTH_SHARING, Media
+from rl_controller.trajectory import ROUTES
 from rl_engines.world import World
 
-ROUTES = ("prompt_routes", "response_routes")
 _ID = np.dtype(">u4")
 """With the high byte first, rows sort as bytes in the order of their ids."""
 
@@ -34,6 +34,8 @@ class Sequence:
     response_routes: bytes = b""
     group: int | None = field(default=None, compare=False)
     """Set if the batch asks for whole groups. Rows with the same number are in one pass."""
+    tree: int = 0
+    """Rows share tokens only if they have the same."""
 
     @classmethod
     def of(cls, prompt: ArrayLike, response: ArrayLike) -> "Sequence":
@@ -58,16 +60,29 @@ class Sequence:
         return self.prompt_length + max(len(self.mask) - 1, 0)
 
     @cached_property
-    def root(self) -> tuple[str, bytes, bytes]:
-        """What rows must have in common to share any token. With pictures or routes, that is the whole prompt."""
-        digest = self.media.digest if self.media else ""
-        whole = self.prompt_length if digest or self.prompt_routes else 0
-        return digest, self.prompt_routes, self.tokens[: whole * _ID.itemsize]
+    def keys(self) -> bytes:
+        """What a shared token must have in common, for each token that the model reads: its id, and any routes."""
+        ids = self.tokens[: self.length * _ID.itemsize]
+        if not self.prompt_routes:
+            return ids
+        parts = ids, self.prompt_routes + self.response_routes
+        return np.hstack([np.frombuffer(part, np.uint8).reshape(self.length, -1) for part in parts]).tobytes()
+
+    @property
+    def key_bytes(self) -> int:
+        return len(self.keys) // self.length
 
     @cached_property
-    def order(self) -> tuple[tuple[str, bytes, bytes], bytes]:
+    def root(self) -> tuple[int, str, bytes]:
+        """What rows must have in common to share any token. With pictures, that is the whole prompt."""
+        if not self.media:
+            return self.tree, "", b""
+        return self.tree, self.media.digest, self.keys[: self.prompt_length * self.key_bytes]
+
+    @cached_property
+    def order(self) -> tuple[tuple[int, str, bytes], bytes]:
         """Sorted by this, rows with a common prefix are neighbours."""
-        return self.root, self.tokens[: self.length * _ID.itemsize]
+        return self.root, self.keys
 
 
 FILLER = Sequence.of([0], [0])
@@ -128,16 +143,17 @@ def as_tree(sequences: Iterable[Sequence]) -> Iterator[tuple[Sequence, int]]:
 def _shared_length(before: Sequence | None, sequence: Sequence) -> int:
     common, prompt = 0, sequence.prompt_length
     if before and before.root == sequence.root:
-        # Rounding can have routed the same tokens differently in two responses.
-        common = prompt if sequence.prompt_routes else _common_length(before, sequence)
+        common = _common_length(before, sequence)
     surely = prompt if common >= prompt else 0
     return common if common - surely >= WORTH_SHARING else surely
 
 
 def _common_length(first: Sequence, second: Sequence) -> int:
-    length = min(first.length, second.length)
-    differs = first.ids[:length] != second.ids[:length]
-    return place if differs[place := int(differs.argmax())] else length
+    """Rounding can have routed the same token differently in two rows, which then part there."""
+    size = min(len(first.keys), len(second.keys))
+    differs = np.frombuffer(first.keys, np.uint8, size) != np.frombuffer(second.keys, np.uint8, size)
+    place = int(differs.argmax())
+    return (place if differs[place] else size) // first.key_bytes
 
 
 def packed_tokens(sequences: Iterable[Sequence]) -> int:

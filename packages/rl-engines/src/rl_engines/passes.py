@@ -16,13 +16,14 @@ from torch import Tensor
 from rl_config import EngineConfig, ModelConfig
 from rl_controller import Batch
 from rl_controller.models import Device, ModelInfo, dropped_towers, load_info
+from rl_controller.trajectory import ROUTES
 from rl_engines import lora
 from rl_engines.base import Engine, LossFunction, TokenOutputs, checked_loss
 from rl_engines.checkpoint import WEIGHTS, Piece, SavedPieces
 from rl_engines.export import write_checkpoint_as_model
 from rl_engines.head import Head
 from rl_engines.kernels import Kernels
-from rl_engines.micro_batches import FILLER, ROUTES, Sequence, sequences_of
+from rl_engines.micro_batches import FILLER, Sequence, sequences_of
 from rl_engines.offload import Stash
 from rl_engines.routers import Routers
 from rl_engines.routing import Routing

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_controller import Batch, columns
+from rl_controller.trajectory import ROUTES
 from rl_engines.inputs import Inputs
-from rl_engines.micro_batches import ROUTES, Sequence
+from rl_engines.micro_batches import Sequence
 from rl_engines.routers import Routers
 from rl_engines.transfer import send
 

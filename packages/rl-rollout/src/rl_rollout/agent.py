@@ -137,4 +137,5 @@ async def single_turn(
         episode_id=episode_id,
         row=row or {},
         media=request.media,
+        routes=generation.routes,
     )

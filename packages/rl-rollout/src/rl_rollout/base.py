@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rl_config import RolloutConfig
 from rl_controller import PerToken, array_of
+from rl_controller.arrays import Routes
 from rl_controller.media import Media
 
 REPORT_SECONDS = 0.02
@@ -33,6 +34,8 @@ class SamplingParams:
     """Tokens less likely than this share of the likeliest one are left out."""
     stop: tuple[str, ...] = ()
     """Strings that end a sample, with the token that completes one. Those of special tokens count too."""
+    routes: bool = False
+    """Whether the result tells which experts each token took. The sampler must have been opened with `routes`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_new_tokens, Integral) or self.max_new_tokens < 1:
@@ -81,6 +84,8 @@ class Request:
 
     It changes no token. The last ids come only with the result, and all of them on a backend that can't stream.
     """
+    routes_from: int = 0
+    """With `params.routes`: how many of the first ids, of the prompt and then `history`, have their routes already."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,11 @@ class Generation:
     """`abort` comes only from a sampler whose `abort` was called, and may have no ids."""
     versions: list[tuple[int, int]]  # type: ignore[misc]
     """For each span of `ids`: where it starts, and the version of the weights that sampled it."""
+    routes: Routes | None = field(default=None, compare=False)
+    """If it was asked for and there are ids: of the prompt, the history and `ids[:-1]`, from `routes_from` on.
+
+    A token that was computed twice, as after a preemption, has the routes with which it predicted the next.
+    """
 
     @property
     def id_array(self) -> NDArray[np.int64]:
@@ -116,3 +126,13 @@ class Sampler(Protocol):
         For a prompt with media, pass its `prompt_key`.
         """
         return nullcontext()
+
+
+def check_routes(request: Request, records: bool) -> None:
+    """Refuses a request for routes that a sampler can't answer. `records` says whether it was opened with `routes`."""
+    if not request.params.routes:
+        return
+    if not records:
+        raise ValueError("A request asks for routes, but the sampler wasn't opened with routes=True.")
+    if not 0 <= request.routes_from < (length := len(request.prompt_ids) + len(request.history)):
+        raise ValueError(f"routes_from={request.routes_from} must be a place in the request's {length} ids.")

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from rl_config import ConfigError, Serving
 from rl_controller.models import load_skeleton
 from rl_controller.replicas import ReplicaDown, ReplicaSet
-from rl_rollout.base import Generation, Request
+from rl_rollout.base import Generation, Request, check_routes
 from rl_rollout.routed import RoutedSampler
 from rl_rollout.weights import checked_weights
 
@@ -37,7 +37,7 @@ class ManagedSampler(RoutedSampler):
     def __init__(self, serving: Serving, replicas: ReplicaSet[Any], delivery: Delivery | None) -> None:
         super().__init__(replicas)
         self.backend, self.capabilities = serving.backend, serving.capabilities
-        self._model, self._delivery = serving.model, delivery
+        self._model, self._records_routes, self._delivery = serving.model, serving.routes, delivery
         self._asleep = False
         self._has_weights = True
         self._changing = asyncio.Lock()
@@ -47,6 +47,7 @@ class ManagedSampler(RoutedSampler):
             raise RuntimeError(f"The sampler is asleep, and needs {'wake' if self._has_weights else 'load_weights'}.")
         if request.media and not self.capabilities.takes_media:
             raise ValueError(f"A prompt has pictures, and rollout.backend={self.backend} takes only text.")
+        check_routes(request, self._records_routes)
         return await super().generate(request)
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:

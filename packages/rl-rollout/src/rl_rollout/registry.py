@@ -63,6 +63,7 @@ class SamplerRegistry:
         cluster: ClusterConfig | None = None,
         *,
         weights_folder: str | os.PathLike[str] | None = None,
+        routes: bool = False,
     ) -> AsyncIterator[ManagedSampler]:
         """Starts the sampler that `config.backend` names, with the weights of `model`, and ends it afterwards.
 
@@ -72,12 +73,13 @@ class SamplerRegistry:
             cluster: The kind of device, and a Ray cluster to use instead of this machine.
             weights_folder: Where weights are written for external servers, which must see it under the same path.
                 Without it they are only sampled from. The other backends need no files.
+            routes: Whether requests may ask which experts their tokens took, with `SamplingParams.routes`.
         """
         config = parse_options(RolloutConfig, asdict(config or RolloutConfig()), "rollout")
         cluster = cluster or ClusterConfig()
         if not model.path:
             raise ConfigError("model.path is required.")
-        serving = Serving.for_sampler(model, config, cluster)
+        serving = Serving.for_sampler(model, config, cluster, routes)
         check_servers(config, serving)
         check_serving(serving, actor_devices=serving.replica_size)
         cls.check(serving)

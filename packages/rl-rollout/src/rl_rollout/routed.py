@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_controller.arrays import Routes
 from rl_controller.media import prompt_key
 from rl_controller.replicas import ReplicaSet
 from rl_rollout.agent import derive_seed
@@ -29,6 +30,7 @@ class RoutedSampler:
     async def generate(self, request: Request) -> Generation:
         ids, logprobs = np.empty(0, np.int64), np.empty(0, np.float32)
         versions: list[tuple[int, int]] = []
+        routes: Routes | None = None
         on_ids = request.on_ids
         if on_ids:
             # A function can't go to a replica's process, so the replica set brings its calls back.
@@ -45,13 +47,19 @@ class RoutedSampler:
                 return part
             versions += [(len(ids) + start, version) for start, version in part.versions if len(part.id_array)]
             ids, logprobs = np.concatenate([ids, part.id_array]), np.concatenate([logprobs, part.logprob_array])
+            if request.params.routes and len(part.id_array):
+                if part.routes is None:
+                    raise RuntimeError("The sampler's backend declares returns_routes, but a sample came without any.")
+                routes = part.routes if routes is None else np.concatenate([routes, part.routes])
             if part.finish_reason != "abort":
-                return Generation(ids, logprobs, part.finish_reason, versions)
+                return Generation(ids, logprobs, part.finish_reason, versions, routes)
             if not (left := request.params.max_new_tokens - len(ids)):
-                return Generation(ids, logprobs, "length", versions)
+                return Generation(ids, logprobs, "length", versions, routes)
             if on_ids:
                 on_ids(len(ids) - len(part.id_array), part.id_array.tolist())
             if len(ids):
                 params, seed = replace(request.params, max_new_tokens=left), derive_seed(request.seed, len(ids))
                 history, resumed = [*request.history, *ids.tolist()], request.resumed + len(ids)
                 rest = replace(request, params=params, seed=seed, history=history, resumed=resumed)
+                if routes is not None:
+                    rest = replace(rest, routes_from=request.routes_from + len(routes))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.model_executor.layers import utils as layers
@@ -12,9 +11,11 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedE
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
+from vllm.v1.worker.cpu import standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_vllm_cpu import kernels
+from rl_vllm_cpu.routes import RoutedRunner
 
 _MOST_CACHE_BYTES = 2**30
 
@@ -27,6 +28,7 @@ CPUUnquantizedExperts.output_alignment = 1
 CPUUnquantizedExperts.process_weights_after_loading = lambda *_: None
 CPUUnquantizedExperts.apply = staticmethod(kernels.experts)
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = kernels.gather_uneven, kernels.scatter_uneven
+standalone_model_runner.StandaloneCPUModelRunner = RoutedRunner
 layers.check_cpu_sgl_kernel = lambda *_: False
 # A process that waits for a message would spin for a second, on a core that the sender needs.
 SpinCondition.__init__.__defaults__ = (0,)

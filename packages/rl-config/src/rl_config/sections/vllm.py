@@ -48,6 +48,15 @@ def check_vllm_options(options: Mapping[str, Any], parallel: ParallelConfig, key
             raise ConfigError(f"{key}.options.{_VLLM_NAMES[name]} is vLLM's name for {key}.options.{name}. Give one.")
 
 
+def check_vllm_routes(options: Mapping[str, Any], parallel: ParallelConfig, key: str) -> None:
+    refusal = "is not available with algorithm.routing_replay=sampler: vLLM returns no routes then."
+    if parallel.pipeline > 1:
+        raise ConfigError(f"{key}.parallel.pipeline={parallel.pipeline} {refusal} Use {key}.parallel.tensor.")
+    for name in ("enable_prefix_caching", "enable_return_routed_experts"):
+        if options.get(name) is False:
+            raise ConfigError(f"{key}.options.{name}=false {refusal}")
+
+
 def vllm_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options as vLLM's engine arguments."""
     arguments = {name: value for name, value in options.items() if name not in _VLLM_NAMES}

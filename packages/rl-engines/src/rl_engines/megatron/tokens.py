@@ -42,8 +42,7 @@ class TokenLayout:
         if not self.packed:
             return cut_padded(sequences, budget)
         if self.ring:
-            # Routes that differ keep rows from being counted as sharing anything.
-            sequences = [replace(s, prompt_routes=row.to_bytes(4)) for row, s in enumerate(sequences)]
+            sequences = [replace(s, tree=row) for row, s in enumerate(sequences)]
         return cut_packed(sequences, budget, enough)
 
     def tokens(self, sequences: list[Sequence]) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_controller import Trajectory
+from rl_controller.arrays import Routes
 from rl_rollout.agent import Rollout, Task, derive_seed
 from rl_rollout.base import Generation, Request, SamplingParams
 from rl_rollout.hosts.failure import Failure
@@ -23,6 +24,7 @@ class Transcript:
         self._masks: list[NDArray[np.bool_]] = []
         self._logprobs: list[NDArray[np.float32]] = []
         self._versions: list[tuple[int, int]] = []
+        self._routes: list[Routes] = []
         self.cut = False
         """Whether a limit ended the last turn."""
 
@@ -39,7 +41,8 @@ class Transcript:
             return None
         params = replace(params, max_new_tokens=min(room, at_most or room))
         seed, history = derive_seed(self._task.seed, turn), self._ids.tolist() + observation
-        return Request(self._prompt_ids, params, seed, history, continues, self._task.media)
+        routed = sum(map(len, self._routes))
+        return Request(self._prompt_ids, params, seed, history, continues, self._task.media, routes_from=routed)
 
     def add(self, observation: list[int], generation: Generation) -> None:
         start, shown = len(self._ids) + len(observation), len(observation)
@@ -47,6 +50,8 @@ class Transcript:
         self._ids = np.concatenate([self._ids, np.asarray(observation, np.int64), generation.id_array])
         self._masks.append(np.arange(shown + len(generation.id_array)) >= shown)
         self._logprobs += [np.zeros(shown, np.float32), generation.logprob_array]
+        if generation.routes is not None:
+            self._routes.append(generation.routes)
         self.cut = generation.finish_reason != "stop"
 
     def trajectory(self, truncated: bool) -> Trajectory:
@@ -62,6 +67,7 @@ class Transcript:
             episode_id=self._task.episode_id,
             row=self._task.row,
             media=self._task.media,
+            routes=np.concatenate(self._routes) if self._routes else None,
         )
 
 

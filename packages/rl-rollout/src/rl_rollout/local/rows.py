@@ -23,6 +23,8 @@ class Row:
     continues: bool = False
     resumed: Ids = ()
     """The start of this same sample, drawn before an abort. A stop string may start there."""
+    routes_from: int | None = None
+    """The first place, in the prompt and what follows it, whose routes are wanted. None: none are."""
 
 
 class Waiting:

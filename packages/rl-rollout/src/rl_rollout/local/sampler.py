@@ -15,13 +15,14 @@ from transformers import PreTrainedTokenizerBase
 from rl_config import ConfigError, LocalSamplerOptions, RolloutConfig, parse_options
 from rl_controller.media import KINDS, prompt_key
 from rl_controller.models import CausalLM
-from rl_rollout.base import REPORT_SECONDS, Generation, Request
+from rl_rollout.base import REPORT_SECONDS, Generation, Request, check_routes
 from rl_rollout.local.decoders.base import Decoder
 from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.decoders.plain import PlainDecoder, fastest_correct_mode
 from rl_rollout.local.decoders.runner import Runner
 from rl_rollout.local.decoders.trial import fastest_correct_runner
 from rl_rollout.local.endings import Endings
+from rl_rollout.local.routes import RouteRecorder
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Sample, Seats
 
@@ -55,11 +56,16 @@ class LocalSampler:
 
     The cache exists only while there are requests, or while one that `continues` may be extended.
     The model runs on the caller's event loop, a few tokens at a time, so other tasks get their turns in between.
-    Only stop strings need the `tokenizer`.
+    Only stop strings need the `tokenizer`. With `routes`, a request may ask which experts its tokens took.
     """
 
     def __init__(
-        self, model: CausalLM, config: RolloutConfig | None = None, tokenizer: PreTrainedTokenizerBase | None = None
+        self,
+        model: CausalLM,
+        config: RolloutConfig | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        routes: bool = False,
     ) -> None:
         config = config or RolloutConfig()
         _refuse_what_needs_replicas(config)
@@ -70,11 +76,12 @@ class LocalSampler:
         self._tokenizer = tokenizer
         self._max_bytes = max_bytes
         self._max_rows = options.max_sequences or rows_that_fit(max_bytes, model.info.vocab_size)
+        self._recorder = RouteRecorder(model) if routes else None
         self._runner: Runner | None = None
         if model.declined:
             self._plain_mode = fastest_correct_mode(model)
         else:
-            self._runner = fastest_correct_runner(model, self._max_rows, max_bytes)
+            self._runner = fastest_correct_runner(model, self._max_rows, max_bytes, self._recorder)
         self._results: dict[Row, asyncio.Future[Generation]] = {}
         self._watched: dict[Row, tuple[Callable[[int, list[int]], None], int]] = {}
         """The `on_ids` of the rows that have one, and how many ids it has been given."""
@@ -124,7 +131,7 @@ class LocalSampler:
             self._resolve(Sample(row, np.zeros(0, np.int64), np.zeros(0, np.float32), False), "abort")
         if self._decoder is not None:
             for seat in list(self._decoder.seats.rows):
-                self._resolve(self._decoder.seats.leave(seat), "abort")
+                self._resolve(self._decoder.drop(seat), "abort")
         self._clear()
 
     @torch.no_grad()
@@ -189,11 +196,13 @@ class LocalSampler:
         unchecked = history if prompt in self._waiting else prompt + history
         if unchecked and (min(unchecked) < 0 or max(unchecked) >= info.vocab_size):
             raise ValueError(f"A prompt has token ids outside the model's vocabulary of {info.vocab_size}.")
+        check_routes(request, self._recorder is not None)
         resumed = history[len(history) - request.resumed :]
         if self.model.declined:
             prompt, history = prompt + history, ()
         limit = min(request.params.max_new_tokens, room)
-        return Row(prompt, history, request.params, limit, operator.index(request.seed), request.continues, resumed)
+        seed, routes_from = operator.index(request.seed), request.routes_from if request.params.routes else None
+        return Row(prompt, history, request.params, limit, seed, request.continues, resumed, routes_from)
 
     def _require_idle(self) -> None:
         if any(not result.done() for result in self._results.values()):
@@ -224,7 +233,7 @@ class LocalSampler:
         seats = Seats(Endings(self.model.info.vocab_size, self.model.info.stop_ids, self._tokenizer))
         if self._runner is None:
             max_tokens = self._max_bytes // (self.model.cache_values * self.model.dtype.itemsize)
-            return PlainDecoder(self.model, seats, max_tokens, self._max_rows, self._plain_mode)
+            return PlainDecoder(self.model, seats, max_tokens, self._max_rows, self._plain_mode, self._recorder)
         return PagedDecoder(self._runner, seats, self._max_bytes)
 
     @torch.inference_mode()
@@ -245,7 +254,7 @@ class LocalSampler:
     def _resolve(self, sample: Sample, reason: Literal["stop", "length", "abort"]) -> None:
         result = self._results.pop(sample.row)
         if not result.done():
-            result.set_result(Generation(sample.ids, sample.logprobs, reason, [(0, self.version)]))
+            result.set_result(Generation(sample.ids, sample.logprobs, reason, [(0, self.version)], sample.routes))
 
     def _drop(self, row: Row) -> None:
         if self._results.pop(row, None) is None:

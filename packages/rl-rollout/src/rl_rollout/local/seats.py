@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rl_controller.arrays import Routes
 from rl_rollout.local.endings import MAY_STOP, STOPS, Endings
 from rl_rollout.local.rows import Row
 
@@ -30,6 +31,7 @@ class Sample(NamedTuple):
     ids: NDArray[np.int64]
     logprobs: NDArray[np.float32]
     stopped: bool
+    routes: Routes | None = None
 
 
 class Ticket(NamedTuple):
@@ -74,12 +76,12 @@ class Seats:
         self._draws[seat, : row.limit] = np.fromiter(iter(random.Random(row.seed).random, None), np.float64, row.limit)
         return seat
 
-    def leave(self, seat: int, stopped: bool = False) -> Sample:
+    def leave(self, seat: int, stopped: bool = False, routes: Routes | None = None) -> Sample:
         row, count = self.rows.pop(seat), self.counts[seat]
         del self.seat_of[row]
         self.serials[seat] = 0
         self._free.append(seat)
-        return Sample(row, self.ids(seat).copy(), self._logprobs[seat, :count].copy(), stopped)
+        return Sample(row, self.ids(seat).copy(), self._logprobs[seat, :count].copy(), stopped, routes)
 
     def ids(self, seat: int) -> NDArray[np.int64]:
         return self._ids[seat, : self.counts[seat]]

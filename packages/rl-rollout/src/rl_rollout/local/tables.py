@@ -45,6 +45,14 @@ class Tables:
         self._own[seat], self._shared[seat], self.remaining[seat] = SCRATCH, SCRATCH, 0
         return self.prompts.pop(seat), pages, int(self.states[seat])
 
+    def slots(self, seat: int, start: int, end: int) -> Integers:
+        """Where a row's tokens from `start` to `end` are, counted from its prompt's first."""
+        shared = self._prompt_lengths[seat]
+        in_prompt, in_own = np.arange(start, min(end, shared)), np.arange(max(start - shared, 0), end - shared)
+        pages = np.concatenate([self._shared[seat, in_prompt // PAGE], self._own[seat, in_own // PAGE]])
+        slots: Integers = pages * PAGE + np.concatenate([in_prompt, in_own]) % PAGE
+        return slots
+
     def unfinished(self) -> Integers:
         """The seats that have steps to go, with those of a prompt side by side."""
         seats = np.flatnonzero(self.remaining)

@@ -28,7 +28,8 @@ class LocalWorker(SamplerWorker):
                 model = load_model(serving.model, self.device)
         settings = RolloutConfig(options=serving.options, memory_fraction=self.cache_bytes / model.device.memory_bytes)
         # Only stop strings need the tokenizer, and only the policy has them.
-        self._sampler = LocalSampler(model, settings, load_tokenizer(serving.model) if is_policy else None)
+        tokenizer = load_tokenizer(serving.model) if is_policy else None
+        self._sampler = LocalSampler(model, settings, tokenizer, routes=serving.routes)
 
     async def serve(self, request: Request) -> Generation:
         return await self._sampler.generate(request)

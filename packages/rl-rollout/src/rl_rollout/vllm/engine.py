@@ -49,6 +49,8 @@ def engine_config(
     if node.count > 1:
         ours |= {"nnodes": node.count, "node_rank": node.rank, "master_addr": node.first_address}
         ours |= {"data_parallel_rpc_port": node.handshake_port}
+    if serving.routes:
+        ours["enable_return_routed_experts"] = True
     if sees:
         for name in sorted(serving.options.keys() & {*media.OPTIONS, *media.UNUSABLE}):
             raise ConfigError(f"{key}.options.{name} can't be set: the run processes pictures, by model.processor.")

@@ -18,11 +18,12 @@ from rl_controller.media import Media
 from rl_controller.models import load_info, load_tokenizer
 from rl_controller.replicas import ReplicaDown
 from rl_controller.transport import Source
-from rl_rollout.base import REPORT_SECONDS, Generation, Request
+from rl_rollout.base import REPORT_SECONDS, Generation, Request, check_routes
 from rl_rollout.contract import SamplerWorker
 from rl_rollout.stops import kept_length
 from rl_rollout.vllm.arguments import check_argument_names
 from rl_rollout.vllm.processes import note_shared_memory, take_node
+from rl_rollout.vllm.routes import expert_layers, routes_of
 
 _DEAD = "Its vLLM engine has died. The cause is in the output above."
 # Looking for stop strings after each token would take longer than sampling a few tokens in vain.
@@ -47,6 +48,7 @@ class VllmWorker(SamplerWorker):
         self._model, self._generates, self._sleeps = serving.model, serving.task == "generate", sleeps
         info = load_info(serving.model) if self._generates else None
         self._stop_ids = info.stop_ids if info else frozenset()
+        self._expert_layers = expert_layers(info) if info and serving.routes else []
         self._vision = info.config if info and info.sees else None
         with quick_imports():
             from rl_rollout.vllm.engine import engine_config, start_engine
@@ -147,6 +149,8 @@ class VllmWorker(SamplerWorker):
 
         asked = request.params
         check_vllm_temperature(asked.temperature, "temperature")
+        check_routes(request, self.plan.serving.routes)
+        last = max(len(request.prompt_ids) + len(request.history) - 1, 0)
         params = SamplingParams(
             max_tokens=asked.max_new_tokens,
             temperature=asked.temperature,
@@ -159,6 +163,7 @@ class VllmWorker(SamplerWorker):
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
+            routed_experts_prompt_start=request.routes_from if asked.routes else last,
             output_kind=RequestOutputKind.CUMULATIVE if asked.stop or request.on_ids else RequestOutputKind.FINAL_ONLY,
         )
         checked, reported_at = 0, 0.0
@@ -186,7 +191,8 @@ class VllmWorker(SamplerWorker):
         logprobs = np.asarray(output.logprobs.logprobs[: len(ids)], np.float32)
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("The model's logits are not finite. Its weights may have diverged.")
-        return Generation(ids, logprobs, reason, [(0, version)])
+        routes = routes_of(request, len(ids), output.routed_experts, self._expert_layers)
+        return Generation(ids, logprobs, reason, [(0, version)], routes)
 
     @functools.cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase:
@@ -219,8 +225,7 @@ class VllmWorker(SamplerWorker):
                 results = await self._engine.add_request(name, prompt, params)
             while not (result := await results.get()).finished:
                 if enough and enough(result):
-                    await self._engine.abort(name)
-                    break
+                    await self._engine.abort(name)  # This gives the last output, which alone has the routes.
             return result, version
         except asyncio.CancelledError:
             await self._engine.abort(name)

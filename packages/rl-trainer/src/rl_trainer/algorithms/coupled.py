@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from rl_controller import Batch
+from rl_controller.trajectory import ROUTES
 from rl_engines import LossFunction, TokenOutputs, checked_loss
 
-_ENGINE_COLUMNS = ("prompt_ids", "response_ids", "loss_mask", "group_id", "prompt_routes", "response_routes")
+_ENGINE_COLUMNS = ("prompt_ids", "response_ids", "loss_mask", "group_id", *ROUTES)
 
 CoupledLoss = Callable[[Tensor, Batch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
 """Gives the loss of a whole batch, alone or with metrics, from its log-probs in the order of `flat("response_ids")`."""

@@ -31,6 +31,8 @@ class Updater:
     def __init__(self, session: Session) -> None:
         self._session, self._config = session, session.config
         self._algorithm = algorithm_parts(session.config.algorithm)
+        # The sampler's routes come with the batch. The trainer's own come from the pass for the old log-probs.
+        self._records_routes = self._algorithm.routing_replay is True
 
     def update(self, batch: Batch, step: int) -> Metrics:
         session, algorithm = self._session, self._algorithm
@@ -86,7 +88,7 @@ class Updater:
         # The first update that changes the weights sees the old ones, so its own pass gives the old log-probs,
         # unless a later epoch needs them again.
         unscored = [index for index, part in enumerate(parts) if len(part) and "old_logprobs" not in part]
-        first_needs_none = algorithm.epochs_per_step == 1 and not algorithm.routing_replay
+        first_needs_none = algorithm.epochs_per_step == 1 and not self._records_routes
         for index in unscored[1:] if first_needs_none else unscored:
             parts[index] = self._with_old_logprobs(parts[index])
 
@@ -126,7 +128,7 @@ class Updater:
         return totals
 
     def _with_old_logprobs(self, batch: Batch) -> Batch:
-        if self._algorithm.routing_replay:
+        if self._records_routes:
             return self._session.actor.with_routes(batch, "old_logprobs")
         return batch.with_tokens(old_logprobs=self._session.actor.score(batch))
 

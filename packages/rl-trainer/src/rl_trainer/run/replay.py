@@ -31,6 +31,11 @@ def replay_files(config: Config) -> list[Path]:
         raise ConfigError("ReMax needs greedy baselines, and trainer.replay wasn't sampled with algorithm.name=remax.")
     if ours.resample_rounds and not theirs.resample_rounds:
         raise ConfigError("trainer.replay was sampled without resampling. Set algorithm.resample_rounds=0.")
+    if ours.routing_replay == "sampler" != theirs.routing_replay:
+        raise ConfigError(
+            "algorithm.routing_replay=sampler needs batches that were sampled with it, and trainer.replay has no "
+            "routes. Sample again, or set algorithm.routing_replay=true for the trainer's own."
+        )
     for step in range(2, steps + 1):
         if not batch_file(run, step).is_file():
             raise ConfigError(f"trainer.steps is {steps}, but trainer.replay has batches only up to step {step - 1}.")

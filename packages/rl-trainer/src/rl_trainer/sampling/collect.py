@@ -38,7 +38,8 @@ class Collector:
         self._config, self._agents, self._sampler, self._rewards = config, SourceAgents(maker), sampler, rewards
         self._reward_models = reward_models
         self._algorithm, self._tokenizer = algorithm_parts(config.algorithm), vocabulary.tokenizer
-        self._params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
+        params = SamplingParams.of(config.rollout, vocabulary.tokenizer.eos_token_id)
+        self._params = replace(params, routes=self._algorithm.routing_replay == "sampler")
         self._ahead: dict[int, asyncio.Task[tuple[list[int], list[Episode]]]] = {}
         self._first_errors, self._is_multimodal = FirstErrors(), vocabulary.processor is not None
 
@@ -82,7 +83,7 @@ class Collector:
         self, prompts: Sequence[Prompt], samples: int, step: int = 0, epoch: float = 0.0
     ) -> list[Episode]:
         """A group of `samples` for each prompt, in order. Failed ones have no reward yet."""
-        params = replace(self._params, temperature=self._config.trainer.eval_temperature)
+        params = replace(self._params, temperature=self._config.trainer.eval_temperature, routes=False)
         occasion = _Occasion("validation", step, epoch)
         size = max(_PICTURES_AT_ONCE // samples if self._is_multimodal else len(prompts), 1)
         episodes: list[Episode] = []
@@ -135,7 +136,7 @@ class Collector:
         sampled = self._collect(prompts, self._config.rollout.samples_per_prompt, self._params, occasion, first)
         if self._algorithm.advantage != "remax":
             return await sampled
-        greedy = self._collect(prompts, 1, replace(self._params, temperature=0), occasion, first)
+        greedy = self._collect(prompts, 1, replace(self._params, temperature=0, routes=False), occasion, first)
         episodes, baselines = await asyncio.gather(sampled, greedy)
         if all(baseline.unscored for baseline in baselines) and any(episode.scored for episode in episodes):
             step = occasion.finished_steps + 1

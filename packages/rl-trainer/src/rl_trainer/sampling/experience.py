@@ -13,6 +13,7 @@ import torch
 from rl_config import ConfigError
 from rl_controller import Batch, Trajectory
 from rl_controller.media import Media
+from rl_controller.trajectory import ROUTES
 from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics
 from rl_trainer.run.files import json_line, write_bytes
@@ -100,8 +101,12 @@ class Experience:
 
 def model_inputs(batch: Batch) -> Batch:
     """The columns that a forward pass reads."""
-    tensors = [name for name in ("prompt_ids", "response_ids", "loss_mask", "group_id") if name in batch]
+    tensors = [name for name in ("prompt_ids", "response_ids", "loss_mask", "group_id", *ROUTES) if name in batch]
     return batch.select(tensors, {"media"} & {*batch.non_tensor_batch}, [])
+
+
+def without_routes(batch: Batch) -> Batch:
+    return batch.select([name for name in map(str, batch.batch.keys()) if name not in ROUTES])
 
 
 def _batch_of(rows: Sequence[tuple[Episode, Trajectory]]) -> Batch:

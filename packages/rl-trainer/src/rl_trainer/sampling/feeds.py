@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rl_config import Config, is_offline
@@ -20,7 +21,7 @@ from rl_trainer.given import Given
 from rl_trainer.run.replay import replay_files
 from rl_trainer.runtime.roles import Roles
 from rl_trainer.sampling.episodes import Episode
-from rl_trainer.sampling.experience import Experience, check_file
+from rl_trainer.sampling.experience import Experience, check_file, without_routes
 from rl_trainer.sampling.rewards import check_examples, collecting, has_rewards
 from rl_trainer.sampling.validation import warn_of_groups, with_room_for
 
@@ -141,7 +142,10 @@ class ReplayFeed(Feed):
     def sample(self, step: int) -> Experience:
         # After a damaged checkpoint, the run starts with files that weren't checked.
         check_file(self._files[step - 1], self._vocabulary)
-        return Experience.load(self._files[step - 1])
+        experience = Experience.load(self._files[step - 1])
+        if self._config.algorithm.routing_replay == "sampler":
+            return experience
+        return replace(experience, batch=without_routes(experience.batch))
 
 
 class WrittenFeed(Feed):

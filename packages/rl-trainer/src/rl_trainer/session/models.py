@@ -11,7 +11,7 @@ from rl_controller import Batch
 from rl_engines import LossFunction, learning_rate
 from rl_trainer.algorithms.coupled import CoupledLoss, coupled_loss
 from rl_trainer.errors import LoopError
-from rl_trainer.sampling.experience import DRIVER_COLUMNS, model_inputs
+from rl_trainer.sampling.experience import DRIVER_COLUMNS, model_inputs, without_routes
 from rl_trainer.session.lifecycle import Lifecycle
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,15 @@ class FrozenModel:
         return self._scored(batch).flat("scores")
 
     def _scored(self, batch: Batch, **options: bool) -> Batch:
-        inputs = model_inputs(_checked(batch))
+        inputs = model_inputs(self._for_engine(batch))
         with self._lifecycle.calling(self._role) as engine:
             scored: Batch = engine.score(inputs, **self._options, **options)
         return scored
+
+    def _for_engine(self, batch: Batch) -> Batch:
+        """A batch's routes are the policy's. Any other model chooses its own experts, as does a LoRA's base."""
+        is_policy = self._role == "actor" and self._options.get("adapter", True)
+        return _checked(batch) if is_policy else without_routes(_checked(batch))
 
 
 class TrainableModel(FrozenModel):
@@ -46,7 +51,7 @@ class TrainableModel(FrozenModel):
 
     def with_routes(self, batch: Batch, name: str) -> Batch:
         """The batch with its log-probs as the column `name`, and the experts that an update on it is to use."""
-        scored = self._scored(batch, routes=True).rename("scores", name)
+        scored = self._scored(without_routes(_checked(batch)), routes=True).rename("scores", name)
         return batch.with_columns(**{key: scored[key] for key in map(str, scored.batch.keys())})
 
     def update(
@@ -70,7 +75,7 @@ class TrainableModel(FrozenModel):
             lr = learning_rate(self._optimizer, max(step.number - skipped, 1), lifecycle.config.trainer.steps - skipped)
         elif not 0 <= lr < math.inf:
             raise LoopError(f"`lr` must be a finite number of at least 0, not {lr}.")
-        batch = _checked(batch).select(non_tensor_batch_keys=batch.non_tensor_batch.keys() - DRIVER_COLUMNS)
+        batch = self._for_engine(batch).select(non_tensor_batch_keys=batch.non_tensor_batch.keys() - DRIVER_COLUMNS)
 
         totals: Counter[str] = Counter(loss=0)
         with lifecycle.calling(self._role) as engine:

@@ -19,5 +19,5 @@ class Decoder(Protocol):
         Returns the number of steps that ended, and the samples that ended with them.
         """
 
-    def drop(self, seat: int) -> None:
-        """Gives up a row that is no longer wanted."""
+    def drop(self, seat: int) -> Sample:
+        """Gives up a row before its end, and returns what it has."""

@@ -16,6 +16,7 @@ from rl_rollout.local.decoders.runner import PagedAttention, Runner
 from rl_rollout.local.decoders.states import Stepping
 from rl_rollout.local.layout import Burst, Layout, Readers, Segment
 from rl_rollout.local.pages import PAGE, pages_for
+from rl_rollout.local.routes import RouteRecorder
 from rl_rollout.local.seats import Integers
 
 # Rows attend in parts of at most so many padded tokens, which bounds the copy of one layer's pages.
@@ -25,8 +26,8 @@ _GATHERED_TOKENS = 2**17
 class GatheringRunner(Runner):
     """The host looks after every step, so no step is computed for a row that has ended."""
 
-    def __init__(self, model: CausalLM, max_rows: int, max_bytes: int) -> None:
-        super().__init__(model, max_rows)
+    def __init__(self, model: CausalLM, max_rows: int, max_bytes: int, recorder: RouteRecorder | None = None) -> None:
+        super().__init__(model, max_rows, recorder)
         self.operations, self._max_bytes = Operations(), max_bytes
         self.release()
 
@@ -80,7 +81,7 @@ class GatheringRunner(Runner):
         attention = self.in_layers([self._decoding(part) for part in self.cache.in_pools(burst.layout)])
         recurrence = self._stepping(self.upload(self.cache.state_places(burst.states[0])))
         positions = self.upload(burst.layout.positions)
-        with self._prepacked.active():
+        with self._prepacked.active(), self._recording(burst.layout.slots):
             output = self.model.run(
                 ids[None], lambda hidden: hidden, attention, position_ids=positions, recurrence=recurrence
             )

@@ -1,5 +1,6 @@
 """The runner for a GPU: Triton kernels and compiled layers, in one CUDA graph for each bucket of row counts."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -19,6 +20,7 @@ from rl_rollout.local.kernels.attention import Work
 from rl_rollout.local.kernels.recurrence import KernelStepping
 from rl_rollout.local.kernels.work import Spread
 from rl_rollout.local.layout import Burst, Layout
+from rl_rollout.local.routes import RouteRecorder
 from rl_rollout.local.seats import Integers
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,8 @@ class Step:
             self.draws = torch.zeros(_BURST_STEPS, rows, dtype=torch.float64)
             self.tokens = torch.zeros(_BURST_STEPS, rows, dtype=torch.int64)
             self.logprobs = torch.zeros(_BURST_STEPS, rows, dtype=torch.float32)
+            if recorder := runner.recorder:
+                self.routes = torch.zeros(_BURST_STEPS, rows, *recorder.shape, dtype=recorder.dtype)
 
     def load(self, burst: Burst, ids: Tensor) -> None:
         (steps, rows), cache, upload = burst.draws.shape, self._runner.cache, self._runner.upload
@@ -79,13 +83,16 @@ class Step:
         positions, places, *lines = self.schedule.index_select(0, self.counter)[0]
         pools = zip(itertools.batched(lines, _TOKEN_ARRAYS), self.runs, self.shares, runner.tables, strict=True)
         attend = runner.in_layers([_attention(*pool, self._spreads) for pool in pools])
-        with runner.layers.active():
+        recorder = runner.recorder
+        with runner.layers.active(), recorder.noting() if recorder else contextlib.nullcontext([]) as choices:
             inputs = {"position_ids": positions[None].long(), "recurrence": KernelStepping(runner.cache, places)}
             output = runner.model.run(self.ids[None], lambda hidden: hidden, attend, **inputs)
         tokens, logprobs = draw.draw(output.logits[0], self.settings, self.draws.index_select(0, self.counter)[0])
         self.ids.copy_(tokens)
         self.tokens.index_copy_(0, self.counter, tokens[None])
         self.logprobs.index_copy_(0, self.counter, logprobs[None])
+        if recorder:
+            self.routes.index_copy_(0, self.counter, recorder.routes(choices)[None])
         self.counter.add_(1)
 
 
@@ -95,8 +102,8 @@ class GraphRunner(Runner):
     burst_steps = _BURST_STEPS
     bursts_ahead = 1
 
-    def __init__(self, model: CausalLM, max_rows: int, compiles: bool) -> None:
-        super().__init__(model, max_rows)
+    def __init__(self, model: CausalLM, max_rows: int, compiles: bool, recorder: RouteRecorder | None = None) -> None:
+        super().__init__(model, max_rows, recorder)
         self.layers = CompiledLayers(model, compiles)
         self.captures = model.device.kind == "cuda"
         self._has_captured = False
@@ -151,6 +158,8 @@ class GraphRunner(Runner):
         step.load(burst, ids)
         for _ in range(steps):
             run()
+        if self.recorder:
+            self._note(burst.layout.slots, step.routes[:steps, :rows])
         return step.tokens[:steps, :rows], step.logprobs[:steps, :rows]
 
     def _captured(self, step: Step) -> Callable[[], None]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rl_controller.arrays import Routes
 from rl_rollout.local.decoders.runner import Drawn, Runner
 from rl_rollout.local.layout import Burst, Segment
 from rl_rollout.local.pages import KeptTurns, Prompts, Turn, pages_for
 from rl_rollout.local.pools import SCRATCH
+from rl_rollout.local.routes import CachedRoutes, Noted
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Integers, Sample, Seats, Ticket
 from rl_rollout.local.tables import Tables
@@ -51,7 +53,10 @@ class PagedDecoder:
         self._snapshots: dict[int, tuple[int, int]] = {}
         # A heap of serials and seats, so that the oldest comes back first.
         self._set_aside: list[tuple[int, int]] = []
-        self._started: deque[tuple[Ticket, Drawn]] = deque()
+        self._started: deque[tuple[Ticket, Drawn, list[Noted]]] = deque()
+        self._cached_routes = CachedRoutes()
+        # By seat: the routes that a row had when it was set aside. Reading it again may give others.
+        self._earlier_routes: dict[int, Routes] = {}
         self._prepared = False
 
     @property
@@ -72,18 +77,20 @@ class PagedDecoder:
         ahead = self._runner.bursts_ahead if self._start_burst() else 0
         if len(self._started) <= ahead:
             return 0, []
-        ticket, drawn = self._started.popleft()
+        ticket, drawn, noted = self._started.popleft()
         tokens, logprobs = drawn.result()
+        self._cached_routes.write(noted)
         over = self.seats.record(ticket, tokens, logprobs)
         return len(tokens), [self._finish(seat, stopped) for seat, stopped in over.items()]
 
-    def drop(self, seat: int) -> None:
+    def drop(self, seat: int) -> Sample:
+        routes = self._take_routes(seat)
         if seat in self._tables.prompts:
             self._free(seat)
         else:
             self._set_aside.remove((self.seats.serials[seat], seat))
             heapq.heapify(self._set_aside)
-        self.seats.leave(seat)
+        return self.seats.leave(seat, routes=routes)
 
     def _admit(self, waiting: Waiting) -> _Entry:
         """Lets rows in while they fit, first those set aside."""
@@ -162,7 +169,8 @@ class PagedDecoder:
         states = np.where(step < steps, tables.states[seats], SCRATCH)
         burst = Burst(tables.advance(seats, steps), seats, states, inputs, self.seats.settings[seats], draws)
         self._cache.reserve()
-        self._started.append((self.seats.ticket(seats, steps), self._runner.decode(burst)))
+        drawn = self._runner.decode(burst)
+        self._started.append((self.seats.ticket(seats, steps), drawn, self._runner.take_noted()))
         return True
 
     def _rows_with_pages(self) -> Integers:
@@ -180,6 +188,8 @@ class PagedDecoder:
             if self._started:
                 return seats[:0]
             newest = int(seats[self.seats.serials[seats].argmax()])
+            if (routes := self._take_routes(newest)) is not None:
+                self._earlier_routes[newest] = routes
             self._free(newest)
             heapq.heappush(self._set_aside, (self.seats.serials[newest], newest))
 
@@ -193,6 +203,18 @@ class PagedDecoder:
                     lengths[seat] = min(lengths[seat], length)
                 self._memory.pools[index].release(self._tables.newly_behind(seats, lengths[seats], index, span))
 
+    def _take_routes(self, seat: int) -> Routes | None:
+        """Those that a row has asked for, up to the token before the last that the host has seen it draw."""
+        row, drawn = self.seats.rows[seat], int(self.seats.counts[seat])
+        earlier = self._earlier_routes.pop(seat, None)
+        if row.routes_from is None or not drawn or seat not in self._tables.prompts:
+            return earlier
+        start = row.routes_from + (0 if earlier is None else len(earlier))
+        later = self._cached_routes.read(
+            self._tables.slots(seat, start, len(row.prompt) + len(row.history) + drawn - 1)
+        )
+        return later if earlier is None else np.concatenate([earlier, later])
+
     def _free(self, seat: int) -> None:
         prompt, pages, state = self._tables.remove(seat)
         self._memory.give_back(pages)
@@ -202,7 +224,7 @@ class PagedDecoder:
 
     def _finish(self, seat: int, stopped: bool) -> Sample:
         """Steps that are still running may write to the row's pages and state. Whatever reuses them runs later."""
-        sample = self.seats.leave(seat, stopped)
+        sample = self.seats.leave(seat, stopped, self._take_routes(seat))
         if not sample.row.continues:
             self._free(seat)
             return sample

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_controller.arrays import Routes
 from rl_controller.models import CausalLM, agree
 from rl_rollout.local.choose import choose
+from rl_rollout.local.routes import RouteRecorder
 from rl_rollout.local.rows import Ids, Row, Waiting
-from rl_rollout.local.seats import Sample, Seats
+from rl_rollout.local.seats import Sample, Seats, grown
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,23 @@ class PlainDecoder:
 
     keeps = False
 
-    def __init__(self, model: CausalLM, seats: Seats, max_tokens: int, max_rows: int, mode: Mode) -> None:
-        self.seats = seats
+    def __init__(
+        self,
+        model: CausalLM,
+        seats: Seats,
+        max_tokens: int,
+        max_rows: int,
+        mode: Mode,
+        recorder: RouteRecorder | None = None,
+    ) -> None:
+        self.seats, self._recorder = seats, recorder
         self._model, self._max_tokens, self._max_rows, self._mode = model, max_tokens, max_rows, mode
         self._texts: _Texts | None = None
         # The seat of each text, and the token that it has yet to read.
         self._order, self._newest = np.zeros(0, np.int64), torch.zeros(0)
+        # By seat, the routes of all that its text has read. They end at `_width`, as if padded on the left.
+        self._routes: Routes = np.zeros(0, np.uint8)
+        self._width = 0
 
     def advance(self, waiting: Waiting) -> tuple[int, list[Sample]]:
         seats = self.seats
@@ -40,21 +53,40 @@ class PlainDecoder:
             staying = np.flatnonzero(seats.serials[self._order])
             self._order, kept = self._order[staying], self._model.tensor(staying)
             logits = self._texts.extend(kept, self._newest[kept])
+            self._keep_routes(self._texts, self._width)
         else:
             rows = self._fitting(waiting)
             for row in rows:
                 waiting.remove(row)
             self._order = np.array([seats.take(row) for row in rows])
-            self._texts = _Texts(self._model, self._mode)
+            self._texts = _Texts(self._model, self._mode, self._recorder)
             logits = self._texts.start([row.prompt for row in rows])
+            self._keep_routes(self._texts, 0)
         order = self._order
         self._newest, logprobs = choose(logits, seats.settings[order], seats.draws(order, seats.counts[order]))
         drawn = self._newest[None].cpu().numpy(), logprobs[None].cpu().numpy()
         over = seats.record(seats.ticket(order, np.ones_like(order)), *drawn)
-        return 1, [seats.leave(seat, stopped) for seat, stopped in over.items()]
+        return 1, [self._leave(seat, stopped) for seat, stopped in over.items()]
 
-    def drop(self, seat: int) -> None:
-        self.seats.leave(seat)
+    def drop(self, seat: int) -> Sample:
+        return self._leave(seat, False)
+
+    def _keep_routes(self, texts: "_Texts", start: int) -> None:
+        if texts.routes is None:
+            return
+        routes = texts.routes.cpu().numpy()
+        if not start:
+            self._routes = routes[:0, :0]
+        self._width = start + routes.shape[1]
+        self._routes = grown(self._routes, int(self._order.max()) + 1, self._width)
+        self._routes[self._order, start : self._width] = routes
+
+    def _leave(self, seat: int, stopped: bool) -> Sample:
+        row, routes = self.seats.rows[seat], None
+        if row.routes_from is not None:
+            wanted = len(row.prompt) + self.seats.counts[seat] - 1 - row.routes_from
+            routes = self._routes[seat, self._width - wanted : self._width].copy()
+        return self.seats.leave(seat, stopped, routes)
 
     def _fitting(self, waiting: Waiting) -> list[Row]:
         rows: list[Row] = []
@@ -72,10 +104,15 @@ class PlainDecoder:
 
 
 class _Texts:
-    """Texts that all grow by a token at each step. Both methods give the logits of the next."""
+    """Texts that all grow by a token at each step. Both methods give the logits of the next.
 
-    def __init__(self, model: CausalLM, mode: Mode) -> None:
-        self._model, self._mode = model, mode
+    Attributes:
+        routes: With a recorder, [texts, tokens, layers, chosen] for the tokens that were just added, padding first.
+    """
+
+    def __init__(self, model: CausalLM, mode: Mode, recorder: RouteRecorder | None = None) -> None:
+        self._model, self._mode, self._recorder = model, mode, recorder
+        self.routes: Tensor | None = None
         self._cache_name = next(
             (name for name in ("cache", "cache_params") if name in model.arguments), "past_key_values"
         )
@@ -90,6 +127,8 @@ class _Texts:
         logits = self._read(width)
         copies = self._model.tensor([places[prompt] for prompt in prompts])
         self._select(copies)
+        if self.routes is not None:
+            self.routes = self.routes[copies]
         return logits[copies]
 
     def extend(self, staying: Tensor, tokens: Tensor) -> Tensor:
@@ -104,6 +143,18 @@ class _Texts:
             self._cache.reorder_cache(rows)
 
     def _read(self, new: int) -> Tensor:
+        if self._recorder is None:
+            return self._logits(new)
+        with self._recorder.noting() as choices:
+            logits = self._logits(new)
+        routes = self._recorder.routes(choices).unflatten(0, (len(self._ids), -1))
+        if self._mode == "uncached":
+            texts, places = (torch.arange(size, device=routes.device) for size in self._ids.shape)
+            routes = routes[texts[:, None], (places[-new:] - self._padding[:, None]) % len(places)]
+        self.routes = routes
+        return logits
+
+    def _logits(self, new: int) -> Tensor:
         model, width = self._model, self._ids.shape[1]
         places = torch.arange(width, device=self._ids.device)
         if self._mode == "uncached":

@@ -1,8 +1,9 @@
 """Runs the model on a paged cache, as the scheduler lays it out. Subclasses bring the attention and the draw."""
 
 import abc
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from rl_controller.models.fast_path import CAUSAL, Attention, Runs, Variant, upl
 from rl_rollout.local.cache import Cache, LayerCache
 from rl_rollout.local.decoders.states import Reading
 from rl_rollout.local.layout import Burst, Layout, Segment
+from rl_rollout.local.routes import Noted, RouteRecorder
 from rl_rollout.local.seats import Integers
 
 PagedAttention = Callable[[LayerCache, Tensor, Tensor, Tensor, float, Variant], Tensor]
@@ -44,8 +46,9 @@ class Runner(abc.ABC):
     bursts_ahead = 0
     """How many bursts run while the host looks at the one before."""
 
-    def __init__(self, model: CausalLM, max_rows: int) -> None:
-        self.model, self.max_rows, self.cache = model, max_rows, Cache(model)
+    def __init__(self, model: CausalLM, max_rows: int, recorder: RouteRecorder | None = None) -> None:
+        self.model, self.max_rows, self.recorder, self.cache = model, max_rows, recorder, Cache(model)
+        self._noted: list[Noted] = []
         self._newest = torch.zeros(max_rows, dtype=torch.int64, device=model.device.place)
 
     @abc.abstractmethod
@@ -54,6 +57,7 @@ class Runner(abc.ABC):
 
     def release(self) -> None:
         self.cache.free()
+        self._noted = []
 
     def forget_graphs(self) -> None:  # noqa: B027  # Only a GPU's runner has any.
         """Frees what outlasts `release`."""
@@ -72,6 +76,11 @@ class Runner(abc.ABC):
         tokens, logprobs = self._decode(burst, torch.where(inputs < 0, self._newest[seats], inputs))
         self._newest[seats] = tokens[-1]
         return Drawn(tokens, logprobs)
+
+    def take_noted(self) -> list[Noted]:
+        """The routes of the passes since the last call. They reach the host before the last burst's tokens do."""
+        noted, self._noted = self._noted, []
+        return noted
 
     def upload(self, array: NDArray[Any] | Tensor) -> Tensor:
         """A copy on the device, for which the host doesn't wait."""
@@ -113,7 +122,21 @@ class Runner(abc.ABC):
             places = self.upload(self.cache.state_places([segment.state for segment in segments]))
             inputs["recurrence"] = Reading(self.cache, Runs(layout.own.counts, ids.device), places)
         attention = self.in_layers([self._reading(part) for part in self.cache.in_pools(layout)])
-        self.model.hidden(ids[None], attention, **inputs)
+        with self._recording(layout.slots):
+            self.model.hidden(ids[None], attention, **inputs)
+
+    @contextlib.contextmanager
+    def _recording(self, slots: Integers) -> Iterator[None]:
+        """Goes around one pass, and notes its routes if there is a recorder."""
+        if self.recorder is None:
+            yield
+            return
+        with self.recorder.noting() as choices:
+            yield
+        self._note(slots, self.recorder.routes(choices)[None])
+
+    def _note(self, slots: Integers, routes: Tensor) -> None:
+        self._noted.append(Noted(slots, routes.to("cpu", non_blocking=True, copy=True)))
 
 
 def _with_pictures(positions: Integers, shown: Shown) -> Integers:

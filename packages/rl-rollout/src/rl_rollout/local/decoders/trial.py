@@ -1,11 +1,13 @@
 """Chooses the runner at load, on the device. Each fast path must give what the model's own forward pass gives."""
 
+import contextlib
 import logging
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_controller.arrays import Routes
 from rl_controller.models import CausalLM
 from rl_controller.models.fast_path import CAUSAL, TreeRecurrence, Variant, causal_attention, worth_compiling
 from rl_rollout.base import SamplingParams
@@ -15,6 +17,7 @@ from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.decoders.runner import Runner
 from rl_rollout.local.endings import Endings
 from rl_rollout.local.native.runner import NativeRunner
+from rl_rollout.local.routes import RouteRecorder
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Sample, Seats
 
@@ -28,30 +31,32 @@ _MISMATCH = "their results differ from the model's own"
 
 
 @torch.inference_mode()
-def fastest_correct_runner(model: CausalLM, max_rows: int, max_bytes: int) -> Runner:
+def fastest_correct_runner(
+    model: CausalLM, max_rows: int, max_bytes: int, recorder: RouteRecorder | None = None
+) -> Runner:
     try:
         if runs_triton(model):
-            return _checked_triton(model, max_rows)
+            return _checked_triton(model, max_rows, recorder)
         if model.device.kind == "cpu" and model.info.parameters >= _NATIVE_PARAMETERS:
-            runner = NativeRunner(model, max_rows, max_bytes)
+            runner = NativeRunner(model, max_rows, max_bytes, recorder)
             if not _samples_agree(runner):
                 raise ArithmeticError(_MISMATCH)
             return runner
     except Exception as error:  # Triton or a compiler may be missing, or refuse these sizes on this device.
         reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0].rstrip(".")
         log.warning("Decoding without our kernels, which is slower: %s.", reason)
-    return GatheringRunner(model, max_rows, max_bytes)
+    return GatheringRunner(model, max_rows, max_bytes, recorder)
 
 
 def runs_triton(model: CausalLM) -> bool:
     return model.device.kind == "cuda"
 
 
-def _checked_triton(model: CausalLM, max_rows: int) -> Runner:
+def _checked_triton(model: CausalLM, max_rows: int, recorder: RouteRecorder | None) -> Runner:
     """Turns on the kernels, the compiled layer and the graphs in that order, so that each answers for itself."""
     from rl_rollout.local.decoders.graphed import GraphRunner
 
-    runner = GraphRunner(model, max_rows, worth_compiling(model.info, model.device))
+    runner = GraphRunner(model, max_rows, worth_compiling(model.info, model.device), recorder)
     layer, captures, compiles = runner.layers.function, runner.captures, runner.layers.function.active
     layer.active = runner.captures = False
     if not _draws_agree(model) or not _samples_agree(runner):
@@ -82,7 +87,7 @@ def _draws_agree(model: CausalLM) -> bool:
 def _samples_agree(runner: Runner) -> bool:
     """Whether a few samples, of prompts and histories over more than one page, have the model's own log-probs.
 
-    Windows and chunks are shrunk on both sides, so that these few tokens cross them.
+    Windows and chunks are shrunk on both sides, so that these few tokens cross them. Any routes are compared too.
     """
 
     def attention(
@@ -90,23 +95,33 @@ def _samples_agree(runner: Runner) -> bool:
     ) -> Tensor:
         return causal_attention(query, key, value, scale, variant._replace(span=variant.span.shrunken()))
 
-    model, errors = runner.model, []
-    for row, ids, logprobs, _ in _some_samples(runner):
+    model, recorder, errors = runner.model, runner.recorder, []
+    for row, ids, logprobs, _, routes in _some_samples(runner):
         text = model.tensor([[*row.prompt, *row.history, *ids[:-1].tolist()]])
         recurrence = TreeRecurrence(np.arange(text.shape[1]) - 1, model.device.place)
-        logits = model.run(text, lambda hidden: hidden, attention, recurrence=recurrence).logits[0, -len(ids) :].float()
+        with recorder.noting() if recorder else contextlib.nullcontext([]) as choices:
+            output = model.run(text, lambda hidden: hidden, attention, recurrence=recurrence)
+        if recorder and routes is not None and not _routes_agree(routes, recorder.routes(choices).cpu().numpy()):
+            return False
+        logits = output.logits[0, -len(ids) :].float()
         expected = logits.log_softmax(-1).gather(1, model.tensor(ids)[:, None])[:, 0]
         # Against the logits' spread, an error shows in a model with random weights as it does in a trained one.
         errors.append(((model.tensor(logprobs, torch.float32) - expected).abs() / logits.std(-1)).mean())
     return bool(torch.stack(errors).max() <= (1e-3 if model.dtype == torch.float32 else 0.1))
 
 
+def _routes_agree(routes: Routes, expected: Routes) -> bool:
+    """Rounding swaps a few experts. Routes from a wrong place or pass would have few in common."""
+    return bool((routes[..., None] == expected[..., None, :]).any(-1).mean() >= 0.75)
+
+
 def _some_samples(runner: Runner) -> list[Sample]:
     model, waiting, samples = runner.model, Waiting(), list[Sample]()
     tokens, room = tuple(model.probe_ids(40)), min((model.info.context_length or 80) // 4, 20)
     shapes = [(tokens[:room], (), 16), (tokens[:room], tokens[-room:], 5), (tokens[3:6], (), 9)]
+    routes_from = 0 if runner.recorder else None
     for seed, (prompt, history, limit) in enumerate(shapes):
-        waiting.add(Row(prompt, history, SamplingParams(), min(limit, room), seed))
+        waiting.add(Row(prompt, history, SamplingParams(), min(limit, room), seed, routes_from=routes_from))
     decoder = PagedDecoder(runner, Seats(Endings(model.info.vocab_size, frozenset(), None)), _BYTES)
     spans = runner.cache.spans
     try:

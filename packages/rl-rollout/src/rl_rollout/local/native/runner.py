@@ -16,6 +16,7 @@ from rl_rollout.local.decoders.runner import PagedAttention
 from rl_rollout.local.layout import Layout
 from rl_rollout.local.native.library import library
 from rl_rollout.local.pages import PAGE
+from rl_rollout.local.routes import RouteRecorder
 
 # The kernels take sizes that this divides.
 _BLOCK = 32
@@ -24,8 +25,8 @@ _BLOCK = 32
 class NativeRunner(GatheringRunner):
     """Its decoding steps read the pages and the states where they lie."""
 
-    def __init__(self, model: CausalLM, max_rows: int, max_bytes: int) -> None:
-        super().__init__(model, max_rows, max_bytes)
+    def __init__(self, model: CausalLM, max_rows: int, max_bytes: int, recorder: RouteRecorder | None = None) -> None:
+        super().__init__(model, max_rows, max_bytes, recorder)
         # A model may have no attention at all.
         shapes = sorted(self.cache.head_shapes) or [(1, 1, _BLOCK, _BLOCK)]
         sizes = [size for shape in shapes for size in shape[2:]] + [x.states.shape[-1] for x in self.cache.states]

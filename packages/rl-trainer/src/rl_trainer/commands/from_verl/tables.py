@@ -97,7 +97,7 @@ KEYS = {
     "actor.clip_ratio_high": Key("algorithm.clip_high"),
     "actor.ppo_epochs": Key("algorithm.epochs_per_step"),
     "actor.entropy_coeff": Key("algorithm.entropy_coef"),
-    "actor.router_replay.mode": Key("algorithm.routing_replay", None, {"disabled": False, "R2": True}),
+    "actor.router_replay.mode": Key("algorithm.routing_replay", None, {"disabled": False, "R2": True, "R3": "sampler"}),
     "trainer.total_training_steps": Key("trainer.steps"),
     "trainer.save_freq": Key("trainer.save_every", None, _or_zero),
     "trainer.test_freq": Key("trainer.eval_every", None, _or_zero),
@@ -157,6 +157,7 @@ REASONS = {
     r"^trainer\.resume_": "a run resumes from its own folder if that has a checkpoint, and never from verl's",
     r"val_kwargs": "validation draws one sample for each prompt, at trainer.eval_temperature",
     r"rollout_correction\.(bypass_mode|loss_type)": "the old log-probs are always the trainer's own",
+    r"enable_rollout_routing_replay": "router_replay.mode=R3 alone has the sampler return its routes",
     r"calculate_log_probs": "the sampler's log-probs are always kept",
     r"reward_manager": "a reward's signature decides how it is called",
     r"kl_(loss|ctrl|penalty)|lora_(rank|alpha)|ppo_m|rollout_.s_threshold|clip_ratio_c|algorithm\.(gamma|lam)|critic_warmup"
