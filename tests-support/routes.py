@@ -37,8 +37,8 @@ def assert_routes_match_transformers(model, requests, generations):
 
 def save_mixture(folder):
     """The model whose gap the docs give. With many experts, rounding often changes which are chosen."""
-    sizes = {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 4, "hidden_size": 64}
-    return tiny.save_model(folder, "qwen3-moe", **sizes, norm_topk_prob=True, eos_token_id=None)
+    sizes = {"num_hidden_layers": 5, "num_experts": 32, "num_experts_per_tok": 4, "hidden_size": 64}
+    return tiny.save_model(folder, "qwen3-moe", **sizes, mlp_only_layers=[0], norm_topk_prob=True, eos_token_id=None)
 
 
 async def gaps_in_bfloat16(path, sampler, seed=0):
