@@ -42,7 +42,7 @@ def save_mixture(folder):
 
 
 async def gaps_in_bfloat16(path, sampler, seed=0):
-    """The mean absolute difference from the engine's log-probs, without replay and with it, over 2,048 tokens."""
+    """The mean absolute difference from the engine's log-probs, without replay and with it, over 64 samples."""
     rng, params = random.Random(seed), SamplingParams(max_new_tokens=32, routes=True)
     prompts = [tiny.random_ids(rng, 20, 40) for _ in range(16)]
     requests = [Request(prompt, params, rng.randrange(2**32)) for prompt in prompts for _ in range(4)]
