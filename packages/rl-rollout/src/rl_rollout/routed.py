@@ -43,13 +43,13 @@ class RoutedSampler:
         key, rest = prompt_key(request.prompt_ids, request.media), request
         while True:
             part: Generation = await self._replicas.serve(key, rest, on_partial if on_ids else None)
+            if request.params.routes and part.routes is None and len(part.id_array):
+                raise RuntimeError("The sampler's backend declares returns_routes, but a sample came without any.")
             if rest is request and part.finish_reason != "abort" and len(part.id_array):
                 return part
             versions += [(len(ids) + start, version) for start, version in part.versions if len(part.id_array)]
             ids, logprobs = np.concatenate([ids, part.id_array]), np.concatenate([logprobs, part.logprob_array])
-            if request.params.routes and len(part.id_array):
-                if part.routes is None:
-                    raise RuntimeError("The sampler's backend declares returns_routes, but a sample came without any.")
+            if part.routes is not None:
                 routes = part.routes if routes is None else np.concatenate([routes, part.routes])
             if part.finish_reason != "abort":
                 return Generation(ids, logprobs, part.finish_reason, versions, routes)
