@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-Routes = NDArray[np.uint8] | NDArray[np.int16]
-"""The experts that tokens took, as [tokens, layers with experts, chosen]. It is int16 with over 256 experts."""
+Routes = NDArray[Any]
+"""The experts that tokens took, as [tokens, layers with experts, chosen]: uint8, or with over 256 int16."""
 
 
 class PerToken[T]:

@@ -70,7 +70,8 @@ class RouteRecorder:
     @contextlib.contextmanager
     def noting(self) -> Iterator[list[Tensor]]:
         """Goes around one pass, and gives each router's choice. Only inside, since an engine may share the model."""
-        classes, choices = [type(router) for router in self._routers], list[Tensor]()
+        classes: list[Any] = [type(router) for router in self._routers]
+        choices: list[Tensor] = []
         token = _choices.set(choices)
         try:
             for router, router_class in zip(self._routers, classes, strict=True):
@@ -84,6 +85,13 @@ class RouteRecorder:
     def routes(self, choices: list[Tensor]) -> Tensor:
         """[tokens, layers, chosen], on the device."""
         return torch.stack([choice.flatten(0, -2) for choice in choices], 1).to(self.dtype)
+
+
+def noting(recorder: RouteRecorder | None) -> contextlib.AbstractContextManager[list[Tensor]]:
+    """`recorder.noting()`, or nothing if there is no recorder."""
+    if recorder is None:
+        return contextlib.nullcontext([])
+    return recorder.noting()
 
 
 class Noted(NamedTuple):

@@ -1,6 +1,5 @@
 """The runner for a GPU: Triton kernels and compiled layers, in one CUDA graph for each bucket of row counts."""
 
-import contextlib
 import functools
 import itertools
 import logging
@@ -20,7 +19,7 @@ from rl_rollout.local.kernels.attention import Work
 from rl_rollout.local.kernels.recurrence import KernelStepping
 from rl_rollout.local.kernels.work import Spread
 from rl_rollout.local.layout import Burst, Layout
-from rl_rollout.local.routes import RouteRecorder
+from rl_rollout.local.routes import RouteRecorder, noting
 from rl_rollout.local.seats import Integers
 
 log = logging.getLogger(__name__)
@@ -84,7 +83,7 @@ class Step:
         pools = zip(itertools.batched(lines, _TOKEN_ARRAYS), self.runs, self.shares, runner.tables, strict=True)
         attend = runner.in_layers([_attention(*pool, self._spreads) for pool in pools])
         recorder = runner.recorder
-        with runner.layers.active(), recorder.noting() if recorder else contextlib.nullcontext([]) as choices:
+        with runner.layers.active(), noting(recorder) as choices:
             inputs = {"position_ids": positions[None].long(), "recurrence": KernelStepping(runner.cache, places)}
             output = runner.model.run(self.ids[None], lambda hidden: hidden, attend, **inputs)
         tokens, logprobs = draw.draw(output.logits[0], self.settings, self.draws.index_select(0, self.counter)[0])

@@ -1,6 +1,5 @@
 """Chooses the runner at load, on the device. Each fast path must give what the model's own forward pass gives."""
 
-import contextlib
 import logging
 
 import numpy as np
@@ -17,7 +16,7 @@ from rl_rollout.local.decoders.paged import PagedDecoder
 from rl_rollout.local.decoders.runner import Runner
 from rl_rollout.local.endings import Endings
 from rl_rollout.local.native.runner import NativeRunner
-from rl_rollout.local.routes import RouteRecorder
+from rl_rollout.local.routes import RouteRecorder, noting
 from rl_rollout.local.rows import Row, Waiting
 from rl_rollout.local.seats import Sample, Seats
 
@@ -99,7 +98,7 @@ def _samples_agree(runner: Runner) -> bool:
     for row, ids, logprobs, _, routes in _some_samples(runner):
         text = model.tensor([[*row.prompt, *row.history, *ids[:-1].tolist()]])
         recurrence = TreeRecurrence(np.arange(text.shape[1]) - 1, model.device.place)
-        with recorder.noting() if recorder else contextlib.nullcontext([]) as choices:
+        with noting(recorder) as choices:
             output = model.run(text, lambda hidden: hidden, attention, recurrence=recurrence)
         if recorder and routes is not None and not _routes_agree(routes, recorder.routes(choices).cpu().numpy()):
             return False
