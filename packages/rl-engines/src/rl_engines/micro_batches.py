@@ -9,9 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from rl_controller import Batch
+from rl_controller import ROUTES, Batch
 from rl_controller.media import WORTH_SHARING, Media
-from rl_controller.trajectory import ROUTES
 from rl_engines.world import World
 
 _ID = np.dtype(">u4")

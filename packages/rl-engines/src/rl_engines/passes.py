@@ -14,9 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_config import EngineConfig, ModelConfig
-from rl_controller import Batch
+from rl_controller import ROUTES, Batch
 from rl_controller.models import Device, ModelInfo, dropped_towers, load_info
-from rl_controller.trajectory import ROUTES
 from rl_engines import lora
 from rl_engines.base import Engine, LossFunction, TokenOutputs, checked_loss
 from rl_engines.checkpoint import WEIGHTS, Piece, SavedPieces

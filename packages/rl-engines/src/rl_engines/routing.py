@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rl_controller import Batch, columns
-from rl_controller.trajectory import ROUTES
+from rl_controller import ROUTES, Batch, columns
 from rl_engines.inputs import Inputs
 from rl_engines.micro_batches import Sequence
 from rl_engines.routers import Routers

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_config import RolloutConfig
-from rl_controller import PerToken, array_of
-from rl_controller.arrays import Routes
+from rl_controller import PerToken, Routes, array_of
 from rl_controller.media import Media
 
 REPORT_SECONDS = 0.02

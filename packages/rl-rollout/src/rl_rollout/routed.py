@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_controller.media import prompt_key
 from rl_controller.replicas import ReplicaSet
 from rl_rollout.agent import derive_seed

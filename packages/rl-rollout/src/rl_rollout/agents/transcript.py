@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_controller import Trajectory
-from rl_controller.arrays import Routes
+from rl_controller import Routes, Trajectory
 from rl_rollout.agent import Rollout, Task, derive_seed
 from rl_rollout.base import Generation, Request, SamplingParams
 from rl_rollout.hosts.failure import Failure

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rl_config import ConfigError
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_controller.models import CausalLM
 from rl_rollout.local.seats import Integers, grown
 

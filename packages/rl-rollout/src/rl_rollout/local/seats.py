@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_rollout.local.endings import MAY_STOP, STOPS, Endings
 from rl_rollout.local.rows import Row
 

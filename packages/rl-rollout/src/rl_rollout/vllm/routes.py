@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_config import ConfigError
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_controller.models import ModelInfo
 from rl_rollout.base import Request
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rl_controller import Batch
-from rl_controller.trajectory import ROUTES
+from rl_controller import ROUTES, Batch
 from rl_engines import LossFunction, TokenOutputs, checked_loss
 
 _ENGINE_COLUMNS = ("prompt_ids", "response_ids", "loss_mask", "group_id", *ROUTES)

@@ -11,9 +11,8 @@ import safetensors.torch
 import torch
 
 from rl_config import ConfigError
-from rl_controller import Batch, Trajectory
+from rl_controller import ROUTES, Batch, Trajectory
 from rl_controller.media import Media
-from rl_controller.trajectory import ROUTES
 from rl_trainer.errors import TrainingError
 from rl_trainer.metrics import Metrics
 from rl_trainer.run.files import json_line, write_bytes

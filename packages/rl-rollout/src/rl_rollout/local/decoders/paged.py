@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_rollout.local.decoders.runner import Drawn, Runner
 from rl_rollout.local.layout import Burst, Segment
 from rl_rollout.local.pages import KeptTurns, Prompts, Turn, pages_for

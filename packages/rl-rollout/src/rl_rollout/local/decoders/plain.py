@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_controller.models import CausalLM, agree
 from rl_rollout.local.choose import choose
 from rl_rollout.local.routes import RouteRecorder

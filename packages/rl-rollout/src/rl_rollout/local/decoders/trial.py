@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_controller.arrays import Routes
+from rl_controller import Routes
 from rl_controller.models import CausalLM
 from rl_controller.models.fast_path import CAUSAL, TreeRecurrence, Variant, causal_attention, worth_compiling
 from rl_rollout.base import SamplingParams
