@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -243,6 +244,11 @@ def test_gradients_are_summed_once_in_a_call_and_while_its_last_backward_pass_ru
     for order, buckets in ranks.run(2, check):
         assert re.fullmatch("e+s{2,}es", order)
         assert order.count("s") == buckets
+
+
+def test_a_ranks_tensors_can_be_read_without_megatron():
+    assert "megatron.core" in sys.modules
+    assert b"megatron" not in pickle.dumps(torch.zeros(0))
 
 
 def test_one_device_needs_no_launcher_and_leaves_its_process_alone(capfd):

@@ -5,8 +5,8 @@ Imports that are slow, or that only one backend needs, are inside the functions.
 """
 
 import inspect
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -113,6 +113,16 @@ def default_compile_cache() -> str:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     return default_cache_dir()
+
+
+@contextmanager
+def keeping_storage_loader() -> Iterator[None]:
+    """Afterwards, a tensor's pickle names the function for loading it that it named before."""
+    loader = torch.storage._load_from_bytes
+    try:
+        yield
+    finally:
+        torch.storage._load_from_bytes = loader
 
 
 def start_lone_process_group() -> None:

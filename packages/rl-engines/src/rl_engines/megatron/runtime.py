@@ -28,7 +28,8 @@ def import_megatron() -> None:
     extensions = logging.getLogger("torch.utils.cpp_extension")
     disabled, extensions.disabled = extensions.disabled, True
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # With Megatron's loader in our pickles, the driver would have to import Megatron to read a rank's answer.
+        with warnings.catch_warnings(action="ignore"), compat.keeping_storage_loader():
             for name in ("adapter", "model", "optimizer"):
                 importlib.import_module(f"rl_engines.megatron.{name}")
     finally:
