@@ -194,7 +194,8 @@ class _HandoffReceiver(Receiver):
         if self._device.type == "cpu":
             return _mapped(*handle)
         # The two processes number the same GPU differently.
-        return cast(Tensor, rebuild_cuda_tensor(*handle[:6], self._device.index, *handle[7:]))
+        arguments = [*handle[:6], self._device.index, *handle[7:]]
+        return cast(Tensor, rebuild_cuda_tensor(*arguments))
 
 
 class _Group:
