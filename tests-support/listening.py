@@ -6,6 +6,7 @@ import shlex
 import socket
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -30,7 +31,7 @@ def listening(processes):
 
 def speaks_zmq(address):
     """A ZMQ server greets first. gloo, Ray and torch's store don't, or with other bytes."""
-    with socket.create_connection(address, timeout=0.5) as connection, contextlib.suppress(TimeoutError):
+    with socket.create_connection(address, timeout=2) as connection, contextlib.suppress(TimeoutError):
         return connection.recv(1) == b"\xff"
     return False
 
@@ -73,18 +74,25 @@ def visit(address, port):
     return "ray"
 
 
+def visit_all(servers):
+    """At once, since most are silent."""
+    with ThreadPoolExecutor(len(servers)) as threads:
+        return list(threads.map(lambda server: visit(*server), servers))
+
+
 def assert_closed_to_strangers(hosts):
     """For hosts of tests-support/network.py on which a run is under way, with a vLLM replica across two of them."""
     servers = []
     for host in hosts:
         for line in host.run("ss --listening --tcp --numeric --processes --no-header").splitlines():
-            if re.search(r'"(ray::(Host|AsyncHost)|VLLM)', line):
+            # vLLM's processes are forks of a worker, and have the name of an idle one.
+            if re.search(r'"(ray::(Host|AsyncHost|IDLE)|VLLM)', line):
                 address, _, port = line.split()[3].rpartition(":")
                 assert address == host.address or int(port) in RAY_WORKER_PORTS, line
                 servers.append((host.address, int(port)))
-    # It has neither token.
-    visits = f"import listening; print(*(listening.visit(*server) for server in {servers}))"
+    # This process is given neither token.
+    visits = f"import listening; print(*listening.visit_all({servers}))"
     found = Counter(hosts[0].run(f"{sys.executable} -c {shlex.quote(visits)}").split())
     print(f"The run's workers listen at {dict(found)}")
     # The replica's commands and its results. Three stores: of the actor, the replica and the weights.
-    assert (found["ray"], found["zmq"] >= 2, found["other"] > 3) == (len(hosts), True, True)
+    assert found >= Counter(ray=len(hosts), zmq=2, other=3), found

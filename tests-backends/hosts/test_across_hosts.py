@@ -2,6 +2,7 @@
 
 import pytest
 
+from listening import assert_closed_to_strangers
 from projects import assert_rewards, reward_model, run_project, samples, set_reward
 from ray_hosts import BY_GRADIENT, assert_same_training
 
@@ -42,5 +43,6 @@ def test_a_megatron_pipeline_on_two_hosts_with_a_replica_that_spans_two_others(c
     with cluster.training(project, *RUN, *pipeline, *replica, name="megatron", on=2) as run:
         with run.paused_after(1):
             assert cluster.working() == cluster.hosts
+            assert_closed_to_strangers(cluster.hosts)
         run.ends_with(0)
     assert_same_training(project / "megatron", project / "alone")

@@ -1,7 +1,9 @@
 """One vLLM replica on two of Ray's nodes, both on this machine. tests-backends/hosts puts a network between them."""
 
 import asyncio
+import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -45,7 +47,8 @@ def test_engines_that_share_experts_follow_admit_no_stranger_and_go_down_togethe
         pids = running.served.group.pid()
         servers = listening(processes := family(pids))
         assert {address for address, _ in servers} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        queues = [server for server in servers if speaks_zmq(server)]
+        with ThreadPoolExecutor(len(servers)) as threads:
+            queues = list(itertools.compress(servers, threads.map(speaks_zmq, servers)))
         assert len(queues) >= 4  # Requests and results, and the coordinator's two.
         monkeypatch.setenv(signing.TOKEN, "another run's")
         assert not any(zmq_admits(queue) or zmq_admits(queue, signing.key_for("zmq")) for queue in queues)
