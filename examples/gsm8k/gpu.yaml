@@ -14,6 +14,8 @@ actor:
   optimizer:
     lr: 1.0e-6
     warmup_steps: 10
+cluster:
+  device: cuda
 trainer:
   output_dir: ../../runs/gsm8k-gpu
   steps: 200

@@ -263,6 +263,7 @@ def test_mistakes_in_an_override(override, expected):
         ('algorithm.gap_masks={"low":0.5}', "algorithm.gap_masks.0.high is required"),
         ('algorithm.gap_masks={"high":0.5}', "algorithm.gap_masks.0.high=0.5 must be above a ratio of 1"),
         ('algorithm.gap_masks={"high":2,"low":1}', "algorithm.gap_masks.0.low=1.0 must be below"),
+        ('algorithm.gap_masks={"high":0.5,"low":2}', "Swap them"),
         ('algorithm.gap_masks={"measure":"k3","high":2,"low":0}', "low is only for"),
         ("algorithm.routing_replay=sampler rollout.backend=external", "rollout.backend=external doesn't return"),
         (

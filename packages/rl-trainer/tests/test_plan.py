@@ -244,7 +244,7 @@ def test_vllm_has_room_for_new_weights_and_keeps_its_graphs_while_it_sleeps(plan
 def test_a_cache_smaller_than_one_sequence_is_refused_with_the_fraction_that_does(plan, planned_for, rl, large):
     settings = [*large, "actor.devices=8", "rollout.backend=vllm", "rollout.max_new_tokens=30000"]
     status, _, err = rl("plan", "config.yaml", *settings, "rollout.memory_fraction=0.053")
-    assert (status, "Raise it to 0.054 or more" in err) == (2, True)
+    assert (status, "raise it to 0.054 or more" in err) == (2, True)
     assert plan(*settings, "rollout.memory_fraction=0.054")["fits"]
     # A worker refuses it too, since only it may know its device. Left to itself, it takes enough.
     planned, device = planned_for(*settings, "rollout.memory_fraction=0.053")
@@ -288,6 +288,10 @@ def test_a_steps_time_is_estimated_from_the_floors(plan, rl, large):
     assert seconds("--tflops=400", "--gb-per-second=1500")["step"] == pytest.approx(2 * one["step"])
     assert seconds("algorithm.kl_coef=0.1")["training"] == pytest.approx(4 / 3 * one["training"])
     assert seconds("algorithm.epochs_per_step=2")["training"] == pytest.approx(7 / 3 * one["training"])
+    # One at a time, each of 512 x 256 tokens reads the 15 GB of weights that multiply it.
+    alone = seconds("rollout.options.max_sequences=1")["sampling"]
+    assert alone == pytest.approx(512 * 256 * 15.1e9 / 3000e9, rel=0.05)
+    assert seconds("rollout.backend=local", "rollout.memory_fraction=0.01")["sampling"] > 4 * one["sampling"]
     # Each replica reads all the weights, so 8 don't sample 8 times as fast.
     ahead = seconds("actor.devices=8", "cluster.colocate=false", "algorithm.max_staleness=1")
     assert ahead["training"] == pytest.approx(one["training"] / 8)

@@ -80,6 +80,12 @@ def devices_that_fit(config):
             "actor.options.gradient_checkpointing=true",
         ),
         (
+            "8B",
+            "actor.devices=8 cluster.device_memory_gib=22.5 rollout.backend=local actor.offload_optimizer=always "
+            "data.max_prompt_tokens=512 rollout.max_new_tokens=2048 actor.options.gradient_checkpointing=true",
+            "actor.max_tokens_per_micro_batch=2560",
+        ),
+        (
             "32B",
             "actor.devices=8 trainer.mode=rollout_only rollout.backend=local cluster.device_memory_gib=39",
             "rollout.backend=vllm rollout.parallel.tensor=2",

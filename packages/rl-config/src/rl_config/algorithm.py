@@ -37,8 +37,8 @@ class GapMaskConfig:
     measure: Literal["ratio", "k2", "k3"] = setting(
         "ratio", "The trainer's probability over the sampler's, or an estimate of their KL."
     )
-    high: float = setting(MISSING, "What measures more is masked.", above=0)
-    low: float | None = setting(None, "For `ratio`: what measures less is masked. Null: 1 over `high`.", at_least=0)
+    high: float = setting(MISSING, "The upper bound. A token or sample above it is masked.", above=0)
+    low: float | None = setting(None, "For `ratio`: the lower bound. Null: 1 over `high`.", at_least=0)
 
 
 @dataclass(kw_only=True)

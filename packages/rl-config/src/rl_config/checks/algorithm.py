@@ -125,6 +125,8 @@ def _check_gap_mask(mask: GapMaskConfig, key: str) -> None:
         if mask.low is not None:
             raise ConfigError(f"{key}.low is only for {key}.measure=ratio. {mask.measure} is 0 at best.")
         return
+    if mask.low is not None and mask.low > mask.high:
+        raise ConfigError(f"{key}.low={mask.low} is above {key}.high={mask.high}. Swap them.")
     reason = "a ratio of 1, at which sampler and trainer agree"
     if mask.high <= 1:
         raise ConfigError(f"{key}.high={mask.high} must be above {reason}.")

@@ -176,7 +176,7 @@ def _join(address: str, is_private: bool) -> None:
     seconds = _START_SECONDS if is_private else _JOIN_SECONDS
     problem = f"cannot join the Ray cluster at {address}"
     if "://" in address:
-        raise ConfigError(f"{problem}: Ray Client is not supported. Run on a node of the cluster and give HOST:PORT.")
+        raise ConfigError(f"{problem}: give HOST:PORT and run on one of its nodes. Ray Client is not supported.")
     try:
         found = services.get_ray_address_from_environment(address, None) if address == "auto" else address
         host, _, port = found.rpartition(":")
@@ -184,7 +184,8 @@ def _join(address: str, is_private: bool) -> None:
             raise ConnectionError("an address has the form HOST:PORT")
         socket.create_connection((host, int(port)), timeout=5).close()
     except (OSError, OverflowError) as error:
-        raise ConfigError(f"{problem}: {error}") from None
+        advice = "Check the address, and that `ray start --head` has run there."
+        raise ConfigError(f"{problem}: {str(error).rstrip('.')}. {advice}") from None
 
     deadline = time.monotonic() + seconds
 

@@ -26,10 +26,13 @@ def _sampling_seconds(plan: Plan, device: Device, rates: Rates) -> float:
         return 0.0
     step, devices = largest_step(plan.config, plan.policy), len(plan.placement.rollout)
     copies = devices // (sampler.parallel.tensor * sampler.parallel.pipeline)
-    own = replace(step, prompts=-(-step.prompts // copies))
-    floors = Floors(plan.policy, own, device.compute_dtype(sampler.model.dtype).itemsize)
+    rows = -(-step.prompts // copies) * step.samples
+    at_once = min(plan.estimator(device).samples_at_once(sampler, plan.placement.rollout.start), rows)
+    # Samples for which there is no room wait for a later wave.
+    wave = replace(step, prompts=max(at_once // step.samples, 1), samples=min(at_once, step.samples))
+    floors = Floors(plan.policy, wave, device.compute_dtype(sampler.model.dtype).itemsize)
     share = 1 / min(copies, step.prompts) if device.kind == "cpu" else devices / copies
-    return floors.sampling_seconds(rates.times(share))
+    return rows / (wave.prompts * wave.samples) * floors.sampling_seconds(rates.times(share))
 
 
 def _training_seconds(plan: Plan, device: Device, rates: Rates) -> float:

@@ -90,6 +90,15 @@ class Estimator:
         """Bytes for taking new weights, on a device where the cache stays meanwhile."""
         return 0 if index in self.placement.actor else self._reload(serving)
 
+    def samples_at_once(self, serving: Serving, index: int) -> int:
+        """How many of the policy's samples one replica decodes together, when they are half way through."""
+        step, size = largest_step(self.config, self.policy), self._dtype.itemsize
+        limit = cache_budget(self.config, serving, index, self._here).bytes_on(self.device)
+        each = self.policy.cache_bytes(step.prompt_tokens, size) / step.samples
+        each += self.policy.cache_bytes(step.new_tokens // 2, size, spans=serving.capabilities.frees_behind_windows)
+        fitting = max(int(limit * serving.parallel.tensor * serving.parallel.pipeline / max(each, 1)), 1)
+        return min(fitting, int(serving.options.get("max_sequences") or fitting))
+
     def _preallocates(self, serving: Serving) -> bool:
         return serving.capabilities.preallocates_cache and self.device.kind != "cpu"
 

@@ -9,7 +9,7 @@ from rl_config import DEFAULT_SAMPLER, GPU_SAMPLER, Config, ConfigError, EngineC
 from rl_config.checks import check_config
 from rl_controller.models import ModelInfo, load_info
 from rl_trainer.planning.hardware import Hardware, with_sampler_there
-from rl_trainer.planning.lengths import length_keys
+from rl_trainer.planning.lengths import largest_step, length_keys
 from rl_trainer.planning.plan import Plan
 
 Overrides = dict[str, str | int | None]
@@ -156,6 +156,11 @@ def _savings(plan: Plan, hardware: Hardware) -> Iterator[Overrides]:
         for model in trained:
             if not getattr(model.engine, name):
                 yield {f"{model.role}.{name}": True}
+    for model, info in plan.engines:
+        if model.trainable and not model.engine.micro_batch_size:
+            step = largest_step(config, info)
+            for sequences in (4, 1):
+                yield {f"{model.role}.max_tokens_per_micro_batch": sequences * (step.prompt_tokens + step.new_tokens)}
     if sampler:
         if sampler.capabilities.preallocates_cache:
             yield {"rollout.options.max_sequences": 64}

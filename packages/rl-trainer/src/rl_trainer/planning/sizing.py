@@ -54,7 +54,7 @@ class CacheBudget:
 
 def _too_small(fraction: float, least: int, total: int) -> str:
     enough = math.ceil(1000 * least / total) / 1000
-    advice = f"Raise it to {enough:g} or more, or set it to null." if enough < 1 else "Set it to null."
+    advice = f"Set it to null, or raise it to {enough:g} or more." if enough < 1 else "Set it to null."
     return (
         f"rollout.memory_fraction={fraction:g} gives a cache of {fraction * total / 2**30:.3g} GiB, and the sampler "
         f"doesn't start without {least / 2**30:.3g} for one whole sequence. {advice}"

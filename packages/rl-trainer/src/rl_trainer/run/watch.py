@@ -90,8 +90,8 @@ class Watch(Observer):
         if (gap := mean("rollout/logprob_gap")) > limit:
             faults["drift"] = f"Sampler and trainer have drifted apart by {gap:.2g} in log-prob {when}. {remedy}"
         if (share := mean("rollout/masked_fraction")) > 0.5:
-            faults["masked"] = (
-                f"algorithm.gap_masks took {share:.0%} of the tokens {when} out of the loss. Widen its bounds, or "
-                "for a mixture of experts set algorithm.routing_replay=sampler."
-            )
+            advice = "Widen its bounds"
+            if self._config.algorithm.routing_replay != "sampler":
+                advice += ", or for a mixture of experts set algorithm.routing_replay=sampler"
+            faults["masked"] = f"algorithm.gap_masks took {share:.0%} of the tokens {when} out of the loss. {advice}."
         return faults

@@ -35,7 +35,7 @@ def _sampler_where_it_runs(config: Config) -> str:
     """A cluster is asked if its kind of device decides, since its head often has no GPU."""
     cluster = config.cluster
     depends = cluster.device == "auto" and sampler_on(config, cuda=True) != sampler_on(config, cuda=False)
-    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    connected = (imported := sys.modules.get("ray")) and imported.is_initialized()
     address = cluster.address or os.environ.get("RAY_ADDRESS") or "local"
     uses_ray = not place(config).inline
     if not (depends and uses_ray and (connected or address != "local")):
