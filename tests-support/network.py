@@ -119,9 +119,10 @@ class Network:
         self._switch, self.hosts, self.shared = switch, hosts, shared
 
     @contextlib.contextmanager
-    def cut(self, one, other):
-        """Inside, all packets between these two are dropped. Both still reach the rest."""
-        rules = f"type filter hook input priority 0; ip saddr {{ {one.address}, {other.address} }} iif {INTERFACE} drop"
+    def cut(self, one, other, packets=""):
+        """Inside, all packets between these two are dropped, or those of an nftables match. Both reach the rest."""
+        between = f"iif {INTERFACE} ip saddr {{ {one.address}, {other.address} }}"
+        rules = f"type filter hook input priority 0; {between} {packets} drop"
         for host in one, other:
             host.run(f"nft 'table ip cut {{ chain incoming {{ {rules}; }}; }}'")
         try:

@@ -22,7 +22,8 @@ def refusal(cluster, project):
 
 def test_an_unreachable_head(cluster, refusal):
     head, second, *_ = cluster.hosts
-    with cluster.network.cut(head, second):
+    # Only new connections, or Ray would give the host up.
+    with cluster.network.cut(head, second, "tcp flags & (syn | ack) == syn"):
         message = refusal(f"cluster.address={head.address}:6379", on=1)
     assert f"cannot join the Ray cluster at {head.address}:6379" in message
 

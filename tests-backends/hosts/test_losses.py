@@ -12,7 +12,7 @@ ON_THREE = [*RUN, "actor.devices=3", f"cluster.timeout_seconds={TIMEOUT}"]
 
 
 def test_after_a_cut_link_and_after_a_killed_host_the_run_ends_by_itself(cluster, project):
-    with cluster.training(project, *ON_THREE) as run:
+    with cluster.training(project, *ON_THREE, "cluster.wait_seconds=120") as run:
         with contextlib.ExitStack() as fault:
             with run.paused_after(3):
                 # Both still reach the head, so Ray notices nothing.
