@@ -9,7 +9,7 @@ import tiny
 from projects import samples, weights
 from rl_config import ConfigError
 from rl_engines import FsdpEngine
-from routes import gaps_in_bfloat16, save_mixture
+from route_gaps import gaps_in_bfloat16, save_mixture
 from sampling import sampler_for
 
 GAME = "class Game:\n    def reset(self, **row): ...\n    def step(self, text): return 'go on', 0.0, False\n"

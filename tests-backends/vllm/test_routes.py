@@ -8,7 +8,8 @@ import numpy as np
 import tiny
 from rl_config import ModelConfig, RolloutConfig
 from rl_rollout import Request, SamplerRegistry, SamplingParams
-from routes import gaps_in_bfloat16, own_routes, save_mixture
+from route_gaps import gaps_in_bfloat16, save_mixture
+from routes import own_routes
 
 
 def test_the_gap_in_bfloat16_is_smaller_with_vllms_routes_which_outlast_a_stop_and_new_weights(tmp_path):
