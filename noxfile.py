@@ -1,4 +1,4 @@
-"""Every check. `./run nox` runs them all but `hosts`, `lowest` and `gpu`, and `./run nox -s NAME` runs one."""
+"""Every check. `./run nox` runs them all but `hosts`, `variants`, `lowest` and `gpu`; `-s NAME` runs one."""
 
 import contextlib
 import os
@@ -91,7 +91,7 @@ def engine_session(backend, marks, extra=True):
             sync(session, "--group", "dev", "--extra", backend)
         # Apart, because the first forks its ranks, which torch can't do once a process has trained.
         for folder in ("engines", "training"):
-            run_in_parallel(session, f"tests-backends/{folder}", "-m", marks)
+            run_in_parallel(session, f"tests-backends/{folder}", "-m", f"{marks} and not variant")
 
 
 engine_session("fsdp", "not megatron and not veomni", extra=False)
@@ -103,7 +103,15 @@ engine_session("veomni", "veomni")
 def vllm(session):
     """Real vLLM replicas and a real `vllm serve`, fed by each engine."""
     sync(session, "--group", "dev", "--all-extras")
-    run_in_parallel(session, "tests-backends/vllm", dist="loadgroup")
+    run_in_parallel(session, "tests-backends/vllm", "-m", "not variant", dist="loadgroup")
+
+
+@nox.session(default=False)
+def variants(session):
+    """Further layouts and models of the whole runs on Ray, for which the other sessions have no time."""
+    sync(session, "--group", "dev", "--all-extras")
+    for folder in ("training", "vllm"):
+        run_in_parallel(session, f"tests-backends/{folder}", "-m", "variant", dist="loadgroup")
 
 
 @nox.session(default=False, python=False)

@@ -31,6 +31,7 @@ DISTRIBUTIONS = {
     "megatron": "megatron-core",
     "mlflow": "mlflow-skinny",
     "yaml": "pyyaml",
+    "zmq": "pyzmq",
 }
 
 

@@ -27,10 +27,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: astral-sh/setup-uv@v7
       - id: list
-        name: List the default sessions, hosts, and those of lowest
+        name: List the default sessions, hosts, variants, and those of lowest
         shell: bash
         run: |
-          sessions=$( (uvx nox --list --json && uvx nox --list --json --sessions hosts lowest) | jq -cs 'add | map(.session)')
+          sessions=$( (uvx nox --list --json && uvx nox --list --json --sessions hosts variants lowest) | jq -cs 'add | map(.session)')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"
 
   session:

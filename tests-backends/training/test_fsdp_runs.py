@@ -59,7 +59,13 @@ def assert_like_inline(project, run):
 
 @pytest.mark.parametrize(
     "overrides",
-    ["cluster.executor=ray", "actor.devices=2", "actor.devices=3", "actor.devices=2 actor.parallel.sequence=2"],
+    [
+        "actor.devices=3",
+        *(
+            pytest.param(overrides, marks=pytest.mark.variant)
+            for overrides in ("cluster.executor=ray", "actor.devices=2", "actor.devices=2 actor.parallel.sequence=2")
+        ),
+    ],
 )
 def test_one_saved_batch_gives_the_inline_gradient(gradient, overrides):
     wanted = gradient("cluster.executor=inline")
@@ -77,7 +83,7 @@ def test_a_checkpoint_from_2_ranks_resumes_on_1_and_on_3(project, run, assert_li
 @pytest.mark.parametrize(
     "overrides",
     [
-        "cluster.colocate=false rollout.devices=2",
+        pytest.param("cluster.colocate=false rollout.devices=2", marks=pytest.mark.variant),
         "actor.devices=2 rollout.devices=3 actor.offload_weights=true actor.offload_optimizer=true",
     ],
 )

@@ -32,7 +32,7 @@ def run(project):
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param(f"{PIPELINED_CRITIC} critic.options.input_format=bshd", marks=megatron),
+        pytest.param(f"{PIPELINED_CRITIC} critic.options.input_format=bshd", marks=[megatron, pytest.mark.variant]),
         pytest.param(
             "actor.devices=2 actor.backend=megatron actor.parallel.pipeline=2 actor.options.input_format=thd",
             marks=megatron,

@@ -31,6 +31,7 @@ def two_nodes():
         yield
 
 
+@pytest.mark.variant
 def test_an_opened_replica_of_two_stages_is_spread_over_nodes_that_hold_one_each(two_nodes):
     config = RolloutConfig(backend="vllm", parallel=ParallelConfig(pipeline=2))
     asyncio.run(assert_opened_sampler_follows(tiny.model_path(), config, None))

@@ -35,6 +35,7 @@ def assert_starts_as_and_follows(path, expected):
         assert gap(model, PROMPT, samples) < 1e-4 < 0.1 < gap(expected, PROMPT, samples)
 
 
+@pytest.mark.variant
 def test_an_adapter_for_a_wrapper_in_fp8_whose_keys_differ_from_the_trained_names(tmp_path):
     """One engine for all three, since each start takes long."""
     plain = published.save_wrapper(tmp_path / "plain", "mistral3")

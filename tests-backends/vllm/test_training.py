@@ -79,6 +79,7 @@ def test_separate_from_megatron_and_a_replica_killed_in_mid_step_loses_no_prompt
     assert sorted(line["answer"] for line in samples(project / "run")) == sorted("012345" * 12)
 
 
+@pytest.mark.variant
 def test_latent_attention_follows_megatrons_lora_through_sleeps(project):
     """vLLM derives matrices from the latents' weights, and a sync leaves out the routers' bias."""
     # vLLM gives the latents' norms this epsilon too, and transformers always 1e-6.
@@ -87,11 +88,13 @@ def test_latent_attention_follows_megatrons_lora_through_sleeps(project):
     assert_follows(run_project(project, *HARSH, VLLM, ROUTES, *layout, f"model.path={policy}", "model.lora.rank=4"))
 
 
+@pytest.mark.variant
 def test_tensor_2_from_veomni_with_one_device_shared_and_one_apart(project):
     layout = ["actor.backend=veomni", "rollout.devices=2", "rollout.parallel.tensor=2"]
     assert_follows(run_project(project, *HARSH, ROUTES, *layout, f"model.path={tiny.model_path('qwen3-moe')}"))
 
 
+@pytest.mark.variant
 def test_a_standalone_reward_model_at_pipeline_2_and_data_2_gives_the_scores_of_transformers(project):
     direct, layout = reward_model(project / "critic"), {"devices": 4, "parallel": {"pipeline": 2, "data": 2}}
     set_reward(project, models=[{"path": "./critic", "backend": "vllm", **layout}])
