@@ -49,10 +49,10 @@ def test_rows_that_leave_enter_continue_and_run_out_of_pages(monkeypatch, seed):
     [
         (0, "gemma4", 15),
         (1, "gpt-oss", 13),
-        (2, "llama4", 15),
+        (2, "llama4", 14),
         (3, "qwen3.5", 24),
         (4, "nemotron-h", 30),
-        (5, "both", 17),
+        (8, "both", 17),
     ],
 )
 def test_windows_and_states_in_a_crowded_cache(monkeypatch, seed, family, pages, ahead):
