@@ -22,6 +22,7 @@ Source = dict[str, Any]
 """What `open_receiver` needs to reach a sender. It holds only what JSON can."""
 Weights = Iterator[tuple[str, Tensor]]
 
+BUCKET_BYTES = 2**28
 # Every type's values may start at a multiple of this.
 _ALIGNMENT = 16
 # The last resort. A driver learns of a dead process long before, and ends the others.
@@ -77,7 +78,7 @@ class Sender(ABC):
 class BroadcastSender(Sender):
     """To processes on other devices. `host` is this machine's IP address."""
 
-    def __init__(self, host: str, receivers: int, device: torch.device, bucket_bytes: int = 2**28) -> None:
+    def __init__(self, host: str, receivers: int, device: torch.device, bucket_bytes: int = BUCKET_BYTES) -> None:
         super().__init__(device, bucket_bytes)
         self._size = 1 + receivers
         self._store, place = open_meeting(host, self._size, _TIMEOUT)
@@ -98,7 +99,7 @@ class HandoffSender(Sender):
     The buckets of a stream use the same memory. On CUDA, `torch.cuda.ipc_collect` frees it once both ends are done.
     """
 
-    def __init__(self, device: torch.device, bucket_bytes: int = 2**28) -> None:
+    def __init__(self, device: torch.device, bucket_bytes: int = BUCKET_BYTES) -> None:
         super().__init__(device, bucket_bytes)
         # Only this user can enter the folder. The path of a socket may have only 107 characters.
         self._folder = tempfile.TemporaryDirectory(prefix="rl-weights-", dir="/tmp")

@@ -6,10 +6,10 @@ from rl_config import Serving
 from rl_config.checks import vllm_arguments
 from rl_controller.models import Device, ModelInfo
 from rl_controller.models.vision import Tower
+from rl_controller.transport import BUCKET_BYTES
 
 _BLOCK = 16
 """The tokens in a block of the cache."""
-_BUCKET_BYTES = 2**28
 _GRAPH_BYTES = 2**30
 _GROUP_BYTES = 2**29
 
@@ -63,7 +63,7 @@ class ReplicaNeeds:
         bucket, and keeps a copy until it is loaded.
         """
         largest = self._size * max(self.info.layer_parameters, self.info.vocab_size * self.info.hidden_size)
-        return 3 * largest // self.serving.parallel.tensor + largest + max(largest, _BUCKET_BYTES)
+        return 3 * largest // self.serving.parallel.tensor + largest + max(largest, BUCKET_BYTES)
 
     @property
     def _batch(self) -> tuple[int, int]:
