@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import DeepseekV3Config, Gemma3TextConfig, GPT2Config, Qwen3Config, Qwen3MoeConfig
 
+import tiny
 from projects import PLACEMENTS
 from rl_config import ConfigError, load_config
 from rl_trainer.planning.floors import Floors, StepSize
@@ -288,6 +289,12 @@ def test_a_steps_time_is_estimated_from_the_floors(plan, rl, large):
     assert seconds("--tflops=400", "--gb-per-second=1500")["step"] == pytest.approx(2 * one["step"])
     assert seconds("algorithm.kl_coef=0.1")["training"] == pytest.approx(4 / 3 * one["training"])
     assert seconds("algorithm.epochs_per_step=2")["training"] == pytest.approx(7 / 3 * one["training"])
+    # The sampler's routes come with the batch, and only the trainer's own cost a pass.
+    mixture = [f"model.path={tiny.model_path('qwen3-moe')}", "--tflops=0.001"]
+    free, given, recorded = (
+        seconds(*mixture, f"algorithm.routing_replay={routes}")["training"] for routes in ("false", "sampler", "true")
+    )
+    assert (given, recorded) == pytest.approx((free, 4 / 3 * free))
     # One at a time, each of 512 x 256 tokens reads the 15 GB of weights that multiply it.
     alone = seconds("rollout.options.max_sequences=1")["sampling"]
     assert alone == pytest.approx(512 * 256 * 15.1e9 / 3000e9, rel=0.05)

@@ -57,5 +57,5 @@ def _forward_passes(plan: Plan, model: TrainedModel) -> float:
     if is_offline(config):
         return passes
     # The old log-probs, which the first update has from its own pass unless they are needed again.
-    first_needs_none = algorithm.epochs_per_step == 1 and not algorithm.routing_replay
+    first_needs_none = algorithm.epochs_per_step == 1 and algorithm.routing_replay is not True
     return passes + 1 - first_needs_none / algorithm.updates_per_step
