@@ -222,7 +222,7 @@ class RewardLoop:
             if isinstance(outcome, list) or not outcome.failed or len(group) == 1:
                 return _spread(outcome, group)
             alone = dict(zip(group, await together(*(call({place: group[place]}) for place in group)), strict=True))
-            lost = {place: of_group for place, of_group in alone.items() if isinstance(of_group, Score)}
+            lost = {place: result for place, result in alone.items() if isinstance(result, Score)}
             if not lost or len(lost) == len(group):
                 return _spread(outcome, group)
             rest = {place: sample for place, sample in group.items() if place not in lost}

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rl_controller import ROUTES, Batch
+from rl_controller import Batch
 from rl_engines import LossFunction, TokenOutputs, checked_loss
-
-_ENGINE_COLUMNS = ("prompt_ids", "response_ids", "loss_mask", "group_id", *ROUTES)
+from rl_trainer.sampling.experience import model_inputs
 
 CoupledLoss = Callable[[Tensor, Batch], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
 """Gives the loss of a whole batch, alone or with metrics, from its log-probs in the order of `flat("response_ids")`."""
@@ -63,7 +62,6 @@ def coupled_loss(batch: Batch, logprobs: Tensor, loss: CoupledLoss) -> tuple[Bat
         result = loss(leaf, batch)
         value, metrics = checked_loss(result if isinstance(result, tuple) else (result, {}))
         (derivatives,) = torch.autograd.grad(value, leaf, materialize_grads=True, allow_unused=True)
-    tensors = [name for name in _ENGINE_COLUMNS if name in batch]
-    linear = batch.select(tensors, {"media"} & batch.non_tensor_batch.keys(), []).with_tokens(derivatives=derivatives)
+    linear = model_inputs(batch).with_tokens(derivatives=derivatives)
     numbers = {name: float(torch.as_tensor(number).detach()) for name, number in {**metrics, "loss": value}.items()}
     return linear, LinearLoss("derivatives"), numbers
